@@ -1,0 +1,157 @@
+#include "proto/bundle.h"
+
+#include <limits>
+
+#include <google/protobuf/io/coded_stream.h>
+
+#include "proto/errors.h"
+#include "proto/layout.h"
+#include "proto/limits.h"
+#include "proto/text.h"
+
+namespace tensorbus::proto {
+namespace {
+
+using google::protobuf::io::CodedInputStream;
+using google::protobuf::io::CodedOutputStream;
+
+void take_record(std::string_view& table, google::protobuf::MessageLite& record) {
+  CodedInputStream input(reinterpret_cast<const std::uint8_t*>(table.data()), static_cast<int>(table.size()));
+  std::uint32_t length = 0;
+  if (!input.ReadVarint32(&length)) throw ProtocolError("a table ends where a record is due");
+  table.remove_prefix(static_cast<std::size_t>(input.CurrentPosition()));
+  if (length > table.size() || !record.ParseFromArray(table.data(), static_cast<int>(length))) {
+    throw ProtocolError("a table has a malformed record");
+  }
+  table.remove_prefix(length);
+}
+
+StorageSpec check_storage(const wire::StorageRecord& record) {
+  if (record.kind() > static_cast<std::uint32_t>(StorageKind::meta)) {
+    throw ProtocolError("a storage is of an unknown kind");
+  }
+  const StorageSpec spec{{record.id_high(), record.id_low()},
+                         static_cast<StorageKind>(record.kind()),
+                         record.bytes(),
+                         record.segment(),
+                         record.offset()};
+  constexpr std::uint64_t largest = std::numeric_limits<std::int64_t>::max();
+  if (spec.bytes > largest || spec.offset > largest - spec.bytes) {
+    throw ProtocolError("a storage's size overflows");
+  }
+  if (spec.offset % storage_alignment != 0) throw ProtocolError("a storage is misaligned");
+  if ((spec.segment == no_segment) != (spec.real_bytes() == 0)) {
+    throw ProtocolError("a storage has bytes and no segment, or a segment and no bytes");
+  }
+  return spec;
+}
+
+}  // namespace
+
+void append_record(std::string& table, const google::protobuf::MessageLite& record) {
+  const auto length = static_cast<std::uint32_t>(record.ByteSizeLong());
+  const std::size_t start = table.size();
+  table.resize(start + CodedOutputStream::VarintSize32(length) + length);
+  auto* target = reinterpret_cast<std::uint8_t*>(table.data() + start);
+  record.SerializeWithCachedSizesToArray(CodedOutputStream::WriteVarint32ToArray(length, target));
+}
+
+void append_storage(std::string& table, const StorageSpec& storage) {
+  wire::StorageRecord record;
+  record.set_id_high(storage.id.high);
+  record.set_id_low(storage.id.low);
+  record.set_kind(static_cast<std::uint32_t>(storage.kind));
+  record.set_bytes(storage.bytes);
+  record.set_segment(storage.segment);
+  record.set_offset(storage.offset);
+  append_record(table, record);
+}
+
+std::vector<StorageSpec> read_storages(std::string_view table) {
+  std::vector<StorageSpec> storages;
+  wire::StorageRecord record;
+  while (!table.empty()) {
+    if (storages.size() == max_nodes) throw ProtocolError("a value has too many storages");
+    take_record(table, record);
+    storages.push_back(check_storage(record));
+  }
+  return storages;
+}
+
+TreeReader::TreeReader(std::string_view nodes, std::span<const StorageSpec> storages)
+    : rest_(nodes), storages_(storages) {}
+
+const wire::Node& TreeReader::next() {
+  if (++count_ > max_nodes) throw ProtocolError("a value has too many nodes");
+  if (open_.size() > max_depth) throw ProtocolError("a value is nested too deeply");
+  take_record(rest_, node_);
+  take_place_in_parent();
+  if (const std::size_t children = check_node(); children > 0) {
+    if (children > std::min(rest_.size(), max_nodes)) throw ProtocolError("a container lacks its items");
+    open_.push_back({children, node_.kind() == wire::Node::DICT || node_.kind() == wire::Node::COMPOSITE});
+  }
+  while (!open_.empty() && open_.back().missing == 0) open_.pop_back();
+  if (open_.empty() && !rest_.empty()) throw ProtocolError("a value has nodes after its end");
+  return node_;
+}
+
+void TreeReader::take_place_in_parent() {
+  if (open_.empty()) return;
+  Container& parent = open_.back();
+  const bool is_key = parent.is_dict && parent.missing % 2 == 0;
+  if (is_key && node_.kind() != wire::Node::TEXT && node_.kind() != wire::Node::INTEGER) {
+    throw ProtocolError("a dict's key is neither text nor an integer");
+  }
+  --parent.missing;
+}
+
+std::size_t TreeReader::check_node() const {
+  switch (node_.kind()) {
+    case wire::Node::NONE:
+    case wire::Node::BOOLEAN:
+    case wire::Node::INTEGER:
+    case wire::Node::REAL:
+    case wire::Node::BYTES:
+      return 0;
+    case wire::Node::TEXT:
+    case wire::Node::COMPOSITE:
+      if (!is_utf8(node_.data())) throw ProtocolError("a value has text that is not UTF-8");
+      return node_.kind() == wire::Node::COMPOSITE ? std::size_t{2} * node_.count() : 0;
+    case wire::Node::LIST:
+    case wire::Node::TUPLE:
+      return node_.count();
+    case wire::Node::DICT:
+      return std::size_t{2} * node_.count();
+    case wire::Node::STORAGE:
+      std::ignore = storage_of_node();
+      return 0;
+    case wire::Node::TENSOR:
+      check_tensor();
+      return 0;
+    default:
+      throw ProtocolError("a node is of an unknown kind");
+  }
+}
+
+const StorageSpec& TreeReader::storage_of_node() const {
+  if (node_.storage() >= storages_.size())
+    throw ProtocolError("a node names a storage that its bundle lacks");
+  return storages_[node_.storage()];
+}
+
+void TreeReader::check_tensor() const {
+  if (node_.dtype() > std::numeric_limits<std::uint8_t>::max()) throw ProtocolError("a dtype is unknown");
+  if (node_.flags() >= 2 * wire::Node::Flag_MAX) throw ProtocolError("a tensor has an unknown flag");
+  try {
+    check_view(static_cast<DType>(node_.dtype()), span_of(node_.shape()), span_of(node_.strides()),
+               node_.offset(), storage_of_node().bytes);
+  } catch (const Error& bad_view) {
+    throw ProtocolError(bad_view.what());
+  }
+}
+
+void check_tree(std::string_view nodes, std::span<const StorageSpec> storages) {
+  for (TreeReader reader(nodes, storages); !reader.done();) reader.next();
+}
+
+}  // namespace tensorbus::proto

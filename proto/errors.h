@@ -1,0 +1,37 @@
+#pragma once
+
+#include <cerrno>
+#include <filesystem>
+#include <stdexcept>
+#include <string_view>
+#include <utility>
+
+#include <fmt/format.h>
+#include <tensorbus/error.h>
+
+namespace tensorbus::proto {
+
+// The other side broke the protocol, so the connection ends. An Error only refuses one request.
+class ProtocolError : public std::runtime_error {
+ public:
+  using std::runtime_error::runtime_error;
+};
+
+// Users' text goes into a message with {:?}, which quotes it and escapes what a terminal would obey.
+template <typename... Args>
+Error error(ErrorCode code, fmt::format_string<Args...> format, Args&&... args) {
+  return {code, fmt::format(format, std::forward<Args>(args)...)};
+}
+
+template <typename... Args>
+Error invalid(fmt::format_string<Args...> format, Args&&... args) {
+  return error(ErrorCode::invalid_argument, format, std::forward<Args>(args)...);
+}
+
+// "cannot <action>: <the system's reason>", under the code that fits the reason.
+Error system_failure(std::string_view action, int number = errno);
+
+// The same for what errno says about a file.
+Error file_failure(std::string_view action, const std::filesystem::path& path);
+
+}  // namespace tensorbus::proto

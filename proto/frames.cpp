@@ -1,0 +1,155 @@
+#include "proto/frames.h"
+
+#include <linux/sockios.h>
+#include <sys/ioctl.h>
+#include <sys/socket.h>
+
+#include <array>
+#include <cstring>
+
+#include <google/protobuf/message_lite.h>
+
+#include "proto/errors.h"
+#include "proto/limits.h"
+
+namespace tensorbus::proto {
+namespace {
+
+constexpr std::size_t least_read_bytes = 16 << 10;
+// A buffer that one large frame has grown past this is given back.
+constexpr std::size_t most_kept_bytes = 1 << 20;
+// The kernel counts all of a user's unread descriptors against one limit, so a peer that never reads
+// could otherwise stop descriptors from reaching anyone.
+constexpr std::size_t most_unread_descriptors = 8;
+
+struct alignas(cmsghdr) ControlBuffer {
+  std::array<char, CMSG_SPACE(sizeof(int) * most_unread_descriptors)> bytes;
+};
+
+void take_descriptors(const msghdr& message, std::deque<Fd>& descriptors) {
+  const cmsghdr* control = CMSG_FIRSTHDR(&message);
+  if (control != nullptr && control->cmsg_level == SOL_SOCKET && control->cmsg_type == SCM_RIGHTS) {
+    for (std::size_t at = 0; CMSG_LEN(at) < control->cmsg_len; at += sizeof(int)) {
+      int number = -1;
+      std::memcpy(&number, CMSG_DATA(control) + at, sizeof number);
+      descriptors.emplace_back(number);
+    }
+  }
+  // At its descriptor limit a process gets the bytes alone. An empty entry keeps the rest in step.
+  if ((message.msg_flags & MSG_CTRUNC) != 0) descriptors.emplace_back();
+}
+
+void attach_descriptor(msghdr& message, ControlBuffer& buffer, int number) {
+  message.msg_control = buffer.bytes.data();
+  message.msg_controllen = CMSG_SPACE(sizeof number);
+  cmsghdr* control = CMSG_FIRSTHDR(&message);
+  control->cmsg_level = SOL_SOCKET;
+  control->cmsg_type = SCM_RIGHTS;
+  control->cmsg_len = CMSG_LEN(sizeof number);
+  std::memcpy(CMSG_DATA(control), &number, sizeof number);
+}
+
+}  // namespace
+
+// The buffer grows with the bytes that have arrived, never with what a header claims.
+void FrameReader::make_room() {
+  if (begin_ == end_ && buffer_.size() > most_kept_bytes) buffer_ = std::vector<char>();
+  if (begin_ > 0) {
+    if (begin_ < end_) std::memmove(buffer_.data(), buffer_.data() + begin_, end_ - begin_);
+    end_ -= std::exchange(begin_, 0);
+  }
+  if (buffer_.size() - end_ < least_read_bytes) {
+    buffer_.resize(std::max(2 * buffer_.size(), 4 * least_read_bytes));
+  }
+}
+
+std::optional<std::size_t> FrameReader::fill(int socket) {
+  make_room();
+  iovec space{buffer_.data() + end_, buffer_.size() - end_};
+  ControlBuffer control{};
+  msghdr message{};
+  message.msg_iov = &space;
+  message.msg_iovlen = 1;
+  message.msg_control = control.bytes.data();
+  message.msg_controllen = control.bytes.size();
+  const ssize_t count = recvmsg(socket, &message, MSG_DONTWAIT | MSG_CMSG_CLOEXEC);
+  if (count < 0 && errno == EAGAIN) return 0;
+  if (count <= 0) return std::nullopt;
+  take_descriptors(message, descriptors_);
+  end_ += static_cast<std::size_t>(count);
+  return count;
+}
+
+std::optional<Frame> FrameReader::next() {
+  if (descriptors_.size() > most_unread_descriptors) throw ProtocolError("descriptors came without frames");
+  FrameHeader header{};
+  if (end_ - begin_ < sizeof header) return std::nullopt;
+  std::memcpy(&header, buffer_.data() + begin_, sizeof header);
+  if (header.payload_bytes > max_frame_bytes) throw ProtocolError("a frame is too large");
+  if (header.descriptors > std::min<std::size_t>(1, descriptors_.size())) {
+    throw ProtocolError("a frame claims descriptors that did not come with it");
+  }
+  if (end_ - begin_ - sizeof header < header.payload_bytes) return std::nullopt;
+
+  Frame frame{{buffer_.data() + begin_ + sizeof header, header.payload_bytes}, Fd()};
+  begin_ += sizeof header + header.payload_bytes;
+  if (header.descriptors == 1) {
+    frame.descriptor = std::move(descriptors_.front());
+    descriptors_.pop_front();
+  }
+  return frame;
+}
+
+void FrameWriter::append(const google::protobuf::MessageLite& message, SharedFd descriptor) {
+  const FrameHeader header{static_cast<std::uint32_t>(message.ByteSizeLong()), descriptor ? 1U : 0U};
+  const std::uint64_t position = appended();
+  const std::size_t start = buffer_.size();
+  buffer_.resize(start + sizeof header + header.payload_bytes);
+  std::memcpy(buffer_.data() + start, &header, sizeof header);
+  message.SerializeWithCachedSizesToArray(reinterpret_cast<std::uint8_t*>(buffer_.data() + start) +
+                                          sizeof header);
+  if (descriptor) attachments_.push_back({position, std::move(descriptor)});
+}
+
+FrameWriter::Status FrameWriter::flush(int socket) {
+  Status status = Status::done;
+  while (backlog() > 0 && status == Status::done) status = write_once(socket);
+  if (begin_ >= backlog()) buffer_.erase(0, std::exchange(begin_, 0));
+  if (buffer_.empty() && buffer_.capacity() > most_kept_bytes) buffer_.shrink_to_fit();
+  return status;
+}
+
+// Writes up to the next frame that has a descriptor, so that each goes with its own header.
+FrameWriter::Status FrameWriter::write_once(int socket) {
+  const bool attaching = !attachments_.empty() && attachments_.front().position == written_;
+  if (attaching && !may_send_descriptor(socket)) return Status::postponed;
+  const std::size_t later = attaching ? 1 : 0;
+  iovec bytes{buffer_.data() + begin_,
+              later < attachments_.size() ? attachments_[later].position - written_ : backlog()};
+  ControlBuffer control{};
+  msghdr message{};
+  message.msg_iov = &bytes;
+  message.msg_iovlen = 1;
+  if (attaching) attach_descriptor(message, control, attachments_.front().descriptor->get());
+
+  const ssize_t count = sendmsg(socket, &message, MSG_DONTWAIT | MSG_NOSIGNAL);
+  if (count < 0) {
+    if (errno == EAGAIN) return Status::socket_full;
+    return errno == ETOOMANYREFS || errno == ENOBUFS || errno == ENOMEM ? Status::postponed : Status::broken;
+  }
+  if (attaching) {
+    attachments_.pop_front();
+    ++unread_descriptors_;
+  }
+  begin_ += static_cast<std::size_t>(count);
+  written_ += static_cast<std::uint64_t>(count);
+  return Status::done;
+}
+
+bool FrameWriter::may_send_descriptor(int socket) {
+  int unread_bytes = 0;
+  if (ioctl(socket, SIOCOUTQ, &unread_bytes) != 0 || unread_bytes == 0) unread_descriptors_ = 0;
+  return unread_descriptors_ < most_unread_descriptors;
+}
+
+}  // namespace tensorbus::proto

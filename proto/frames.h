@@ -1,0 +1,79 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <deque>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "proto/fd.h"
+
+namespace google::protobuf {
+class MessageLite;
+}
+
+// Messages and descriptors over a stream socket. Nothing here blocks or raises SIGPIPE.
+namespace tensorbus::proto {
+
+struct FrameHeader {
+  std::uint32_t payload_bytes;
+  std::uint32_t descriptors;  // 0 or 1. It arrives with the header's first byte.
+};
+
+struct Frame {
+  std::string_view payload;  // Valid until the reader's next fill().
+  Fd descriptor;             // Empty if none was sent, and if this process had no room for it.
+};
+
+class FrameReader {
+ public:
+  // Reads once. Returns the bytes read, 0 if there were none, and nothing at the end of the stream.
+  std::optional<std::size_t> fill(int socket);
+  // Takes the next whole frame. Throws ProtocolError.
+  std::optional<Frame> next();
+
+ private:
+  void make_room();
+
+  std::vector<char> buffer_;
+  std::size_t begin_ = 0;
+  std::size_t end_ = 0;
+  std::deque<Fd> descriptors_;
+};
+
+class FrameWriter {
+ public:
+  enum class Status : std::uint8_t {
+    done,
+    socket_full,  // Try again when the socket is writable.
+    postponed,    // Too many descriptors are in flight. No event tells when that ends, so try again soon.
+    broken,
+  };
+
+  void append(const google::protobuf::MessageLite& message, SharedFd descriptor = nullptr);
+  Status flush(int socket);
+
+  // Both count bytes from the start of the stream.
+  [[nodiscard]] std::uint64_t appended() const { return written_ + backlog(); }
+  [[nodiscard]] std::uint64_t written() const { return written_; }
+  [[nodiscard]] std::size_t backlog() const { return buffer_.size() - begin_; }
+
+ private:
+  struct Attachment {
+    std::uint64_t position;
+    SharedFd descriptor;
+  };
+
+  Status write_once(int socket);
+  bool may_send_descriptor(int socket);
+
+  std::string buffer_;
+  std::size_t begin_ = 0;
+  std::uint64_t written_ = 0;
+  std::deque<Attachment> attachments_;
+  std::size_t unread_descriptors_ = 0;
+};
+
+}  // namespace tensorbus::proto

@@ -1,0 +1,34 @@
+#pragma once
+
+#include <cstdint>
+#include <stdexcept>
+#include <string>
+
+#include <tensorbus/export.h>
+
+namespace tensorbus {
+
+/// The numbers are part of the wire protocol.
+enum class ErrorCode : std::uint8_t {
+  invalid_argument = 1,
+  not_found = 2,          ///< No such name, channel, ticket or key.
+  timeout = 3,            ///< A wait ended. Nothing was consumed.
+  out_of_memory = 4,      ///< The broker's quota, or the system's memory, is used up.
+  broker_lost = 5,        ///< No broker answers. Tensors stay valid.
+  permission_denied = 6,  ///< This user may not connect, or this tensor may not be written.
+  closed = 7,             ///< The handle is closed, or its channel has ended.
+  unavailable = 8,        ///< The system refused something else, such as a file descriptor.
+};
+
+/// The one exception that tensorbus throws. what() says what was asked and what stood in the way.
+class TENSORBUS_API Error : public std::runtime_error {
+ public:
+  Error(ErrorCode code, const std::string& message) : std::runtime_error(message), code_(code) {}
+
+  [[nodiscard]] ErrorCode code() const noexcept { return code_; }
+
+ private:
+  ErrorCode code_;
+};
+
+}  // namespace tensorbus

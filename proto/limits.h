@@ -1,0 +1,50 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+// docs/guarantees.md states these for users.
+namespace tensorbus::proto {
+
+inline constexpr std::uint32_t protocol_version = 1;
+
+inline constexpr std::size_t max_rank = 64;
+inline constexpr std::size_t max_depth = 128;
+inline constexpr std::size_t max_nodes = std::size_t{1} << 23;
+inline constexpr std::size_t max_name_bytes = 1024;
+inline constexpr std::size_t max_bundle_bytes = std::size_t{256} << 20;
+inline constexpr std::size_t max_frame_bytes = max_bundle_bytes + (std::size_t{4} << 20);
+inline constexpr std::size_t max_waiting_calls = 4096;
+
+inline constexpr std::uint64_t default_channel_capacity = 64;
+// The most values that one handle may send before it hears from the broker again.
+inline constexpr std::uint64_t max_send_window = 256;
+
+// The unit of quota, and the size of a huge page.
+inline constexpr std::uint64_t piece_bytes = std::uint64_t{2} << 20;
+inline constexpr std::uint64_t storage_alignment = 64;
+inline constexpr std::uint64_t max_quota_bytes = std::uint64_t{1} << 46;
+inline constexpr std::uint64_t max_segment_bytes = max_quota_bytes;
+
+constexpr std::uint64_t round_down(std::uint64_t number, std::uint64_t unit) { return number / unit * unit; }
+constexpr std::uint64_t round_up(std::uint64_t number, std::uint64_t unit) {
+  return round_down(number + unit - 1, unit);
+}
+
+// A run of a segment's pieces.
+struct Pieces {
+  std::uint64_t first = 0;
+  std::uint64_t count = 0;
+
+  // The pieces that these bytes touch.
+  static constexpr Pieces covering(std::uint64_t offset, std::uint64_t bytes) {
+    const std::uint64_t first = offset / piece_bytes;
+    return {first, round_up(offset + bytes, piece_bytes) / piece_bytes - first};
+  }
+
+  [[nodiscard]] constexpr std::uint64_t end() const { return first + count; }
+  [[nodiscard]] constexpr std::uint64_t offset() const { return first * piece_bytes; }
+  [[nodiscard]] constexpr std::uint64_t bytes() const { return count * piece_bytes; }
+};
+
+}  // namespace tensorbus::proto

@@ -1,0 +1,24 @@
+#pragma once
+
+#include <cstdint>
+
+#include "proto/fd.h"
+
+// A segment is a memfd whose seals make it safe to map: nobody can shrink it under a reader.
+namespace tensorbus::proto {
+
+enum class SegmentState : std::uint8_t {
+  writable,  // For good: nobody can add a seal.
+  staged,    // Being filled by its owner. It takes no storage until it is sealed.
+  sealed,    // Nobody can write to it.
+};
+
+Fd create_segment_file(std::uint64_t bytes, SegmentState state);
+
+// Turns a staged file into a sealed one. No writable mapping of it may be left.
+void seal_segment_file(const Fd& file);
+
+// Returns the file's size. Throws invalid_argument unless it is a memfd in this state.
+std::uint64_t check_segment_file(const Fd& file, SegmentState state);
+
+}  // namespace tensorbus::proto

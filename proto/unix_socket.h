@@ -1,0 +1,30 @@
+#pragma once
+
+#include <sys/un.h>
+
+#include <filesystem>
+
+#include "proto/fd.h"
+
+namespace tensorbus::proto {
+
+// Throws invalid_argument for a path that a socket cannot have.
+sockaddr_un socket_address(const std::filesystem::path& path);
+
+// Close-on-exec, as every descriptor of tensorbus is.
+Fd stream_socket();
+
+// Empty if nothing listens there. Throws for any other failure.
+Fd connect_if_listening(const std::filesystem::path& path);
+
+// $TENSORBUS_SOCKET. Empty if that is not set.
+std::filesystem::path configured_socket_path();
+
+// This user's, or this Slurm job's. Makes its directory, and throws permission_denied if anyone else can
+// enter that.
+std::filesystem::path default_socket_path();
+
+// What tensorbusd exits with when another broker has the socket.
+inline constexpr int exit_socket_taken = 3;
+
+}  // namespace tensorbus::proto
