@@ -1,0 +1,103 @@
+#pragma once
+
+#include <list>
+#include <map>
+#include <memory>
+#include <optional>
+#include <set>
+#include <string>
+#include <vector>
+
+#include "daemon/core/queue.h"
+
+namespace tensorbus::core {
+
+// Channels and topics. Both are routes that put each value into all their queues: a channel has one queue,
+// which its handles share, and a topic has one for each subscriber.
+//
+// A send is not answered, so a handle needs credit for it. Credit is counted against the queues alone, never
+// against other handles' credit: that makes the capacity exact for one sender, and a stopped sender harmless.
+class Channels {
+ public:
+  Channels(Storages& storages, Outbox& outbox) : storages_(storages), outbox_(outbox) {}
+
+  // Returns the channel's capacity.
+  std::uint64_t open_channel(HandleKey key, const std::string& name, std::optional<std::uint64_t> capacity);
+  void open_publisher(HandleKey key, const std::string& topic);
+  void subscribe(HandleKey key, const std::string& topic, std::uint64_t capacity, bool drop_oldest);
+  // Gives a forked child the same channel or publisher, with no credit.
+  void inherit(HandleKey key, PeerId child);
+  void close(HandleKey key);
+  void forget(PeerId peer);
+
+  void send(HandleKey key, const SharedBundle& bundle);
+  void await_room(Call call, HandleId handle_id, bool wait);
+  void receive(Call call, HandleId handle_id, std::uint64_t most, bool wait);
+  // Does nothing if the handle has gone meanwhile.
+  void give_back(HandleKey key, SharedBundle bundle);
+  void watch(HandleKey key);
+  void cancel(Call call);
+
+  void finish(HandleKey key);
+  void remove(const std::string& name);
+
+  [[nodiscard]] bool has_values(HandleKey key) const;
+  [[nodiscard]] bool empty() const { return routes_.empty(); }
+  void visit(const BundleVisitor& visitor) const;
+
+ private:
+  enum class Kind : std::uint8_t { channel, topic };
+  enum class State : std::uint8_t { open, finished, end_seen, deleted };
+  struct Handle;
+
+  struct BlockedSender {
+    Call call;
+    Handle* handle;
+  };
+  struct Route {
+    Kind kind;
+    std::string name;
+    State state = State::open;
+    std::list<Queue> queues{};
+    std::set<Handle*> handles{};
+    std::list<BlockedSender> blocked{};
+
+    [[nodiscard]] std::string describe() const;
+    [[nodiscard]] Error ended() const;
+    [[nodiscard]] std::uint64_t window() const;
+  };
+  struct Handle {
+    HandleKey key;
+    std::shared_ptr<Route> route;
+    Queue* queue = nullptr;  // Null for a publisher.
+    std::uint64_t sent = 0;
+    std::uint64_t limit = 0;
+    std::uint64_t highest_limit = 0;  // Sends may be on their way when a limit is lowered.
+    bool watched = false;
+
+    [[nodiscard]] bool is_subscriber() const { return route->kind == Kind::topic && queue != nullptr; }
+    [[nodiscard]] std::uint64_t credit() const { return limit - std::min(limit, sent); }
+  };
+
+  std::shared_ptr<Route> route_named(Kind kind, const std::string& name);
+  void check_unused(HandleKey key) const;
+  Handle& add_handle(HandleKey key, std::shared_ptr<Route> route, Queue* queue);
+  Handle& handle_at(HandleKey key);
+  Handle& sender_at(HandleKey key);
+  Handle& receiver_at(HandleKey key);
+
+  void top_up(Handle& sender);
+  void unblock_senders(Route& route);
+  void cut_credit(Route& route);
+  void refuse_senders(Route& route, const std::function<bool(const BlockedSender&)>& which,
+                      const Error& reason);
+  void end(Route& route, State state);
+  void drop_if_unused(const Route& route);
+
+  Storages& storages_;
+  Outbox& outbox_;
+  std::map<std::pair<Kind, std::string>, std::shared_ptr<Route>> routes_;
+  std::map<HandleKey, Handle> handles_;
+};
+
+}  // namespace tensorbus::core

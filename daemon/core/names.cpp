@@ -1,0 +1,116 @@
+#include "daemon/core/names.h"
+
+#include <algorithm>
+
+#include "daemon/core/by_peer.h"
+#include "proto/errors.h"
+
+namespace tensorbus::core {
+namespace {
+
+Error no_such_name(const std::string& name) {
+  return proto::error(ErrorCode::not_found, "there is no value named {:?}", name);
+}
+
+Error unmet(const std::string& name, const Names::Wish& wish, bool exists) {
+  if (wish.create) return proto::error(ErrorCode::timeout, "another caller is still making {:?}", name);
+  if (!exists) return no_such_name(name);
+  return proto::error(ErrorCode::timeout, "{:?} has no version newer than {}", name, wish.newer_than);
+}
+
+bool is_sealed(const Hold& storage) {
+  return storage->segment() == nullptr || storage->segment()->is_sealed();
+}
+
+}  // namespace
+
+void Names::put(Call call, const std::string& name, Stored stored, proto::RequestId claim) {
+  if (stored.readonly && !std::ranges::all_of(stored.bundle->holds, is_sealed)) {
+    throw proto::invalid("the readonly name {:?} cannot have a storage that is not sealed", name);
+  }
+  const auto named = entries_.try_emplace(name).first;
+  Entry& entry = named->second;
+  if (!entry.stored.bundle) ++count_;
+  entry.stored = std::move(stored);
+  entry.version = ++last_version_;
+  if (const Call maker{call.peer, claim}; entry.maker == maker) {
+    entry.maker.reset();
+    open_calls_.erase(maker);
+  }
+  if (claim == 0) {
+    outbox_.answer(call, entry.version);
+  } else {
+    storages_.deliver(call, {{&entry.stored.bundle, 1}, entry.version});
+  }
+  serve(named);
+}
+
+void Names::get(Call call, const std::string& name, Wish wish) {
+  const auto named = entries_.try_emplace(name).first;
+  const bool wait = wish.wait;
+  Waiter waiter{call, std::move(wish)};
+  open_calls_.emplace(call, named);
+  if (try_answer(named->second, waiter)) return;
+  named->second.waiters.push_back(std::move(waiter));
+  if (!wait) cancel(call);
+}
+
+void Names::remove(const std::string& name) {
+  const auto named = entries_.find(name);
+  if (named == entries_.end() || !named->second.stored.bundle) throw no_such_name(name);
+  named->second.stored = {};
+  --count_;
+  serve(named);
+}
+
+void Names::cancel(Call call) {
+  const auto open = open_calls_.extract(call);
+  if (open.empty()) return;
+  auto& [name, entry] = *open.mapped();
+  if (entry.maker == call) {
+    entry.maker.reset();
+  } else {
+    const auto waiter = std::ranges::find(entry.waiters, call, &Waiter::call);
+    outbox_.refuse(call, unmet(name, waiter->wish, entry.stored.bundle != nullptr));
+    entry.waiters.erase(waiter);
+  }
+  serve(open.mapped());
+}
+
+void Names::forget(PeerId peer) {
+  // A waiter that takes over from a maker of the same peer is among these too, and is cancelled in its turn.
+  while (!of_peer(open_calls_, peer).empty()) cancel(of_peer(open_calls_, peer).begin()->first);
+}
+
+void Names::serve(Entries::iterator named) {
+  Entry& entry = named->second;
+  entry.waiters.remove_if([&](const Waiter& waiter) { return try_answer(entry, waiter); });
+  if (!entry.stored.bundle && !entry.maker && entry.waiters.empty()) entries_.erase(named);
+}
+
+bool Names::try_answer(Entry& entry, const Waiter& waiter) {
+  const Wish& wish = waiter.wish;
+  if (entry.stored.bundle && entry.version > wish.newer_than && (!wish.tag || wish.tag == entry.stored.tag)) {
+    open_calls_.erase(waiter.call);
+    storages_.deliver(waiter.call, {{&entry.stored.bundle, 1}, entry.version});
+    return true;
+  }
+  if (!wish.create || entry.maker) return false;
+  entry.maker = waiter.call;
+  outbox_.answer(waiter.call, 0);
+  return true;
+}
+
+std::vector<Names::Info> Names::list() const {
+  std::vector<Info> names;
+  for (const auto& [name, entry] : entries_) {
+    if (entry.stored.bundle) names.push_back({name, entry.version, &entry.stored});
+  }
+  return names;
+}
+
+void Names::visit(const BundleVisitor& visitor) const {
+  for (const Info& info : list()) visitor(fmt::format("name {:?}", info.name), *info.stored->bundle);
+}
+
+}  // namespace tensorbus::core

@@ -1,0 +1,64 @@
+#pragma once
+
+#include <chrono>
+#include <compare>
+#include <cstdint>
+#include <memory>
+#include <span>
+
+#include <tensorbus/error.h>
+
+#include "proto/fd.h"
+#include "proto/ids.h"
+
+// The core decides and the server does the I/O. Everything in this namespace is single-threaded, and never
+// blocks, reads a clock or touches a socket. It refuses a request by throwing Error, and ends a connection
+// by throwing ProtocolError.
+namespace tensorbus::core {
+
+using proto::HandleId;
+using proto::SegmentId;
+using PeerId = std::uint64_t;
+using Time = std::chrono::steady_clock::time_point;
+
+// A request that is owed one answer.
+struct Call {
+  PeerId peer = 0;
+  proto::RequestId request = 0;
+
+  auto operator<=>(const Call&) const = default;
+};
+
+struct Bundle;
+using SharedBundle = std::shared_ptr<const Bundle>;
+
+struct Delivery {
+  std::span<const SharedBundle> bundles;
+  std::uint64_t number = 0;  // A version, or a count of dropped values.
+  HandleId source = 0;       // Where the bundles go back to if they never leave. 0 for a name or a ticket.
+};
+
+// What the core reports. An implementation must not call back into the core.
+class Outbox {
+ public:
+  virtual ~Outbox() = default;
+
+  virtual void answer(Call call, std::uint64_t number) = 0;
+  virtual void deliver(Call call, const Delivery& delivery) = 0;
+  virtual void refuse(Call call, const Error& reason) = 0;
+
+  virtual void raise_credit(PeerId peer, HandleId handle, std::uint64_t limit) = 0;
+  virtual void lower_credit(PeerId peer, HandleId handle, std::uint64_t limit) = 0;
+  virtual void refuse_send(PeerId peer, HandleId handle, const Error& reason) = 0;
+  virtual void readable(PeerId peer, HandleId handle) = 0;
+
+  virtual void share_segment(PeerId peer, SegmentId segment, bool sealed, const proto::SharedFd& file) = 0;
+  virtual void segment_gone(PeerId peer, SegmentId segment) = 0;
+  virtual void freed(PeerId owner, const proto::StorageSpec& storage) = 0;
+  virtual void ask_to_trim(PeerId owner, std::chrono::milliseconds period) = 0;
+
+  // Gives these bytes back to the system.
+  virtual void punch(const proto::SharedFd& file, std::uint64_t offset, std::uint64_t bytes) = 0;
+};
+
+}  // namespace tensorbus::core

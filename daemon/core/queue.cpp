@@ -1,0 +1,75 @@
+#include "daemon/core/queue.h"
+
+#include <algorithm>
+
+namespace tensorbus::core {
+namespace {
+
+// A batch takes no more values once it is this large, so that it always fits a frame.
+constexpr std::size_t most_batch_bytes = 1 << 20;
+
+}  // namespace
+
+Queue::Queue(std::uint64_t capacity, bool drops_oldest, Storages& storages, Outbox& outbox)
+    : capacity_(capacity), drops_oldest_(drops_oldest), storages_(storages), outbox_(outbox) {}
+
+void Queue::push(SharedBundle bundle) {
+  values_.push_back(std::move(bundle));
+  for (; drops_oldest_ && values_.size() > capacity_; ++dropped_) values_.pop_front();
+  serve();
+}
+
+void Queue::push_front(SharedBundle bundle) {
+  values_.push_front(std::move(bundle));
+  serve();
+}
+
+void Queue::receive(const Receiver& receiver) {
+  receivers_.push_back(receiver);
+  serve();
+}
+
+void Queue::serve() {
+  for (; !values_.empty() && !receivers_.empty(); receivers_.pop_front()) {
+    const Receiver& receiver = receivers_.front();
+    std::vector<SharedBundle> batch;
+    std::size_t bytes = 0;
+    while (!values_.empty() && batch.size() < receiver.most) {
+      bytes += values_.front()->encoded_bytes();
+      if (!batch.empty() && bytes > most_batch_bytes) break;
+      batch.push_back(std::move(values_.front()));
+      values_.pop_front();
+    }
+    storages_.deliver(receiver.call, {batch, dropped_, receiver.handle});
+  }
+  if (!values_.empty()) wake_watchers();
+}
+
+void Queue::dismiss(Call call) {
+  const auto is_dismissed = [&](const Receiver& receiver) { return receiver.call == call; };
+  if (std::erase_if(receivers_, is_dismissed) > 0) outbox_.answer(call, dropped_);
+}
+
+std::size_t Queue::refuse_receivers(const std::function<bool(const Receiver&)>& which, const Error& reason) {
+  return std::erase_if(receivers_, [&](const Receiver& receiver) {
+    if (!which(receiver)) return false;
+    outbox_.refuse(receiver.call, reason);
+    return true;
+  });
+}
+
+void Queue::arm(HandleKey watcher) {
+  armed_.insert(watcher);
+  if (!values_.empty()) wake_watchers();
+}
+
+void Queue::wake_watchers() {
+  for (const auto& [peer, handle] : armed_) outbox_.readable(peer, handle);
+  armed_.clear();
+}
+
+std::uint64_t Queue::room() const {
+  return drops_oldest_ ? unlimited : capacity_ - std::min<std::uint64_t>(capacity_, values_.size());
+}
+
+}  // namespace tensorbus::core

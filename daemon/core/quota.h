@@ -1,0 +1,39 @@
+#pragma once
+
+#include <cstdint>
+
+namespace tensorbus::core {
+
+struct Quota {
+  std::uint64_t limit = 0;
+  std::uint64_t used = 0;
+};
+
+// A part of the quota, given back when this is destroyed.
+class Charge {
+ public:
+  explicit Charge(Quota& quota) : quota_(quota) {}
+  Charge(const Charge&) = delete;
+  Charge& operator=(const Charge&) = delete;
+  ~Charge() { shrink(bytes_); }
+
+  [[nodiscard]] bool try_grow(std::uint64_t bytes) {
+    if (bytes > quota_.limit - quota_.used) return false;
+    quota_.used += bytes;
+    bytes_ += bytes;
+    return true;
+  }
+
+  void shrink(std::uint64_t bytes) {
+    quota_.used -= bytes;
+    bytes_ -= bytes;
+  }
+
+  [[nodiscard]] std::uint64_t bytes() const { return bytes_; }
+
+ private:
+  Quota& quota_;
+  std::uint64_t bytes_ = 0;
+};
+
+}  // namespace tensorbus::core

@@ -1,0 +1,128 @@
+#include "daemon/core/registry.h"
+
+#include <algorithm>
+#include <unordered_map>
+#include <unordered_set>
+
+#include <fmt/format.h>
+
+#include "proto/text.h"
+
+namespace tensorbus::core {
+
+Registry::Registry(std::uint64_t quota_bytes, Outbox& outbox)
+    : segments_(
+          quota_bytes, [this] { return describe_largest_holders(); }, outbox),
+      storages_(segments_, outbox),
+      names_(storages_, outbox),
+      channels_(storages_, outbox),
+      tickets_(storages_) {}
+
+void Registry::introduce(PeerId peer, std::string description) { peers_[peer] = std::move(description); }
+
+void Registry::fork(PeerId parent, PeerId child, std::span<const Hold> storages,
+                    std::span<const HandleId> handles) {
+  introduce(child, "a child of " + peers_.at(parent));
+  for (const Hold& storage : storages) storages_.add_hold(child, storage);
+  for (const HandleId handle : handles) channels_.inherit({parent, handle}, child);
+}
+
+void Registry::dismiss(PeerId peer) {
+  names_.forget(peer);
+  channels_.forget(peer);
+}
+
+void Registry::drop(PeerId peer, Time now) {
+  dismiss(peer);
+  tickets_.forget(peer, now);
+  segments_.forget(peer);
+  storages_.forget(peer);
+  peers_.erase(peer);
+}
+
+void Registry::cancel(Call call) {
+  names_.cancel(call);
+  channels_.cancel(call);
+}
+
+void Registry::advance(Time now) {
+  tickets_.advance(now);
+  segments_.advance(now);
+}
+
+std::optional<Time> Registry::next_deadline() const {
+  const auto expiry = tickets_.next_deadline();
+  const auto refusal = segments_.next_deadline();
+  if (expiry && refusal) return std::min(*expiry, *refusal);
+  return expiry ? expiry : refusal;
+}
+
+bool Registry::keeps_nothing() const {
+  return names_.count() == 0 && channels_.empty() && tickets_.count() == 0;
+}
+
+// Shows a storage once for each name, channel or topic that keeps it, and once for all tickets.
+void Registry::visit_kept_storages(const HoldVisitor& visitor) const {
+  std::string current_keeper;
+  std::unordered_set<const Storage*> seen;
+  const BundleVisitor visit_bundle = [&](const std::string& keeper, const Bundle& bundle) {
+    if (keeper != current_keeper) {
+      current_keeper = keeper;
+      seen = decltype(seen)();
+    }
+    for (const Hold& storage : bundle.holds) {
+      if (seen.insert(storage.get()).second) visitor(keeper, storage->spec());
+    }
+  };
+  names_.visit(visit_bundle);
+  channels_.visit(visit_bundle);
+  tickets_.visit(visit_bundle);
+}
+
+std::vector<Registry::Holder> Registry::largest_holders(std::size_t most) const {
+  std::vector<Holder> holders;
+  visit_kept_storages([&](const std::string& keeper, const proto::StorageSpec& storage) {
+    if (holders.empty() || holders.back().description != keeper) holders.push_back({keeper});
+    holders.back().bytes += storage.real_bytes();
+  });
+  for (const auto& [peer, description] : peers_) {
+    holders.push_back({description, storages_.bytes_held_by(peer) + segments_.unregistered_bytes(peer)});
+  }
+  std::erase_if(holders, [](const Holder& holder) { return holder.bytes == 0; });
+  std::ranges::sort(holders, std::greater<>(), &Holder::bytes);
+  holders.resize(std::min(most, holders.size()));
+  return holders;
+}
+
+std::vector<Registry::Holder> Registry::other_holders(PeerId asker,
+                                                      std::span<const proto::StorageSpec> specs) const {
+  std::unordered_multimap<proto::StorageId, std::uint32_t, proto::IdHash> indexes_of;
+  for (std::uint32_t index = 0; index < specs.size(); ++index) indexes_of.emplace(specs[index].id, index);
+
+  std::vector<Holder> holders;
+  const auto note = [&](const std::string& keeper, std::uint32_t index) {
+    if (holders.empty() || holders.back().description != keeper) holders.push_back({keeper});
+    holders.back().storages.push_back(index);
+  };
+  visit_kept_storages([&](const std::string& keeper, const proto::StorageSpec& storage) {
+    for (auto [asked, end] = indexes_of.equal_range(storage.id); asked != end; ++asked)
+      note(keeper, asked->second);
+  });
+  for (const auto& [peer, description] : peers_) {
+    for (const auto& [id, index] : indexes_of) {
+      if (peer != asker && storages_.is_held_by(peer, id)) note(description, index);
+    }
+  }
+  return holders;
+}
+
+std::string Registry::describe_largest_holders() const {
+  constexpr std::size_t most_in_a_message = 4;
+  std::vector<std::string> parts;
+  for (const Holder& holder : largest_holders(most_in_a_message)) {
+    parts.push_back(fmt::format("{}: {}", holder.description, proto::describe_bytes(holder.bytes)));
+  }
+  return fmt::format("{}", fmt::join(parts, "; "));
+}
+
+}  // namespace tensorbus::core

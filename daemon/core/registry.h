@@ -1,0 +1,69 @@
+#pragma once
+
+#include <map>
+#include <optional>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "daemon/core/channels.h"
+#include "daemon/core/names.h"
+#include "daemon/core/tickets.h"
+
+namespace tensorbus::core {
+
+// Everything that the broker knows, and what concerns more than one part of it.
+class Registry {
+ public:
+  struct Holder {
+    std::string description;
+    std::uint64_t bytes = 0;
+    std::vector<std::uint32_t> storages{};
+  };
+
+  Registry(std::uint64_t quota_bytes, Outbox& outbox);
+
+  Segments& segments() { return segments_; }
+  Storages& storages() { return storages_; }
+  Names& names() { return names_; }
+  Channels& channels() { return channels_; }
+  Tickets& tickets() { return tickets_; }
+
+  // Adds the peer, or changes how it appears in listings.
+  void introduce(PeerId peer, std::string description);
+  // The child gets one hold on each storage, and a copy of each handle.
+  void fork(PeerId parent, PeerId child, std::span<const Hold> storages, std::span<const HandleId> handles);
+  // Ends the peer's waits and handles. It keeps its holds, because it may still be using the bytes.
+  void dismiss(PeerId peer);
+  // The one way out, whatever became of the peer.
+  void drop(PeerId peer, Time now);
+  void cancel(Call call);
+
+  // Does what is due by now. Call it after each batch of requests, and at next_deadline().
+  void advance(Time now);
+  [[nodiscard]] std::optional<Time> next_deadline() const;
+
+  [[nodiscard]] std::size_t peer_count() const { return peers_.size(); }
+  [[nodiscard]] bool keeps_nothing() const;
+  // Largest first. A storage counts once for each of its holders.
+  [[nodiscard]] std::vector<Holder> largest_holders(std::size_t most) const;
+  // Who else holds these storages. Holder::storages has indexes into `specs`.
+  [[nodiscard]] std::vector<Holder> other_holders(PeerId asker,
+                                                  std::span<const proto::StorageSpec> specs) const;
+
+ private:
+  using HoldVisitor = std::function<void(const std::string& keeper, const proto::StorageSpec& storage)>;
+
+  void visit_kept_storages(const HoldVisitor& visitor) const;
+  [[nodiscard]] std::string describe_largest_holders() const;
+
+  // A part holds things of the parts above it, so it is destroyed before them.
+  Segments segments_;
+  Storages storages_;
+  Names names_;
+  Channels channels_;
+  Tickets tickets_;
+  std::map<PeerId, std::string> peers_;
+};
+
+}  // namespace tensorbus::core

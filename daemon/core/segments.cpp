@@ -1,0 +1,99 @@
+#include "daemon/core/segments.h"
+
+#include "daemon/core/by_peer.h"
+#include "proto/errors.h"
+#include "proto/text.h"
+
+namespace tensorbus::core {
+namespace {
+
+// How long a stopped owner can delay the refusal of someone else's allocation.
+constexpr std::chrono::milliseconds trim_patience{200};
+
+}  // namespace
+
+Segments::Segments(std::uint64_t quota_bytes, std::function<std::string()> describe_holders, Outbox& outbox)
+    : quota_{.limit = quota_bytes}, describe_holders_(std::move(describe_holders)), outbox_(outbox) {}
+
+SegmentId Segments::add(PeerId owner, Segment::File file) {
+  const SegmentId id = ++last_id_;
+  const auto remove = [this, id](const Segment* segment) {
+    all_.erase(id);
+    delete segment;
+  };
+  std::shared_ptr<Segment> segment(new Segment(id, owner, std::move(file), quota_, outbox_), remove);
+  all_.emplace(id, segment.get());
+  owned_.emplace(OwnedKey{owner, id}, std::move(segment));
+  return id;
+}
+
+const std::shared_ptr<Segment>& Segments::owned(PeerId peer, SegmentId segment) const {
+  const auto found = owned_.find({peer, segment});
+  if (found == owned_.end()) throw proto::ProtocolError("a request names a segment that is not its sender's");
+  return found->second;
+}
+
+void Segments::reserve(Call call, SegmentId segment, proto::Pieces pieces, Time now) {
+  Segment& target = *owned(call.peer, segment);
+  if (target.bytes_in(pieces) > quota_.limit) throw out_of_quota(target.bytes_in(pieces));
+  if (target.try_reserve(pieces)) return outbox_.answer(call, 0);
+
+  waiting_.push_back({call, segment, pieces, now + trim_patience});
+  for (auto next = owned_.begin(); next != owned_.end(); next = of_peer(owned_, next->first.first).end()) {
+    outbox_.ask_to_trim(next->first.first, trim_patience);
+  }
+}
+
+void Segments::advance(Time now) {
+  waiting_.remove_if([&](const Reservation& waiter) {
+    Segment& target = *owned(waiter.call.peer, waiter.segment);
+    if (target.try_reserve(waiter.pieces)) {
+      outbox_.answer(waiter.call, 0);
+      return true;
+    }
+    if (now < waiter.deadline) return false;
+    outbox_.refuse(waiter.call, out_of_quota(target.bytes_in(waiter.pieces)));
+    return true;
+  });
+}
+
+std::optional<Time> Segments::next_deadline() const {
+  if (waiting_.empty()) return std::nullopt;
+  return waiting_.front().deadline;
+}
+
+void Segments::disown(PeerId peer, SegmentId segment) {
+  owned(peer, segment)->disown();
+  waiting_.remove_if([&](const Reservation& waiter) {
+    if (waiter.segment != segment) return false;
+    outbox_.refuse(waiter.call, proto::error(ErrorCode::closed, "the segment was given up"));
+    return true;
+  });
+  owned_.erase({peer, segment});
+}
+
+void Segments::unshare(PeerId peer, SegmentId segment) {
+  if (const auto found = all_.find(segment); found != all_.end()) found->second->unshare(peer);
+}
+
+void Segments::forget(PeerId peer) {
+  for (const auto& [id, segment] : all_) segment->unshare(peer);
+  for (const OwnedKey& key : keys_of_peer(owned_, peer)) disown(peer, key.second);
+}
+
+std::uint64_t Segments::unregistered_bytes(PeerId owner) const {
+  std::uint64_t bytes = 0;
+  for (const auto& [key, segment] : of_peer(owned_, owner)) bytes += segment->unregistered_bytes();
+  return bytes;
+}
+
+Error Segments::out_of_quota(std::uint64_t bytes) const {
+  const std::string holders = describe_holders_();
+  return proto::error(ErrorCode::out_of_memory,
+                      "cannot reserve {}: {} of the broker's {} are in use{}. Free some, or raise "
+                      "tensorbusd --quota.",
+                      proto::describe_bytes(bytes), proto::describe_bytes(quota_.used),
+                      proto::describe_bytes(quota_.limit), holders.empty() ? "" : " (" + holders + ")");
+}
+
+}  // namespace tensorbus::core

@@ -1,0 +1,88 @@
+#include "daemon/core/storages.h"
+
+#include "proto/errors.h"
+
+namespace tensorbus::core {
+
+using proto::ProtocolError;
+
+Storage::Storage(const proto::StorageSpec& spec, std::shared_ptr<Segment> segment, Storages& registry)
+    : spec_(spec), segment_(std::move(segment)), registry_(registry) {
+  if (segment_) segment_->occupy(spec_);
+  registry_.all_.insert(spec_.id);
+  registry_.live_bytes_ += spec_.real_bytes();
+}
+
+Storage::~Storage() {
+  registry_.all_.erase(spec_.id);
+  registry_.live_bytes_ -= spec_.real_bytes();
+  if (segment_ && !stranded_) segment_->vacate(spec_);
+}
+
+std::uint64_t Bundle::real_bytes() const {
+  std::uint64_t bytes = 0;
+  for (const Hold& storage : holds) bytes += storage->spec().real_bytes();
+  return bytes;
+}
+
+std::vector<Hold> Storages::admit(PeerId peer, std::span<const proto::StorageSpec> specs) {
+  std::vector<Hold> holds;
+  holds.reserve(specs.size());
+  for (const proto::StorageSpec& spec : specs) holds.push_back(admit(peer, spec));
+  return holds;
+}
+
+Hold Storages::admit(PeerId peer, const proto::StorageSpec& spec) {
+  const auto& holds = peers_[peer].holds;
+  if (const auto held = holds.find(spec.id); held != holds.end()) {
+    if (held->second.storage->spec() != spec) throw ProtocolError("a storage differs from its registration");
+    return held->second.storage;
+  }
+  if (all_.contains(spec.id)) throw ProtocolError("a request names a storage that its sender does not hold");
+  auto segment = spec.segment == proto::no_segment ? nullptr : segments_.owned(peer, spec.segment);
+  auto storage = std::make_shared<Storage>(spec, std::move(segment), *this);
+  add_hold(peer, storage);
+  return storage;
+}
+
+void Storages::deliver(Call call, const Delivery& delivery) {
+  for (const SharedBundle& bundle : delivery.bundles) {
+    for (const Hold& storage : bundle->holds) {
+      add_hold(call.peer, storage);
+      if (Segment* segment = storage->segment()) segment->share_with(call.peer);
+    }
+  }
+  outbox_.deliver(call, delivery);
+}
+
+void Storages::add_hold(PeerId peer, const Hold& storage) {
+  PeerHolds& holder = peers_[peer];
+  CountedHold& hold = holder.holds[storage->spec().id];
+  if (hold.count++ > 0) return;
+  hold.storage = storage;
+  holder.bytes += storage->spec().real_bytes();
+}
+
+void Storages::release(PeerId peer, proto::StorageId id, std::uint64_t count) {
+  PeerHolds& holder = peers_[peer];
+  const auto held = holder.holds.find(id);
+  if (held == holder.holds.end() || held->second.count < count) {
+    throw ProtocolError("a release is for more holds than its sender has");
+  }
+  held->second.count -= count;
+  if (held->second.count > 0) return;
+  holder.bytes -= held->second.storage->spec().real_bytes();
+  holder.holds.erase(held);
+}
+
+bool Storages::is_held_by(PeerId peer, proto::StorageId id) const {
+  const auto holder = peers_.find(peer);
+  return holder != peers_.end() && holder->second.holds.contains(id);
+}
+
+std::uint64_t Storages::bytes_held_by(PeerId peer) const {
+  const auto holder = peers_.find(peer);
+  return holder == peers_.end() ? 0 : holder->second.bytes;
+}
+
+}  // namespace tensorbus::core

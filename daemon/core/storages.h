@@ -1,0 +1,94 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <span>
+#include <string>
+#include <unordered_map>
+#include <unordered_set>
+#include <vector>
+
+#include "daemon/core/segments.h"
+
+namespace tensorbus::core {
+
+class Storages;
+
+// Lives exactly as long as it has a hold.
+class Storage {
+ public:
+  Storage(const proto::StorageSpec& spec, std::shared_ptr<Segment> segment, Storages& registry);
+  Storage(const Storage&) = delete;
+  Storage& operator=(const Storage&) = delete;
+  ~Storage();
+
+  [[nodiscard]] const proto::StorageSpec& spec() const { return spec_; }
+  // Null if it has no bytes.
+  [[nodiscard]] Segment* segment() const { return segment_.get(); }
+  // A process that the broker cannot watch uses these bytes, so they are never reused or punched.
+  void strand() { stranded_ = true; }
+
+ private:
+  proto::StorageSpec spec_;
+  std::shared_ptr<Segment> segment_;
+  Storages& registry_;
+  bool stranded_ = false;
+};
+
+using Hold = std::shared_ptr<Storage>;
+
+// A value that the broker keeps. The core never looks inside its encoding.
+struct Bundle {
+  std::vector<Hold> holds;
+  std::string storages;
+  std::string nodes;
+  std::string metadata;
+
+  [[nodiscard]] std::uint64_t real_bytes() const;
+  [[nodiscard]] std::size_t encoded_bytes() const { return storages.size() + nodes.size() + metadata.size(); }
+};
+
+// Is shown each bundle that something keeps, with a description of the keeper.
+using BundleVisitor = std::function<void(const std::string& keeper, const Bundle& bundle)>;
+
+// All storages, and the holds that connections have on them.
+class Storages {
+ public:
+  Storages(Segments& segments, Outbox& outbox) : segments_(segments), outbox_(outbox) {}
+
+  // Holds on the storages that a peer mentions. One that is new is registered, and the peer holds it too.
+  // Throws ProtocolError for one that is known but not held by this peer.
+  std::vector<Hold> admit(PeerId peer, std::span<const proto::StorageSpec> specs);
+  // Answers the call with the bundles, and gives its peer their segments and a hold on their storages.
+  void deliver(Call call, const Delivery& delivery);
+  void add_hold(PeerId peer, const Hold& storage);
+  void release(PeerId peer, proto::StorageId id, std::uint64_t count);
+  void forget(PeerId peer) { peers_.erase(peer); }
+
+  [[nodiscard]] bool is_held_by(PeerId peer, proto::StorageId id) const;
+  [[nodiscard]] std::uint64_t bytes_held_by(PeerId peer) const;
+  [[nodiscard]] std::size_t count() const { return all_.size(); }
+  [[nodiscard]] std::uint64_t live_bytes() const { return live_bytes_; }
+
+ private:
+  friend class Storage;
+
+  struct CountedHold {
+    Hold storage;
+    std::uint64_t count = 0;
+  };
+  struct PeerHolds {
+    std::unordered_map<proto::StorageId, CountedHold, proto::IdHash> holds;
+    std::uint64_t bytes = 0;
+  };
+
+  Hold admit(PeerId peer, const proto::StorageSpec& spec);
+
+  Segments& segments_;
+  Outbox& outbox_;
+  std::unordered_set<proto::StorageId, proto::IdHash> all_;
+  std::uint64_t live_bytes_ = 0;
+  std::unordered_map<PeerId, PeerHolds> peers_;
+};
+
+}  // namespace tensorbus::core

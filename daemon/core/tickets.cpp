@@ -1,0 +1,63 @@
+#include "daemon/core/tickets.h"
+
+#include "daemon/core/by_peer.h"
+#include "proto/errors.h"
+
+namespace tensorbus::core {
+
+void Tickets::issue(PeerId issuer, proto::TicketToken token, SharedBundle bundle, const Terms& terms,
+                    Time now) {
+  if (terms.uses == 0) throw proto::invalid("a ticket needs at least one use");
+  if (!tickets_.emplace(token, Ticket{std::move(bundle), issuer, terms}).second) {
+    throw proto::invalid("this ticket exists already");
+  }
+  by_issuer_.emplace(issuer, token);
+  if (terms.ttl) expire_by(token, now + *terms.ttl);
+}
+
+void Tickets::redeem(Call call, proto::TicketToken token) {
+  const auto found = tickets_.find(token);
+  if (found == tickets_.end()) {
+    throw proto::error(ErrorCode::not_found, "the ticket is used up, cancelled or expired");
+  }
+  Ticket& ticket = found->second;
+  storages_.deliver(call, {{&ticket.bundle, 1}});
+  if (--ticket.terms.uses == 0) revoke(token);
+}
+
+bool Tickets::revoke(proto::TicketToken token) {
+  const auto removed = tickets_.extract(token);
+  if (removed.empty()) return false;
+  by_issuer_.erase({removed.mapped().issuer, token});
+  by_deadline_.erase({removed.mapped().deadline, token});
+  return true;
+}
+
+void Tickets::forget(PeerId issuer, Time now) {
+  for (const auto& [peer, token] : of_peer(by_issuer_, issuer)) {
+    if (const auto linger = tickets_.at(token).terms.linger) expire_by(token, now + *linger);
+  }
+}
+
+void Tickets::expire_by(proto::TicketToken token, Time deadline) {
+  Time& current = tickets_.at(token).deadline;
+  by_deadline_.erase({current, token});
+  current = std::min(current, deadline);
+  by_deadline_.emplace(current, token);
+}
+
+void Tickets::advance(Time now) {
+  while (!by_deadline_.empty() && by_deadline_.begin()->first <= now) revoke(by_deadline_.begin()->second);
+}
+
+std::optional<Time> Tickets::next_deadline() const {
+  if (by_deadline_.empty()) return std::nullopt;
+  return by_deadline_.begin()->first;
+}
+
+void Tickets::visit(const BundleVisitor& visitor) const {
+  const std::string keeper = "tickets";
+  for (const auto& [token, ticket] : tickets_) visitor(keeper, *ticket.bundle);
+}
+
+}  // namespace tensorbus::core

@@ -1,0 +1,137 @@
+#include "daemon/server/handlers.h"
+#include "proto/errors.h"
+
+namespace tensorbus::server {
+namespace {
+
+using proto::ProtocolError;
+using wire::Request;
+
+proto::TicketToken token_of(const wire::Token& token) { return {token.high(), token.low()}; }
+
+void handle_notice(const Context& context, Request& request) {
+  core::Registry& registry = context.registry();
+  const core::PeerId peer = context.call.peer;
+  switch (request.body_case()) {
+    case Request::kSend:
+      return registry.channels().send(context.key(request.send().handle()),
+                                      admit(context, *request.mutable_send()->mutable_bundle()));
+    case Request::kRelease:
+      return release(context, request.release());
+    case Request::kGiveBack:
+      return registry.channels().give_back(context.key(request.give_back().handle()),
+                                           admit(context, *request.mutable_give_back()->mutable_bundle()));
+    case Request::kCancel:
+      return registry.cancel({peer, request.cancel()});
+    case Request::kClose:
+      return registry.channels().close(context.key(request.close()));
+    case Request::kWatch:
+      return registry.channels().watch(context.key(request.watch()));
+    case Request::kSurrender:
+      return surrender(context, request.surrender());
+    case Request::kDisown:
+      return registry.segments().disown(peer, request.disown());
+    case Request::kForgetSegment:
+      return registry.segments().unshare(peer, request.forget_segment());
+    case Request::kBequeath:
+      return bequeath(context, request.bequeath());
+    case Request::kFork:
+      return fork(context, request.fork());
+    case Request::kRename:
+      return rename(context, request.rename());
+    default:
+      throw ProtocolError("a request without an id is no known notice");
+  }
+}
+
+void handle_call(const Context& context, Request& request) {
+  core::Registry& registry = context.registry();
+  switch (request.body_case()) {
+    case Request::kReceive:
+      return registry.channels().receive(context.call, request.receive().handle(), request.receive().most(),
+                                         request.receive().wait());
+    case Request::kAwaitRoom:
+      return registry.channels().await_room(context.call, request.await_room().handle(),
+                                            request.await_room().wait());
+    case Request::kHello:
+      return greet(context, request.hello());
+    case Request::kPing:
+      return context.answer();
+    case Request::kAddSegment:
+      return add_segment(context, request.add_segment());
+    case Request::kReserve:
+      return reserve(context, request.reserve());
+    case Request::kSeal:
+      return seal(context, request.seal());
+    case Request::kPut:
+      return put(context, *request.mutable_put());
+    case Request::kGet:
+      return get(context, request.get());
+    case Request::kDeleteName:
+      registry.names().remove(request.delete_name());
+      return context.answer();
+    case Request::kOpen:
+      return open(context, request.open());
+    case Request::kFinish:
+      registry.channels().finish(context.key(request.finish()));
+      return context.answer();
+    case Request::kDeleteChannel:
+      registry.channels().remove(request.delete_channel());
+      return context.answer();
+    case Request::kIssue:
+      return issue(context, *request.mutable_issue());
+    case Request::kRedeem:
+      return registry.tickets().redeem(context.call, token_of(request.redeem()));
+    case Request::kRevoke:
+      return context.answer(registry.tickets().revoke(token_of(request.revoke())) ? 1 : 0);
+    case Request::kStats:
+      return report_stats(context);
+    case Request::kListNames:
+      return list_names(context);
+    case Request::kListHolders:
+      return list_holders(context, request.list_holders());
+    default:
+      throw proto::error(ErrorCode::unavailable, "this broker does not know that call. Upgrade tensorbusd.");
+  }
+}
+
+bool would_wait(const Request& request) {
+  return request.receive().wait() || request.await_room().wait() || request.get().wait();
+}
+
+}  // namespace
+
+bool must_catch_up(Broker& broker, core::PeerId peer, const Request& request) {
+  switch (request.body_case()) {
+    case Request::kReceive:
+      return !request.receive().wait() &&
+             !broker.registry.channels().has_values({peer, request.receive().handle()});
+    case Request::kGet:
+      return request.get().create() && !request.get().wait();  // The maker may have died.
+    case Request::kOpen:
+    case Request::kFinish:
+    case Request::kDeleteChannel:
+    case Request::kStats:
+    case Request::kListHolders:
+      return true;
+    default:
+      return false;
+  }
+}
+
+void dispatch(const Context& context, Request& request) {
+  if (context.session.greeted == request.has_hello()) throw ProtocolError("a greeting comes first, and once");
+  try {
+    if (request.id() == 0) return handle_notice(context, request);
+    if (context.session.open_calls() > proto::max_waiting_calls && would_wait(request)) {
+      throw proto::error(ErrorCode::unavailable, "a process may have at most {} calls waiting",
+                         proto::max_waiting_calls);
+    }
+    handle_call(context, request);
+  } catch (const Error& refusal) {
+    if (request.id() == 0) throw ProtocolError(refusal.what());
+    context.broker.mailroom.refuse(context.call, refusal);
+  }
+}
+
+}  // namespace tensorbus::server

@@ -1,0 +1,64 @@
+#include "daemon/server/handlers.h"
+#include "proto/bundle.h"
+#include "proto/errors.h"
+
+namespace tensorbus::server {
+namespace {
+
+void write_holders(google::protobuf::RepeatedPtrField<wire::Holder>& list,
+                   const std::vector<core::Registry::Holder>& holders) {
+  for (const core::Registry::Holder& holder : holders) {
+    wire::Holder& entry = *list.Add();
+    entry.set_description(holder.description);
+    entry.set_bytes(holder.bytes);
+    entry.mutable_storages()->Add(holder.storages.begin(), holder.storages.end());
+  }
+}
+
+void reply_if_it_fits(const Context& context, wire::Event& event) {
+  if (event.ByteSizeLong() > proto::max_bundle_bytes) {
+    throw proto::error(ErrorCode::unavailable, "the listing is too large to send");
+  }
+  context.broker.mailroom.reply(context.call, event);
+}
+
+}  // namespace
+
+void report_stats(const Context& context) {
+  constexpr std::size_t most_holders = 10;
+  core::Registry& registry = context.registry();
+  wire::Event event;
+  wire::Stats& stats = *event.mutable_reply()->mutable_stats();
+  stats.set_clients(registry.peer_count());
+  stats.set_names(registry.names().count());
+  stats.set_storages(registry.storages().count());
+  stats.set_live_bytes(registry.storages().live_bytes());
+  stats.set_reserved_bytes(registry.segments().quota().used);
+  stats.set_quota_bytes(registry.segments().quota().limit);
+  stats.set_segments(registry.segments().count());
+  stats.set_tickets(registry.tickets().count());
+  write_holders(*stats.mutable_largest_holders(), registry.largest_holders(most_holders));
+  context.broker.mailroom.reply(context.call, event);
+}
+
+void list_names(const Context& context) {
+  wire::Event event;
+  for (const core::Names::Info& info : context.registry().names().list()) {
+    wire::NameInfo& entry = *event.mutable_reply()->add_names();
+    entry.set_name(info.name);
+    entry.set_version(info.version);
+    entry.set_storages(info.stored->bundle->holds.size());
+    entry.set_bytes(info.stored->bundle->real_bytes());
+    entry.set_readonly(info.stored->readonly);
+  }
+  reply_if_it_fits(context, event);
+}
+
+void list_holders(const Context& context, const std::string& storages) {
+  wire::Event event;
+  write_holders(*event.mutable_reply()->mutable_holders(),
+                context.registry().other_holders(context.call.peer, proto::read_storages(storages)));
+  reply_if_it_fits(context, event);
+}
+
+}  // namespace tensorbus::server

@@ -1,0 +1,143 @@
+#include "daemon/server/mailroom.h"
+
+#include "proto/failure.h"
+
+namespace tensorbus::server {
+
+using core::Call;
+using core::PeerId;
+
+void Mailroom::shut_down() {
+  shut_down_ = true;
+  addresses_.clear();
+}
+
+Mailroom::Address* Mailroom::find(PeerId peer) {
+  const auto found = addresses_.find(peer);
+  return found == addresses_.end() ? nullptr : &found->second;
+}
+
+void Mailroom::flush_now(PeerId peer) {
+  Address* address = find(peer);
+  if (address != nullptr && !std::exchange(address->urgent, true)) urgent_.push_back(peer);
+}
+
+void Mailroom::flush_within(PeerId peer, std::chrono::milliseconds delay) {
+  Address* address = find(peer);
+  if (address != nullptr && !std::exchange(address->scheduled, true)) {
+    scheduled_.emplace(std::chrono::steady_clock::now() + delay, peer);
+  }
+}
+
+Session* Mailroom::take_due(core::Time now) {
+  while (!scheduled_.empty() && scheduled_.begin()->first <= now) {
+    const PeerId peer = scheduled_.extract(scheduled_.begin()).mapped();
+    if (Address* address = find(peer)) address->scheduled = false;
+    flush_now(peer);
+  }
+  while (!urgent_.empty()) {
+    Address* address = find(urgent_.front());
+    urgent_.pop_front();
+    if (address == nullptr) continue;
+    address->urgent = false;
+    return address->session;
+  }
+  return nullptr;
+}
+
+std::optional<core::Time> Mailroom::next_deadline() const {
+  if (scheduled_.empty()) return std::nullopt;
+  return scheduled_.begin()->first;
+}
+
+void Mailroom::send(PeerId peer, const wire::Event& event, proto::SharedFd descriptor) {
+  if (const Address* address = find(peer)) address->session->send(event, std::move(descriptor));
+  flush_now(peer);
+}
+
+void Mailroom::reply(Call call, wire::Event& event, const core::Delivery& delivery) {
+  event.mutable_reply()->set_id(call.request);
+  if (const Address* address = find(call.peer)) address->session->send_reply(event, delivery);
+  flush_now(call.peer);
+}
+
+void Mailroom::answer(Call call, std::uint64_t number) { deliver(call, {.bundles = {}, .number = number}); }
+
+void Mailroom::deliver(Call call, const core::Delivery& delivery) {
+  wire::Event event;
+  event.mutable_reply()->set_number(delivery.number);
+  for (const core::SharedBundle& bundle : delivery.bundles) {
+    wire::Bundle& copy = *event.mutable_reply()->add_bundles();
+    copy.set_storages(bundle->storages);
+    copy.set_nodes(bundle->nodes);
+    if (!bundle->metadata.empty()) copy.set_metadata(bundle->metadata);
+  }
+  reply(call, event, delivery);
+}
+
+void Mailroom::refuse(Call call, const Error& reason) {
+  wire::Event event;
+  proto::write_failure(*event.mutable_reply()->mutable_failure(), reason);
+  reply(call, event);
+}
+
+void Mailroom::raise_credit(PeerId peer, proto::HandleId handle, std::uint64_t limit) {
+  wire::Event event;
+  event.mutable_credit()->set_handle(handle);
+  event.mutable_credit()->set_limit(limit);
+  if (const Address* address = find(peer)) address->session->send(event);
+}
+
+void Mailroom::lower_credit(PeerId peer, proto::HandleId handle, std::uint64_t limit) {
+  raise_credit(peer, handle, limit);
+  // The sender must be able to read this before the caller that caused it reads its reply.
+  if (const Address* address = find(peer)) address->session->flush();
+  flush_now(peer);
+}
+
+void Mailroom::refuse_send(PeerId peer, proto::HandleId handle, const Error& reason) {
+  wire::Event event;
+  event.mutable_refusal()->set_handle(handle);
+  proto::write_failure(*event.mutable_refusal()->mutable_failure(), reason);
+  send(peer, event);
+}
+
+void Mailroom::readable(PeerId peer, proto::HandleId handle) {
+  wire::Event event;
+  event.set_readable(handle);
+  send(peer, event);
+}
+
+void Mailroom::share_segment(PeerId peer, proto::SegmentId segment, bool sealed,
+                             const proto::SharedFd& file) {
+  wire::Event event;
+  event.mutable_segment()->set_id(segment);
+  event.mutable_segment()->set_sealed(sealed);
+  send(peer, event, file);
+}
+
+void Mailroom::segment_gone(PeerId peer, proto::SegmentId segment) {
+  wire::Event event;
+  event.set_segment_gone(segment);
+  send(peer, event);
+}
+
+void Mailroom::freed(PeerId owner, const proto::StorageSpec& storage) {
+  constexpr std::chrono::milliseconds longest_ride{10};
+  const Address* address = find(owner);
+  if (address == nullptr) return;
+  if (address->session->note_freed(storage)) return flush_now(owner);
+  flush_within(owner, longest_ride);
+}
+
+void Mailroom::ask_to_trim(PeerId owner, std::chrono::milliseconds period) {
+  wire::Event event;
+  event.set_trim_for_ms(static_cast<std::uint32_t>(period.count()));
+  send(owner, event);
+}
+
+void Mailroom::punch(const proto::SharedFd& file, std::uint64_t offset, std::uint64_t bytes) {
+  if (!shut_down_) reclaimer_.punch(file, offset, bytes);
+}
+
+}  // namespace tensorbus::server

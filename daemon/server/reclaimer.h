@@ -1,0 +1,30 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+
+#include "proto/fd.h"
+
+namespace boost::asio {
+class thread_pool;
+}
+
+namespace tensorbus::server {
+
+// Does on its own thread what can take the kernel a long time: punching holes, and the last close of a file
+// or of a socket that has files queued in it.
+class Reclaimer {
+ public:
+  Reclaimer();
+  ~Reclaimer();
+
+  // The result is closed on this thread. It must not outlive the reclaimer.
+  proto::SharedFd adopt(proto::Fd file);
+  void destroy(std::shared_ptr<void> object);
+  void punch(proto::SharedFd file, std::uint64_t offset, std::uint64_t bytes);
+
+ private:
+  std::unique_ptr<boost::asio::thread_pool> thread_;
+};
+
+}  // namespace tensorbus::server

@@ -1,0 +1,61 @@
+#include "daemon/server/handlers.h"
+#include "proto/errors.h"
+#include "proto/text.h"
+
+namespace tensorbus::server {
+namespace {
+
+template <typename Message>
+std::optional<std::string> tag_of(const Message& message) {
+  if (!message.has_tag()) return std::nullopt;
+  return proto::checked_tag(message.tag());
+}
+
+std::optional<std::chrono::milliseconds> duration_of(bool present, std::uint64_t milliseconds) {
+  constexpr std::chrono::milliseconds as_good_as_endless = std::chrono::years(100);
+  if (!present || milliseconds > static_cast<std::uint64_t>(as_good_as_endless.count())) return std::nullopt;
+  return std::chrono::milliseconds(milliseconds);
+}
+
+}  // namespace
+
+void put(const Context& context, wire::Put& put) {
+  // The sender counts its storages as registered whether or not the call is refused.
+  core::SharedBundle bundle = admit(context, *put.mutable_bundle());
+  context.registry().names().put(context.call, proto::checked_name(put.name()),
+                                 {std::move(bundle), put.readonly(), tag_of(put)}, put.claim());
+}
+
+void get(const Context& context, const wire::Get& get) {
+  context.registry().names().get(context.call, proto::checked_name(get.name()),
+                                 {get.newer_than(), tag_of(get), get.create(), get.wait()});
+}
+
+void open(const Context& context, const wire::Open& open) {
+  const std::string name = proto::checked_name(open.name());
+  core::Channels& channels = context.registry().channels();
+  const core::HandleKey key = context.key(open.handle());
+  switch (open.role()) {
+    case wire::Open::CHANNEL:
+      return context.answer(channels.open_channel(
+          key, name, open.has_capacity() ? std::optional(open.capacity()) : std::nullopt));
+    case wire::Open::PUBLISHER:
+      channels.open_publisher(key, name);
+      return context.answer();
+    case wire::Open::SUBSCRIBER:
+      channels.subscribe(key, name, open.capacity(), open.drop_oldest());
+      return context.answer(open.capacity());
+    default:
+      throw proto::invalid("a handle cannot have role {}", static_cast<int>(open.role()));
+  }
+}
+
+void issue(const Context& context, wire::Issue& issue) {
+  const core::Tickets::Terms terms{issue.uses(), duration_of(issue.has_ttl_ms(), issue.ttl_ms()),
+                                   duration_of(issue.has_linger_ms(), issue.linger_ms())};
+  context.registry().tickets().issue(context.call.peer, {issue.token().high(), issue.token().low()},
+                                     admit(context, *issue.mutable_bundle()), terms, context.now);
+  context.answer();
+}
+
+}  // namespace tensorbus::server

@@ -1,0 +1,65 @@
+#pragma once
+
+#include <chrono>
+#include <deque>
+#include <memory>
+#include <optional>
+#include <vector>
+
+#include "daemon/core/storages.h"
+#include "proto/frames.h"
+#include "proto/tensorbus.pb.h"
+
+namespace tensorbus::server {
+
+// One client's connection: what it has sent, and what it has yet to be sent.
+class Session {
+ public:
+  // A value taken from a queue, whose reply has not all reached the socket.
+  struct Undelivered {
+    proto::HandleId source;
+    core::SharedBundle bundle;
+    std::uint64_t reply_end;
+  };
+
+  Session(core::PeerId peer, proto::SharedFd socket) : peer_(peer), socket_(std::move(socket)) {}
+
+  [[nodiscard]] core::PeerId peer() const { return peer_; }
+  [[nodiscard]] int socket() const { return socket_->get(); }
+  proto::FrameReader& reader() { return reader_; }
+
+  // Throws ProtocolError unless ids increase.
+  void begin_call(proto::RequestId id);
+  [[nodiscard]] std::size_t open_calls() const { return open_calls_; }
+
+  // These only queue.
+  void send(const wire::Event& event, proto::SharedFd descriptor = nullptr);
+  void send_reply(const wire::Event& event, const core::Delivery& delivery = {});
+  // Returns true once there is enough freed memory to be worth a wake-up.
+  bool note_freed(const proto::StorageSpec& storage);
+
+  proto::FrameWriter::Status flush();
+  // Output goes nowhere from now on.
+  void stop_writing();
+  [[nodiscard]] std::size_t backlog() const { return writer_ ? writer_->backlog() : 0; }
+  // The newest first, so that putting each at the front of its queue restores their order.
+  std::optional<Undelivered> take_undelivered();
+
+  bool greeted = false;
+  std::vector<core::Hold> bequest;
+
+ private:
+  void send_freed();
+
+  core::PeerId peer_;
+  proto::SharedFd socket_;
+  proto::FrameReader reader_;
+  std::optional<proto::FrameWriter> writer_{std::in_place};
+  proto::RequestId last_call_ = 0;
+  std::size_t open_calls_ = 0;
+  wire::Event freed_;
+  std::uint64_t freed_bytes_ = 0;
+  std::deque<Undelivered> undelivered_;
+};
+
+}  // namespace tensorbus::server
