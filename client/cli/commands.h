@@ -1,0 +1,24 @@
+#pragma once
+
+#include <filesystem>
+#include <functional>
+#include <string>
+
+#include <tensorbus/bus.h>
+
+// Each prints its result to standard output, or throws.
+namespace tensorbus::cli {
+
+enum class Format : std::uint8_t { table, json };
+
+// checkpoint.cpp
+// Checks the whole checkpoint before it connects.
+void load(const std::function<Bus()>& connect, const std::string& name, const std::filesystem::path& source);
+void save(Bus bus, const std::string& name, const std::filesystem::path& file);
+
+// listing_commands.cpp
+void list(Bus bus, Format format);
+void show(Bus bus, const std::string& name, Format format);
+void stats(Bus bus, Format format);
+
+}  // namespace tensorbus::cli

@@ -1,0 +1,163 @@
+#include <unordered_map>
+
+#include <fmt/ranges.h>
+#include <nlohmann/json.hpp>
+
+#include "client/cli/commands.h"
+#include "client/cli/leaves.h"
+#include "client/cli/terminal.h"
+#include "proto/text.h"
+
+namespace tensorbus::cli {
+namespace {
+
+using Json = nlohmann::ordered_json;
+using proto::describe_bytes;
+
+// In ASCII, so that no terminal can mistake a name for a command.
+void print_json(const Json& json) {
+  fmt::print("{}\n", json.dump(2, ' ', true, Json::error_handler_t::replace));
+}
+
+std::string_view kind_of(const Storage& storage) {
+  return storage.kind() == StorageKind::meta ? "meta" : "cpu";
+}
+
+std::vector<std::string_view> flags_of(const Tensor& tensor) {
+  std::vector<std::string_view> names;
+  if (tensor.flags().conjugate) names.emplace_back("conjugate");
+  if (tensor.flags().negative) names.emplace_back("negative");
+  if (tensor.flags().requires_grad) names.emplace_back("requires_grad");
+  if (tensor.flags().parameter) names.emplace_back("parameter");
+  return names;
+}
+
+// A value's storages. The three lists run in step.
+struct Contents {
+  std::vector<Storage> storages;
+  std::vector<std::vector<Leaf>> views;
+  std::vector<std::vector<std::string>> holders;
+};
+
+Contents contents_of(Bus& bus, const Value& value) {
+  Contents contents;
+  std::unordered_map<Storage, std::size_t> index_of;
+  for (Leaf& leaf : leaves_of(value)) {
+    const bool is_tensor = leaf.value->kind() == Value::Kind::tensor;
+    if (!is_tensor && leaf.value->kind() != Value::Kind::storage) continue;
+    const Storage& storage = is_tensor ? leaf.value->tensor().storage() : leaf.value->storage();
+    const auto [entry, is_new] = index_of.try_emplace(storage, contents.storages.size());
+    if (is_new) {
+      contents.storages.push_back(storage);
+      contents.views.emplace_back();
+    }
+    if (is_tensor) contents.views[entry->second].push_back(std::move(leaf));
+  }
+  contents.holders = bus.holders(contents.storages);
+  return contents;
+}
+
+Json storages_as_json(const Contents& contents) {
+  Json storages = Json::array();
+  for (std::size_t index = 0; index < contents.storages.size(); ++index) {
+    Json views = Json::array();
+    for (const auto& [path, value] : contents.views[index]) {
+      const Tensor& view = value->tensor();
+      views.push_back({{"path", path},
+                       {"dtype", to_string(view.dtype())},
+                       {"shape", view.shape()},
+                       {"strides", view.strides()},
+                       {"offset", view.offset()},
+                       {"flags", flags_of(view)}});
+    }
+    const Storage& storage = contents.storages[index];
+    storages.push_back({{"id", storage.id().value_or("")},
+                        {"kind", kind_of(storage)},
+                        {"bytes", storage.size_bytes()},
+                        {"readonly", storage.readonly()},
+                        {"holders", contents.holders[index]},
+                        {"views", std::move(views)}});
+  }
+  return storages;
+}
+
+void print_storages(const Contents& contents) {
+  for (std::size_t index = 0; index < contents.storages.size(); ++index) {
+    const Storage& storage = contents.storages[index];
+    fmt::print("\nstorage {}  {}  {}{}\n  held by {}\n", storage.id().value_or(""), kind_of(storage),
+               describe_bytes(storage.size_bytes()), storage.readonly() ? "  readonly" : "",
+               fmt::join(contents.holders[index], ", "));
+    std::vector<Row> rows;
+    for (const auto& [path, value] : contents.views[index]) {
+      const Tensor& view = value->tensor();
+      rows.push_back({"", printable(path), std::string(to_string(view.dtype())),
+                      fmt::format("shape {}", view.shape()), fmt::format("strides {}", view.strides()),
+                      fmt::format("offset {}", view.offset()),
+                      fmt::format("{}", fmt::join(flags_of(view), " "))});
+    }
+    print_table(rows);
+  }
+}
+
+}  // namespace
+
+void list(Bus bus, Format format) {
+  Json names = Json::array();
+  std::vector<Row> rows{{"NAME", "VERSION", "STORAGES", "SIZE", "ACCESS"}};
+  for (const NameInfo& info : bus.names()) {
+    names.push_back({{"name", info.name},
+                     {"version", info.version},
+                     {"storages", info.storages},
+                     {"bytes", info.bytes},
+                     {"readonly", info.readonly}});
+    rows.push_back({printable(info.name), std::to_string(info.version), std::to_string(info.storages),
+                    describe_bytes(info.bytes), info.readonly ? "readonly" : "writable"});
+  }
+  if (format == Format::json) return print_json(names);
+  print_table(rows);
+}
+
+void show(Bus bus, const std::string& name, Format format) {
+  const Versioned stored = bus.get_versioned(name);
+  const Contents contents = contents_of(bus, stored.value);
+  if (format == Format::json) {
+    return print_json({{"name", name},
+                       {"version", stored.version},
+                       {"metadata", stored.metadata},
+                       {"storages", storages_as_json(contents)}});
+  }
+  print_table({{"name", printable(name)},
+               {"version", std::to_string(stored.version)},
+               {"kind", std::string(to_string(stored.value.kind()))},
+               {"storages", std::to_string(contents.storages.size())}});
+  print_storages(contents);
+}
+
+void stats(Bus bus, Format format) {
+  const Stats stats = bus.stats();
+  Json report{{"clients", stats.clients},
+              {"names", stats.names},
+              {"storages", stats.storages},
+              {"segments", stats.segments},
+              {"tickets", stats.tickets},
+              {"live_bytes", stats.live_bytes},
+              {"reserved_bytes", stats.reserved_bytes},
+              {"quota_bytes", stats.quota_bytes}};
+  std::vector<Row> totals;
+  for (const auto& [key, number] : report.items()) {
+    const std::size_t unit = key.find("_bytes");
+    totals.push_back(
+        {key.substr(0, unit), unit == std::string::npos ? number.dump() : describe_bytes(number)});
+  }
+  Json& holders = report["largest_holders"] = Json::array();
+  std::vector<Row> rows{{}, {"LARGEST HOLDERS", "SIZE"}};
+  for (const Holder& holder : stats.largest_holders) {
+    holders.push_back({{"description", holder.description}, {"bytes", holder.bytes}});
+    rows.push_back({holder.description, describe_bytes(holder.bytes)});
+  }
+  if (format == Format::json) return print_json(report);
+  print_table(totals);
+  if (!holders.empty()) print_table(rows);
+}
+
+}  // namespace tensorbus::cli

@@ -1,0 +1,81 @@
+#include <unistd.h>
+
+#include <csignal>
+#include <cstdlib>
+#include <iostream>
+
+#include <CLI/CLI.hpp>
+
+#include "client/cli/commands.h"
+#include "proto/errors.h"
+
+namespace tensorbus::cli {
+namespace {
+
+// A checkpoint is read through a mapping. Nothing else here can raise this signal.
+extern "C" void report_unreadable_file(int /*signal*/) {
+  constexpr std::string_view message =
+      "\ntensorbus: a file shrank, or its disk failed, while it was being read\n";
+  std::ignore = write(STDERR_FILENO, message.data(), message.size());
+  _exit(EXIT_FAILURE);
+}
+
+int run(int argc, char** argv) {
+  std::optional<std::string> socket;
+  std::string name;
+  std::string path;
+  bool json = false;
+  const auto bus = [&] { return socket ? connect(*socket) : connect(); };
+  const auto format = [&] { return json ? Format::json : Format::table; };
+
+  CLI::App app("Loads, saves and lists the values that a tensorbus broker keeps.", "tensorbus");
+  app.set_version_flag("--version", "tensorbus " TENSORBUS_VERSION);
+  app.add_option("--socket", socket,
+                 "The broker [$TENSORBUS_SOCKET, else this user's default, started on demand]")
+      ->type_name("PATH");
+  app.require_subcommand(0, 1)->fallthrough();
+  const auto command = [&](const char* word, const char* purpose, std::function<void()> action) {
+    return app.add_subcommand(word, purpose)->callback(std::move(action));
+  };
+  const auto with_name = [&](CLI::App* target) {
+    target->add_option("NAME", name, "The value's name on the bus")->required();
+    return target;
+  };
+  const auto with_json = [&](CLI::App* target) { target->add_flag("--json", json, "Print JSON"); };
+
+  with_name(
+      command("load", "Put a safetensors checkpoint under a readonly name", [&] { load(bus, name, path); }))
+      ->add_option("FILE_OR_FOLDER", path, "A safetensors file, a sharded index, or a folder with either")
+      ->required();
+  with_name(command("save", "Write a name's tensors to a safetensors file", [&] { save(bus(), name, path); }))
+      ->add_option("FILE", path, "Replaced at one stroke")
+      ->required();
+  with_json(command("ls", "List the names", [&] { list(bus(), format()); }));
+  with_json(with_name(command("show", "Show a name's storages, with their views and holders",
+                              [&] { show(bus(), name, format()); })));
+  with_name(
+      command("rm", "Delete a name. Whoever has its tensors keeps them", [&] { bus().delete_name(name); }));
+  with_json(command("stats", "Show the memory in use, and who holds it", [&] { stats(bus(), format()); }));
+
+  constexpr int exit_usage = 2;
+  try {
+    app.parse(argc, argv);
+    if (app.get_subcommands().empty()) throw CLI::RequiredError(app.help() + "\nA command");
+  } catch (const CLI::ParseError& stop) {
+    return app.exit(stop) == 0 ? EXIT_SUCCESS : exit_usage;
+  }
+  if (std::fflush(stdout) != 0) throw proto::system_failure("write the output");
+  return EXIT_SUCCESS;
+}
+
+}  // namespace
+}  // namespace tensorbus::cli
+
+int main(int argc, char** argv) try {
+  std::ignore = std::signal(SIGBUS, tensorbus::cli::report_unreadable_file);
+  std::ignore = std::signal(SIGXFSZ, SIG_IGN);
+  return tensorbus::cli::run(argc, argv);
+} catch (const std::exception& failure) {
+  std::cerr << "tensorbus: " << failure.what() << '\n';
+  return EXIT_FAILURE;
+}

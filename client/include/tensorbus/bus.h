@@ -1,0 +1,101 @@
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <functional>
+#include <memory>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include <tensorbus/channel.h>
+#include <tensorbus/listings.h>
+#include <tensorbus/options.h>
+#include <tensorbus/value.h>
+
+namespace tensorbus {
+
+namespace detail {
+struct BusState;
+}
+
+struct Versioned {
+  std::uint64_t version = 0;
+  Value value;
+  std::string metadata;
+};
+
+/// A handle to a broker. Copies are one handle. All of a process's handles to one broker share a connection.
+///
+/// Thread-safe, and one thread's wait holds up no other's call. A forked child may go on using it.
+/// Every call can throw broker_lost, and closed after close(). Tensors stay valid through both.
+/// A call that takes a value can throw out_of_memory for a copy, and invalid_argument past a limit.
+class TENSORBUS_API Bus {
+ public:
+  /// A row-major tensor in a new storage, whose bytes may be anything.
+  /// Throws out_of_memory, with the largest holders in the message, if the broker's quota is used up.
+  Tensor empty(Dims shape, DType dtype, Device device = Device::cpu());
+  Tensor zeros(Dims shape, DType dtype, Device device = Device::cpu());
+  /// A new tensor with a copy of the row-major elements at `data`.
+  Tensor copy_from(const void* data, Dims shape, DType dtype);
+  /// The same structure with every tensor on this bus. Views of one storage stay views of one storage.
+  Value share(const Value& value, Copy copy = Copy::if_needed);
+
+  /// Keeps the value under `name`, replacing any other at one stroke, and returns its version.
+  /// Versions only increase, across deletion too. Readers of the old version keep it.
+  std::uint64_t put(std::string_view name, const Value& value, const PutOptions& options = {});
+  /// Waits up to `timeout` for the name to appear, and then throws not_found.
+  Value get(std::string_view name, Timeout timeout = no_wait);
+  /// As get(), but waits for a version above `newer_than`. Throws timeout if there is only an older one.
+  Versioned get_versioned(std::string_view name, std::uint64_t newer_than = 0, Timeout timeout = no_wait);
+  /// Of all callers in all processes, one runs `make` and puts its result, and all return that value.
+  /// If `make` throws, or its process dies, the caller that has waited longest takes over.
+  Value get_or_create(std::string_view name, const std::function<Value()>& make,
+                      const CreateOptions& options = {});
+  /// Throws not_found.
+  void delete_name(std::string_view name);
+  /// In order of name.
+  std::vector<NameInfo> names();
+
+  /// Opens the channel, and makes it if it is new, with a capacity of 64 unless one is given.
+  /// Throws invalid_argument if it exists with another capacity than the one given.
+  Channel channel(std::string_view name, std::optional<std::size_t> capacity = std::nullopt);
+  /// Drops the channel's values, and its handles get closed. Throws not_found.
+  void delete_channel(std::string_view name);
+
+  /// The subscription gets what is published from now on.
+  Subscription subscribe(std::string_view topic, const SubscribeOptions& options = {});
+  /// Gives the value to every subscriber, as Channel::send() does to one. It waits only for a full
+  /// subscriber that asked for Overflow::block.
+  void publish(std::string_view topic, const Value& value, const SendOptions& options = {});
+
+  /// A URL-safe, unguessable string that stands for the value at this broker.
+  std::string ticket(const Value& value, const TicketOptions& options = {});
+  /// Throws not_found if the ticket is used up, cancelled, expired or another broker's.
+  Value redeem(std::string_view ticket);
+  /// False if the ticket had ended already.
+  bool cancel(std::string_view ticket);
+
+  Stats stats();
+  /// For each storage, descriptions of its holders other than this process.
+  std::vector<std::vector<std::string>> holders(const std::vector<Storage>& storages);
+
+  /// Ends this handle, its waits, and the channel handles and subscriptions that it opened. It ends no
+  /// tensor.
+  void close();
+
+ private:
+  friend struct detail::Access;
+  explicit Bus(std::shared_ptr<detail::BusState> state) : state_(std::move(state)) {}
+
+  std::shared_ptr<detail::BusState> state_;
+};
+
+/// Connects to $TENSORBUS_SOCKET, or else to this user's default broker, which it starts if need be.
+/// Throws broker_lost or permission_denied.
+TENSORBUS_API Bus connect();
+/// Never starts a broker.
+TENSORBUS_API Bus connect(const std::filesystem::path& socket);
+
+}  // namespace tensorbus

@@ -1,0 +1,102 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <iterator>
+#include <memory>
+#include <optional>
+#include <vector>
+
+#include <tensorbus/options.h>
+#include <tensorbus/value.h>
+
+namespace tensorbus {
+
+namespace detail {
+struct HandleState;
+}
+
+/// The receiving end of a channel or a subscription. Copies are one handle, which closes with the last.
+/// Thread-safe. A receive that fails consumes nothing.
+///
+/// Every call can throw broker_lost. It throws closed once this handle is closed, and once the channel is
+/// deleted, or finished and empty.
+class TENSORBUS_API Receiver {
+ public:
+  class Iterator;
+
+  /// Throws timeout.
+  Value recv(Timeout timeout = forever);
+  /// Waits for the first value only, and returns 1 to `most` of them. Throws timeout.
+  std::vector<Value> recv_many(std::size_t most, Timeout timeout = forever);
+  /// Nothing if the queue is empty. A value whose send() had returned is never missed.
+  std::optional<Value> try_recv();
+
+  /// A descriptor for poll or epoll, readable when try_recv() is worth calling. It belongs to the handle:
+  /// do not read or close it.
+  int native_handle();
+
+  [[nodiscard]] std::size_t capacity() const;
+  /// Ends this handle and its waits. It ends no other handle, and no tensor.
+  void close();
+
+  /// Receives until a call would throw closed.
+  Iterator begin();
+  static std::default_sentinel_t end() { return {}; }
+
+ protected:
+  explicit Receiver(std::shared_ptr<detail::HandleState> state) : state_(std::move(state)) {}
+  [[nodiscard]] detail::HandleState& state() const { return *state_; }
+
+ private:
+  std::shared_ptr<detail::HandleState> state_;
+};
+
+class TENSORBUS_API Receiver::Iterator {
+ public:
+  using value_type = Value;
+  using difference_type = std::ptrdiff_t;
+
+  const Value& operator*() const { return current_; }
+  Iterator& operator++();
+  void operator++(int) { ++*this; }
+  bool operator==(std::default_sentinel_t /*end*/) const { return source_ == nullptr; }
+
+ private:
+  friend class Receiver;
+  explicit Iterator(Receiver& source) : source_(&source) {}
+
+  Receiver* source_;
+  Value current_;
+};
+
+/// A bounded first-in first-out queue. Each value goes to one receiver, at most once.
+class TENSORBUS_API Channel : public Receiver {
+ public:
+  /// Waits for room, and returns once the kernel has the whole value: then this process may exit or be
+  /// killed. Throws timeout, out_of_memory for a copy, or invalid_argument for a value past a limit. If the
+  /// channel ended meanwhile, this handle's next call throws closed.
+  void send(const Value& value, Timeout timeout = forever);
+  void send(const Value& value, const SendOptions& options);
+  /// Returns once the broker has queued all that this handle sent. Throws closed if it refused any.
+  void flush();
+  /// Ends the stream for everyone: receivers drain it and then get closed, and senders get closed.
+  void finish();
+
+ private:
+  friend class Bus;
+  using Receiver::Receiver;
+};
+
+/// One subscriber's own queue of a topic. It goes when the handle does. In a forked child it is closed.
+class TENSORBUS_API Subscription : public Receiver {
+ public:
+  /// How many values had been dropped from this queue at the last receive.
+  [[nodiscard]] std::uint64_t dropped() const;
+
+ private:
+  friend class Bus;
+  using Receiver::Receiver;
+};
+
+}  // namespace tensorbus

@@ -1,0 +1,81 @@
+#pragma once
+
+#include <chrono>
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+#include <optional>
+#include <string>
+
+namespace tensorbus {
+
+/// How long to wait. Any std::chrono duration converts to one. A negative one does not wait.
+class Timeout {
+ public:
+  template <typename Rep, typename Period>
+  // NOLINTNEXTLINE(google-explicit-constructor)
+  constexpr Timeout(std::chrono::duration<Rep, Period> duration) : seconds_(duration) {}
+
+  /// Nothing if it is endless, as any wait of over a century is.
+  [[nodiscard]] constexpr std::optional<std::chrono::nanoseconds> duration() const {
+    if (seconds_ > std::chrono::years(100)) return std::nullopt;
+    if (seconds_.count() > 0) return std::chrono::ceil<std::chrono::nanoseconds>(seconds_);
+    return std::chrono::nanoseconds(0);
+  }
+
+ private:
+  std::chrono::duration<double> seconds_;
+};
+
+inline constexpr Timeout no_wait = std::chrono::seconds(0);
+inline constexpr Timeout forever = std::chrono::seconds::max();
+
+/// What a sending call does with cpu tensors. A meta storage is never copied.
+enum class Copy : std::uint8_t {
+  if_needed,  ///< Copies those that are private or another broker's. The rest are shared.
+  always,     ///< Takes a snapshot of all.
+  never,      ///< Throws invalid_argument where it would have to copy.
+};
+
+struct SendOptions {
+  Timeout timeout = forever;  ///< For room in the queue.
+  Copy copy = Copy::if_needed;
+};
+
+struct PutOptions {
+  /// Takes a snapshot that the kernel seals against writing, under new storage ids.
+  /// Storages that are sealed already are shared as they are.
+  bool readonly = false;
+  Copy copy = Copy::if_needed;
+  /// Any text, which get_versioned() returns beside the value.
+  std::string metadata{};
+  /// Called from the calling thread, again and again, while bytes are copied.
+  std::function<void(std::uint64_t copied_bytes, std::uint64_t total_bytes)> on_progress{};
+};
+
+struct CreateOptions {
+  /// A value that was not made under this tag is made anew. With no tag, any value will do.
+  std::optional<std::string> tag{};
+  bool readonly = false;
+  Timeout timeout = forever;  ///< For another caller's make().
+};
+
+/// What happens to a value that is published while a subscriber's queue is full.
+enum class Overflow : std::uint8_t {
+  drop_oldest,
+  block,  ///< The publisher waits.
+};
+
+struct SubscribeOptions {
+  std::size_t capacity = 4;
+  Overflow overflow = Overflow::drop_oldest;
+};
+
+struct TicketOptions {
+  std::uint64_t uses = 1;
+  Timeout ttl = forever;
+  Timeout linger = std::chrono::seconds(300);  ///< How long it outlasts this process's connection.
+  Copy copy = Copy::if_needed;
+};
+
+}  // namespace tensorbus

@@ -1,0 +1,133 @@
+#pragma once
+
+#include <complex>
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <type_traits>
+#include <vector>
+
+#include <tensorbus/dtype.h>
+#include <tensorbus/storage.h>
+
+struct DLManagedTensor;
+
+namespace tensorbus {
+
+namespace detail {
+
+struct TensorState;
+
+/// The dtype of a built-in type. Nothing for any other type.
+template <typename T>
+constexpr std::optional<DType> dtype_of() {
+  if (std::is_same_v<T, bool>) return DType::boolean;
+  if (std::is_same_v<T, float>) return DType::float32;
+  if (std::is_same_v<T, double>) return DType::float64;
+  if (std::is_same_v<T, long double>) return DType::longdouble;
+  if (std::is_same_v<T, std::complex<float>>) return DType::complex64;
+  if (std::is_same_v<T, std::complex<double>>) return DType::complex128;
+  if (std::is_same_v<T, std::complex<long double>>) return DType::clongdouble;
+  if (!std::is_integral_v<T>) return std::nullopt;
+  if (sizeof(T) == 1) return std::is_signed_v<T> ? DType::int8 : DType::uint8;
+  if (sizeof(T) == 2) return std::is_signed_v<T> ? DType::int16 : DType::uint16;
+  if (sizeof(T) == 4) return std::is_signed_v<T> ? DType::int32 : DType::uint32;
+  return std::is_signed_v<T> ? DType::int64 : DType::uint64;
+}
+
+}  // namespace detail
+
+using Dims = std::vector<std::int64_t>;
+
+/// What torch knows about a view besides its layout. tensorbus carries these and never acts on them.
+struct TensorFlags {
+  bool conjugate = false;
+  bool negative = false;
+  bool requires_grad = false;
+  bool parameter = false;
+
+  bool operator==(const TensorFlags&) const = default;
+};
+
+/// A view of a storage. It is cheap to copy, and its layout never changes, so threads may share one.
+///
+/// Strides and the offset count elements. A negative dim or index counts from the end. Methods that return
+/// a view keep the storage and the flags, never ask the broker, and throw invalid_argument for a view
+/// that cannot be made.
+class TENSORBUS_API Tensor {
+ public:
+  /// Throws invalid_argument unless every element lies inside the storage.
+  Tensor(Storage storage, DType dtype, Dims shape, Dims strides, std::int64_t offset = 0,
+         TensorFlags flags = {});
+
+  [[nodiscard]] const Storage& storage() const;
+  [[nodiscard]] DType dtype() const;
+  [[nodiscard]] const Dims& shape() const;
+  [[nodiscard]] const Dims& strides() const;
+  [[nodiscard]] std::int64_t offset() const;
+  [[nodiscard]] TensorFlags flags() const;
+  [[nodiscard]] std::int64_t numel() const;
+  /// numel() times the size of an element.
+  [[nodiscard]] std::uint64_t size_bytes() const;
+  [[nodiscard]] bool is_contiguous() const;
+
+  /// The address of the element whose indexes are all 0, or null if there are no elements. It is valid while
+  /// any view of the storage lives in this process.
+  ///
+  /// T is the dtype's own type, or void. Where C++ has no such type, as for bfloat16, any type of that size
+  /// will do. Throws invalid_argument for another T and for a meta tensor, and permission_denied if the
+  /// storage is readonly and T is not const.
+  template <typename T = void>
+  [[nodiscard]] T* data() const {
+    if constexpr (!std::is_void_v<T>) check_element(detail::dtype_of<std::remove_cv_t<T>>(), sizeof(T));
+    return static_cast<T*>(address(!std::is_const_v<T>));
+  }
+
+  /// Writes the elements in row-major order: size_bytes() bytes. Throws invalid_argument for a meta tensor.
+  void copy_to(void* destination) const;
+
+  /// As Python's [start:stop:step] on one dim. A negative step gives a negative stride.
+  [[nodiscard]] Tensor slice(std::int64_t dim, std::optional<std::int64_t> start,
+                             std::optional<std::int64_t> stop, std::int64_t step = 1) const;
+  [[nodiscard]] Tensor select(std::int64_t dim, std::int64_t index) const;
+  [[nodiscard]] Tensor transpose(std::int64_t first_dim, std::int64_t second_dim) const;
+  [[nodiscard]] Tensor permute(const Dims& order) const;
+  /// The same elements in another shape. One size may be -1. Throws where strides cannot express that.
+  [[nodiscard]] Tensor view(Dims shape) const;
+  /// Repeats dims of size 1, and new leading ones, with a stride of 0. A size of -1 is left as it is.
+  [[nodiscard]] Tensor expand(Dims shape) const;
+  /// Removes every dim of size 1, or this dim if its size is 1.
+  [[nodiscard]] Tensor squeeze(std::optional<std::int64_t> dim = std::nullopt) const;
+  [[nodiscard]] Tensor unsqueeze(std::int64_t dim) const;
+  /// Any view of the storage. The offset counts from the storage's start, and defaults to this view's.
+  [[nodiscard]] Tensor as_strided(Dims shape, Dims strides,
+                                  std::optional<std::int64_t> offset = std::nullopt) const;
+  [[nodiscard]] Tensor with_flags(TensorFlags flags) const;
+
+  /// This tensor if it is row-major already. Otherwise a copy in a new storage of the same kind, on the same
+  /// bus or private like this one. That can throw out_of_memory or broker_lost.
+  [[nodiscard]] Tensor contiguous() const;
+
+  /// For at::fromDLPack and the like. The result keeps the storage alive until its deleter is called.
+  /// DLPack cannot say that a storage is readonly, and a write to one is a segmentation fault.
+  /// Throws invalid_argument for a meta tensor, the conjugate and negative flags, and a dtype that DLPack
+  /// lacks.
+  [[nodiscard]] DLManagedTensor* to_dlpack() const;
+
+ private:
+  friend struct detail::Access;
+  explicit Tensor(std::shared_ptr<const detail::TensorState> state) : state_(std::move(state)) {}
+
+  void check_element(std::optional<DType> type, std::size_t bytes) const;
+  [[nodiscard]] void* address(bool for_writing) const;
+
+  std::shared_ptr<const detail::TensorState> state_;
+};
+
+/// A private, row-major tensor over the caller's memory, which must stay valid while any view of it lives.
+/// `owner` is kept until then. Sending it copies it once. Over const memory, the storage is readonly.
+TENSORBUS_API Tensor wrap(void* data, Dims shape, DType dtype, std::shared_ptr<const void> owner = nullptr);
+TENSORBUS_API Tensor wrap(const void* data, Dims shape, DType dtype,
+                          std::shared_ptr<const void> owner = nullptr);
+
+}  // namespace tensorbus

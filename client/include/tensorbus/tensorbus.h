@@ -1,0 +1,13 @@
+#pragma once
+
+/// The whole interface. Start at connect() in bus.h.
+
+#include <tensorbus/bus.h>
+#include <tensorbus/channel.h>
+#include <tensorbus/dtype.h>
+#include <tensorbus/error.h>
+#include <tensorbus/listings.h>
+#include <tensorbus/options.h>
+#include <tensorbus/storage.h>
+#include <tensorbus/tensor.h>
+#include <tensorbus/value.h>

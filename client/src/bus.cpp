@@ -1,0 +1,79 @@
+#include <tensorbus/bus.h>
+
+#include "client/src/allocation.h"
+#include "client/src/bus_state.h"
+#include "client/src/pack.h"
+#include "client/src/unpack.h"
+#include "proto/bundle.h"
+
+namespace tensorbus {
+namespace {
+
+using detail::Access;
+
+Tensor make_tensor(const detail::BusState& bus, Dims shape, DType dtype, Device device, detail::Fill fill) {
+  proto::Layout layout = proto::Layout::dense(dtype, std::move(shape));
+  bus.check_open();
+  auto storage = detail::allocate(*bus.connection, device.kind(), layout.extent().end, fill);
+  return Access::tensor(std::move(storage), std::move(layout));
+}
+
+}  // namespace
+
+Tensor Bus::empty(Dims shape, DType dtype, Device device) {
+  return make_tensor(*state_, std::move(shape), dtype, device, detail::Fill::anything);
+}
+
+Tensor Bus::zeros(Dims shape, DType dtype, Device device) {
+  return make_tensor(*state_, std::move(shape), dtype, device, detail::Fill::zeros);
+}
+
+Tensor Bus::copy_from(const void* data, Dims shape, DType dtype) {
+  const Tensor source = wrap(data, shape, dtype);
+  Tensor copy = empty(std::move(shape), dtype);
+  source.copy_to(copy.data());
+  return copy;
+}
+
+Value Bus::share(const Value& value, Copy copy) {
+  state_->check_open();
+  wire::Bundle bundle;
+  const auto storages = detail::pack(*state_->connection, value, {.copy = copy}, bundle);
+  return detail::unpack(bundle, proto::read_storages(bundle.storages()), storages);
+}
+
+Stats Bus::stats() {
+  wire::Request request;
+  request.mutable_stats();
+  const wire::Stats stats = state_->call(request).stats();
+  std::vector<Holder> holders;
+  for (const wire::Holder& holder : stats.largest_holders())
+    holders.push_back({holder.description(), holder.bytes()});
+  return {stats.clients(),     stats.names(),    stats.storages(), stats.live_bytes(), stats.reserved_bytes(),
+          stats.quota_bytes(), stats.segments(), stats.tickets(),  std::move(holders)};
+}
+
+std::vector<std::vector<std::string>> Bus::holders(const std::vector<Storage>& storages) {
+  wire::Request request;
+  std::string& table = *request.mutable_list_holders();
+  for (const Storage& storage : storages) proto::append_storage(table, {Access::state(storage)->spec.id});
+  if (table.size() > proto::max_bundle_bytes || storages.size() > proto::max_nodes) {
+    throw proto::invalid("cannot list the holders of {} storages at once", storages.size());
+  }
+  const wire::Reply reply = state_->call(request);
+  std::vector<std::vector<std::string>> holders(storages.size());
+  for (const wire::Holder& holder : reply.holders()) {
+    for (const std::uint32_t index : holder.storages()) holders.at(index).push_back(holder.description());
+  }
+  return holders;
+}
+
+void Bus::close() {
+  detail::Connection& connection = *state_->connection;
+  const detail::Lock lock = connection.lock();
+  state_->closed = true;
+  connection.close_endpoints_of(lock, *state_);
+  connection.wake_waiters();
+}
+
+}  // namespace tensorbus

@@ -1,0 +1,232 @@
+#include <tensorbus/bus.h>
+
+#include "client/src/bus_state.h"
+#include "client/src/pack.h"
+#include "client/src/unpack.h"
+#include "proto/text.h"
+
+namespace tensorbus {
+namespace {
+
+using detail::BusState;
+using detail::Connection;
+using detail::Endpoint;
+using detail::HandleState;
+using detail::Lock;
+
+void check_usable(Endpoint& endpoint) {
+  if (endpoint.closed) throw proto::error(ErrorCode::closed, "this handle to {:?} is closed", endpoint.name);
+  if (endpoint.late_refusal) throw Error(*std::exchange(endpoint.late_refusal, std::nullopt));
+}
+
+// One call on an endpoint. It has the connection's lock, and keeps the broker's handle open.
+class EndpointCall {
+ public:
+  EndpointCall(Connection& connection, Endpoint& endpoint, Lock lock)
+      : connection_(connection), endpoint_(endpoint), lock_(std::move(lock)) {
+    check_usable(endpoint_);
+    ++endpoint_.calls_in_flight;
+  }
+  explicit EndpointCall(const HandleState& handle)
+      : EndpointCall(*handle.bus->connection, *handle.endpoint, handle.bus->connection->lock_for_call()) {}
+  EndpointCall(const EndpointCall&) = delete;
+  EndpointCall& operator=(const EndpointCall&) = delete;
+  ~EndpointCall() { connection_.end_call_on(endpoint_); }
+
+  Lock& lock() { return lock_; }
+  void make(wire::Request& request) { connection_.call(lock_, request); }
+
+ private:
+  Connection& connection_;
+  Endpoint& endpoint_;
+  Lock lock_;
+};
+
+// A value that is ready to go. It holds storages, so declare it before the lock.
+class Parcel {
+ public:
+  Parcel(Connection& connection, const Value& value, Copy copy)
+      : connection_(connection),
+        storages_(
+            detail::pack(connection, value, {.copy = copy}, *request_.mutable_send()->mutable_bundle())) {}
+
+  void send(Lock& lock, const std::shared_ptr<Endpoint>& sender, Timeout timeout) {
+    detail::Wait wait(timeout, sender->closed);
+    while (sender->sent >= sender->limit) {
+      wire::Request request;
+      request.mutable_await_room()->set_handle(sender->id);
+      request.mutable_await_room()->set_wait(wait.blocks);
+      connection_.call(lock, request, wait, sender);
+      check_usable(*sender);
+    }
+    ++sender->sent;
+    request_.mutable_send()->set_handle(sender->id);
+    connection_.send(lock, request_, storages_, wait);
+  }
+
+ private:
+  Connection& connection_;
+  wire::Request request_;
+  std::vector<detail::SharedStorage> storages_;
+};
+
+// Empty if the wait ends first.
+std::vector<Value> receive(const HandleState& handle, std::size_t most, Timeout timeout) {
+  Connection& connection = *handle.bus->connection;
+  Endpoint& endpoint = *handle.endpoint;
+  detail::Wait wait(timeout, endpoint.closed);
+  wire::Request request;
+  request.mutable_receive()->set_handle(endpoint.id);
+  request.mutable_receive()->set_most(most);
+  request.mutable_receive()->set_wait(wait.blocks);
+  detail::Arrival arrival;
+  {
+    EndpointCall call(handle);
+    // The broker reports again after this request, if there is still something to take.
+    if (endpoint.readable) endpoint.readable->clear();
+    arrival.adopt(connection, call.lock(), connection.call(call.lock(), request, wait, handle.endpoint),
+                  &endpoint);
+    endpoint.dropped = std::max(endpoint.dropped, arrival.reply().number());
+  }
+  return arrival.values();
+}
+
+wire::Open open_request(wire::Open::Role role, std::string_view name) {
+  wire::Open request;
+  request.set_role(role);
+  request.set_name(proto::checked_name(name));
+  return request;
+}
+
+std::shared_ptr<HandleState> open_handle(const std::shared_ptr<BusState>& bus, wire::Open request) {
+  Lock lock = bus->lock_for_call();
+  auto endpoint = bus->connection->open_endpoint(lock, std::move(request), *bus);
+  lock.unlock();
+  return std::make_shared<HandleState>(bus, std::move(endpoint));
+}
+
+// A Bus keeps its publishers open, so that only the first publish on a topic takes a round trip.
+std::shared_ptr<Endpoint> publisher_for(BusState& bus, Lock& lock, std::string_view topic) {
+  constexpr std::size_t most_kept = 1024;
+  if (const auto found = bus.publishers.find(topic); found != bus.publishers.end()) return found->second;
+  auto opened = bus.connection->open_endpoint(lock, open_request(wire::Open::PUBLISHER, topic), bus);
+  if (bus.publishers.size() >= most_kept) {
+    std::erase_if(bus.publishers, [&](const auto& entry) {
+      if (entry.second->calls_in_flight == 0) bus.connection->close_endpoint(lock, *entry.second);
+      return entry.second->closed;
+    });
+  }
+  const auto [entry, is_first] = bus.publishers.emplace(topic, opened);
+  if (!is_first) bus.connection->close_endpoint(lock, *opened);
+  return entry->second;
+}
+
+}  // namespace
+
+Channel Bus::channel(std::string_view name, std::optional<std::size_t> capacity) {
+  wire::Open request = open_request(wire::Open::CHANNEL, name);
+  if (capacity) request.set_capacity(*capacity);
+  return Channel(open_handle(state_, std::move(request)));
+}
+
+void Bus::delete_channel(std::string_view name) {
+  wire::Request request;
+  request.set_delete_channel(proto::checked_name(name));
+  state_->call(request);
+}
+
+Subscription Bus::subscribe(std::string_view topic, const SubscribeOptions& options) {
+  wire::Open request = open_request(wire::Open::SUBSCRIBER, topic);
+  request.set_capacity(options.capacity);
+  request.set_drop_oldest(options.overflow == Overflow::drop_oldest);
+  return Subscription(open_handle(state_, std::move(request)));
+}
+
+void Bus::publish(std::string_view topic, const Value& value, const SendOptions& options) {
+  Connection& connection = *state_->connection;
+  Parcel parcel(connection, value, options.copy);
+  Lock lock = state_->lock_for_call();
+  const std::shared_ptr<Endpoint> publisher = publisher_for(*state_, lock, topic);
+  // A new subscriber that blocks has lowered the credit.
+  connection.catch_up();
+  EndpointCall call(connection, *publisher, std::move(lock));
+  parcel.send(call.lock(), publisher, options.timeout);
+}
+
+void Channel::send(const Value& value, Timeout timeout) { send(value, SendOptions{.timeout = timeout}); }
+
+void Channel::send(const Value& value, const SendOptions& options) {
+  Parcel parcel(*state().bus->connection, value, options.copy);
+  EndpointCall call(state());
+  parcel.send(call.lock(), state().endpoint, options.timeout);
+}
+
+void Channel::flush() {
+  wire::Request request;
+  request.mutable_ping();
+  EndpointCall call(state());
+  call.make(request);
+  check_usable(*state().endpoint);
+}
+
+void Channel::finish() {
+  wire::Request request;
+  request.set_finish(state().endpoint->id);
+  EndpointCall(state()).make(request);
+}
+
+Value Receiver::recv(Timeout timeout) { return std::move(recv_many(1, timeout).front()); }
+
+std::vector<Value> Receiver::recv_many(std::size_t most, Timeout timeout) {
+  if (most == 0) throw proto::invalid("recv_many needs room for at least one value");
+  std::vector<Value> values = receive(*state_, most, timeout);
+  if (values.empty())
+    throw proto::error(ErrorCode::timeout, "nothing came from {:?} in time", state_->endpoint->name);
+  return values;
+}
+
+std::optional<Value> Receiver::try_recv() {
+  std::vector<Value> values = receive(*state_, 1, no_wait);
+  if (values.empty()) return std::nullopt;
+  return std::move(values.front());
+}
+
+int Receiver::native_handle() {
+  Connection& connection = *state_->bus->connection;
+  Endpoint& endpoint = *state_->endpoint;
+  {
+    // An event loop asks again when it unregisters, perhaps after the handle or the broker has gone.
+    const Lock lock = connection.lock();
+    if (endpoint.readable) return endpoint.readable->descriptor();
+  }
+  const EndpointCall call(*state_);
+  return connection.watch_endpoint(endpoint);
+}
+
+std::size_t Receiver::capacity() const { return state_->endpoint->capacity; }
+
+void Receiver::close() { state_->close(); }
+
+Receiver::Iterator Receiver::begin() {
+  Iterator first(*this);
+  ++first;
+  return first;
+}
+
+Receiver::Iterator& Receiver::Iterator::operator++() {
+  current_ = {};  // Its memory can be reused during the wait.
+  try {
+    current_ = source_->recv();
+  } catch (const Error& failure) {
+    if (failure.code() != ErrorCode::closed) throw;
+    source_ = nullptr;
+  }
+  return *this;
+}
+
+std::uint64_t Subscription::dropped() const {
+  const Lock lock = state().bus->connection->lock();
+  return state().endpoint->dropped;
+}
+
+}  // namespace tensorbus

@@ -1,0 +1,233 @@
+#include "client/src/connection.h"
+
+#include <array>
+#include <cerrno>
+
+#include "client/src/connections.h"
+#include "proto/failure.h"
+
+namespace tensorbus::detail {
+namespace {
+
+using namespace std::chrono_literals;
+
+// How long a broker may be silent, as a stopped one is, before a call with a timeout gives up on it.
+// A call that never meant to wait allows more, because the broker may be busy with a large value.
+constexpr auto patience_after_a_wait = 1s;
+constexpr auto patience_without_a_wait = 10s;
+
+Error silent_broker(std::string_view consequence) {
+  return proto::error(ErrorCode::timeout, "the broker does not answer, and may be stopped{}", consequence);
+}
+
+Error broker_gone() { return proto::error(ErrorCode::broker_lost, "the broker has stopped"); }
+
+}  // namespace
+
+Wait::Wait(Timeout timeout, const bool& is_closed)
+    : deadline(never), blocks(timeout.duration() != 0ns), closed(is_closed) {
+  if (const auto duration = timeout.duration()) deadline = Clock::now() + *duration;
+}
+
+Connection::Connection(proto::Fd socket) : transport_(std::in_place, std::move(socket)) {}
+
+Connection::~Connection() {
+  stop_housekeeper();
+  unregister_connection(*this, [this] { transport_.reset(); });
+}
+
+void Connection::describe_process(wire::Process& process) {
+  process.set_pid(static_cast<std::uint32_t>(getpid()));
+  process.set_program(program_invocation_short_name);
+}
+
+void Connection::greet() {
+  wire::Request request;
+  request.mutable_hello()->set_version(proto::protocol_version);
+  describe_process(*request.mutable_hello()->mutable_process());
+  Lock held = lock();
+  const bool closed = false;
+  Wait wait(no_wait, closed);
+  broker_id_ = call(held, request, wait).welcome().broker_id();
+  greeted_ = true;
+}
+
+Lock Connection::lock_for_call() {
+  Lock held = lock();
+  if (!lost_) start_housekeeper();
+  throw_if_lost();
+  in_use_ = true;
+  return held;
+}
+
+void Connection::throw_if_lost() const {
+  if (lost_) throw Error(*lost_);
+}
+
+wire::Reply Connection::call(Lock& lock, wire::Request& request, std::span<const SharedStorage> mentioned,
+                             proto::SharedFd descriptor) {
+  throw_if_lost();
+  request.set_id(++last_request_);
+  const auto pending = calls_.try_emplace(request.id()).first;
+  post(request, mentioned, std::move(descriptor));
+  wait_until(lock, never, [&] { return pending->second.reply.has_value(); });
+  return take_reply(pending);
+}
+
+wire::Reply Connection::call(Lock& lock, wire::Request& request, Wait& wait,
+                             const std::shared_ptr<Endpoint>& source) {
+  throw_if_lost();
+  request.set_id(++last_request_);
+  const auto pending = calls_.try_emplace(request.id()).first;
+  const auto answered = [&] { return pending->second.reply.has_value(); };
+  post(request);
+  if (wait.blocks) {
+    wait_until(lock, wait.deadline, [&] { return answered() || wait.closed; });
+    // The broker decides between the answer and the cancellation, so nothing is lost between the two.
+    wait.cancelled = !answered();
+    if (wait.cancelled) cancel(request.id());
+  }
+  const bool heard =
+      wait_while_moving(lock, wait.blocks ? patience_after_a_wait : patience_without_a_wait, answered) ||
+      lost_;
+  if (!heard) {
+    cancel(request.id());
+    pending->second.abandoned = true;
+    pending->second.source = source;
+    if (source) ++source->calls_in_flight;
+  }
+  if (wait.cancelled && wait.closed && (!answered() || pending->second.reply->bundles().empty())) {
+    if (heard) calls_.erase(pending);
+    throw proto::error(ErrorCode::closed, "the handle was closed during the wait");
+  }
+  if (!heard) throw silent_broker("");
+  return take_reply(pending);
+}
+
+wire::Reply Connection::take_reply(PendingCalls::iterator pending) {
+  std::optional<wire::Reply> reply = std::move(calls_.extract(pending).mapped().reply);
+  if (!reply) throw Error(lost_.value_or(broker_gone()));
+  if (reply->has_failure()) throw proto::read_failure(reply->failure());
+  return std::move(*reply);
+}
+
+void Connection::cancel(proto::RequestId id) {
+  wire::Request request;
+  request.set_cancel(id);
+  notify(request);
+}
+
+void Connection::send(Lock& lock, const wire::Request& request, std::span<const SharedStorage> mentioned,
+                      const Wait& wait) {
+  throw_if_lost();
+  const std::uint64_t end = post(request, mentioned);
+  const auto sent = [&] { return transport_->has_sent(end); };
+  wait_until(lock, wait.deadline, [&] { return sent() || wait.closed; });
+  if (wait_while_moving(lock, patience_without_a_wait, sent)) return;
+  throw_if_lost();
+  throw silent_broker(". The value is still delivered if it goes on while this process lives");
+}
+
+void Connection::notify(const wire::Request& request) {
+  if (!lost_) post(request);
+}
+
+std::uint64_t Connection::post(const wire::Request& request, std::span<const SharedStorage> mentioned,
+                               proto::SharedFd descriptor) {
+  queue_releases();
+  const std::uint64_t end = transport_->queue(request, std::move(descriptor));
+  for (const SharedStorage& storage : mentioned) storage->holds = std::max<std::uint64_t>(storage->holds, 1);
+  send_queued();
+  if (transport_->has_backlog()) {
+    wake_waiters();
+    note_chore();
+  }
+  return end;
+}
+
+void Connection::queue_releases() {
+  if (const wire::Request* releases = ledger_.releases()) {
+    transport_->queue(*releases);
+    ledger_.clear_releases();
+  }
+}
+
+void Connection::send_queued() {
+  if (!lost_ && transport_->has_backlog()) transport_->send_queued();
+}
+
+bool Connection::receive_once() {
+  if (lost_) return false;
+  try {
+    const auto bytes = transport_->receive([this](wire::Event& event, proto::Fd descriptor) {
+      if (!lost_) handle(event, std::move(descriptor));
+    });
+    if (!bytes) lose(broker_gone());
+    return bytes > 0U;
+  } catch (const proto::ProtocolError& violation) {
+    lose(violation);
+    return false;
+  }
+}
+
+void Connection::catch_up() {
+  const bool had_backlog = !lost_ && transport_->has_backlog();
+  send_queued();
+  bool received = false;
+  while (receive_once()) received = true;
+  if (received || had_backlog) wake_waiters();
+}
+
+void Connection::wake_waiters() {
+  changed_.notify_all();
+  if (has_poller_) poller_signal_.raise();
+}
+
+template <typename Condition>
+bool Connection::wait_until(Lock& lock, Clock::time_point deadline, const Condition& done) {
+  while (!done()) {
+    if (lost_ || (deadline != never && Clock::now() >= deadline)) return false;
+    if (!has_poller_) {
+      has_poller_ = true;
+      sleep(lock, poller_signal_, true, deadline);
+      has_poller_ = false;
+      send_queued();
+      receive_once();
+      changed_.notify_all();
+    } else if (deadline == never) {
+      changed_.wait(lock);
+    } else {
+      changed_.wait_until(lock, deadline);
+    }
+  }
+  return true;
+}
+
+template <typename Condition>
+bool Connection::wait_while_moving(Lock& lock, Clock::duration patience, const Condition& done) {
+  while (!done()) {
+    const std::uint64_t before = transport_->progress();
+    if (wait_until(lock, Clock::now() + patience, done)) break;
+    // This process may have been the one that was stopped.
+    catch_up();
+    if (!done() && (lost_ || transport_->progress() == before)) return false;
+  }
+  return true;
+}
+
+void Connection::sleep(Lock& lock, SignalFd& signal, bool listening, Clock::time_point deadline) {
+  std::array<pollfd, 2> watched{{{signal.descriptor(), POLLIN, 0}, {-1, 0, 0}}};
+  if (listening) watched[1] = transport_->interest();
+  if (listening && transport_->must_retry()) deadline = std::min(deadline, Clock::now() + 2ms);
+  timespec left{};
+  if (deadline != never) {
+    const std::chrono::nanoseconds span = std::max(deadline - Clock::now(), Clock::duration::zero());
+    left = {.tv_sec = span / 1s, .tv_nsec = (span % 1s).count()};
+  }
+  lock.unlock();
+  ppoll(watched.data(), watched.size(), deadline == never ? nullptr : &left, nullptr);
+  lock.lock();
+  signal.clear();
+}
+
+}  // namespace tensorbus::detail

@@ -1,0 +1,184 @@
+#pragma once
+
+#include <chrono>
+#include <condition_variable>
+#include <map>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <set>
+#include <span>
+#include <thread>
+
+#include "client/src/arena.h"
+#include "client/src/endpoint.h"
+#include "client/src/ledger.h"
+#include "client/src/transport.h"
+
+namespace tensorbus::detail {
+
+using Clock = std::chrono::steady_clock;
+using Lock = std::unique_lock<std::mutex>;
+
+inline constexpr Clock::time_point never = Clock::time_point::max();
+
+// The terms of a call that the broker may keep waiting.
+struct Wait {
+  Wait(Timeout timeout, const bool& is_closed);
+
+  Clock::time_point deadline;
+  bool blocks;             // False if the broker is to answer at once.
+  const bool& closed;      // Ends the wait. The connection's lock guards it.
+  bool cancelled = false;  // Set once the broker has been told to stop waiting.
+};
+
+// A process's one connection to a broker. Every Bus, handle and storage keeps it alive.
+//
+// One mutex guards everything. No system call that waits is made under it, except in before_fork().
+// A waiting caller polls the socket itself, and handles the events of all; further waiters sleep until it
+// has. A background thread, the housekeeper, does what is left when no call comes.
+//
+// Apart from those that lock, methods need the lock held. One that takes it as `Lock&` may release it for a
+// while.
+class Connection : public std::enable_shared_from_this<Connection> {
+ public:
+  explicit Connection(proto::Fd socket);
+  Connection(const Connection&) = delete;
+  Connection& operator=(const Connection&) = delete;
+  ~Connection();
+
+  // ---- connection.cpp: calls and waits ----
+
+  void greet();
+  [[nodiscard]] std::uint64_t broker_id() const { return broker_id_; }
+
+  // Throws broker_lost.
+  Lock lock_for_call();
+  Lock lock() { return Lock(mutex_); }
+  [[nodiscard]] bool is_lost(const Lock& /*held*/) const { return lost_.has_value(); }
+  void throw_if_lost() const;
+
+  // Returns the reply, or throws its failure. `mentioned` are the storages in the request.
+  wire::Reply call(Lock& lock, wire::Request& request, std::span<const SharedStorage> mentioned = {},
+                   proto::SharedFd descriptor = nullptr);
+  // Values that come too late for the caller go back to `source`.
+  wire::Reply call(Lock& lock, wire::Request& request, Wait& wait,
+                   const std::shared_ptr<Endpoint>& source = nullptr);
+  // Returns once the kernel has the whole request.
+  void send(Lock& lock, const wire::Request& request, std::span<const SharedStorage> mentioned,
+            const Wait& wait);
+  // Neither waits nor fails: what the socket does not take now, it is offered later.
+  void notify(const wire::Request& request);
+  void cancel(proto::RequestId id);
+  // Handles the events that have arrived.
+  void catch_up();
+  void wake_waiters();
+
+  // ---- connection_state.cpp: what events change ----
+
+  Ledger& ledger(const Lock& /*held*/) { return ledger_; }
+  Arena& arena(const Lock& /*held*/) { return arena_; }
+  // Descriptors that a forked child closes.
+  std::set<proto::Fd*>& unshared_files(const Lock& /*held*/) { return unshared_files_; }
+
+  // Gives up the holds that came with a reply. Values from a queue go back to it.
+  void decline(wire::Reply& reply, const Endpoint* source);
+  void drop_storage(const StorageState& storage) noexcept;
+  void free_block(const Arena::Block& block);
+
+  std::shared_ptr<Endpoint> open_endpoint(Lock& lock, wire::Open request, const BusState& opener);
+  // Returns the descriptor that says when the endpoint is readable.
+  int watch_endpoint(Endpoint& endpoint);
+  void close_endpoint(const Lock& held, Endpoint& endpoint);
+  void close_endpoints_of(const Lock& held, const BusState& opener);
+  void end_call_on(Endpoint& endpoint);
+
+  // Every call fails from now on.
+  void lose(const Error& reason);
+  void lose(const proto::ProtocolError& violation);
+
+  // ---- housekeeper.cpp ----
+
+  // Makes the housekeeper look in soon.
+  void note_chore();
+
+  // ---- connection_fork.cpp ----
+
+  // Takes the lock, which one of the other two gives back.
+  void before_fork() noexcept;
+  void after_fork_in_parent() noexcept;
+  void after_fork_in_child() noexcept;
+
+ private:
+  struct PendingCall {
+    std::optional<wire::Reply> reply;
+    bool abandoned = false;  // Its caller has left.
+    std::shared_ptr<Endpoint> source;
+  };
+  using PendingCalls = std::map<proto::RequestId, PendingCall>;
+
+  std::uint64_t post(const wire::Request& request, std::span<const SharedStorage> mentioned = {},
+                     proto::SharedFd descriptor = nullptr);
+  void queue_releases();
+  void send_queued();
+  // Returns whether there was anything to read.
+  bool receive_once();
+  wire::Reply take_reply(PendingCalls::iterator pending);
+
+  // False at the deadline, and once the connection is lost.
+  template <typename Condition>
+  bool wait_until(Lock& lock, Clock::time_point deadline, const Condition& done);
+  // The same, but gives up only when the broker neither reads nor writes for that long.
+  template <typename Condition>
+  bool wait_while_moving(Lock& lock, Clock::duration patience, const Condition& done);
+  // Sleeps, without the lock, until the signal, the deadline or, if `listening`, the socket.
+  void sleep(Lock& lock, SignalFd& signal, bool listening, Clock::time_point deadline);
+
+  void handle(wire::Event& event, proto::Fd descriptor);
+  void handle_reply(wire::Reply& reply);
+  void handle_freed(const wire::Freed& freed);
+  void handle_segment(const wire::Segment& segment, const proto::Fd& descriptor);
+  Endpoint* find_endpoint(proto::HandleId id);
+
+  void start_housekeeper();
+  void stop_housekeeper();
+  void keep_house();
+  void trim_when_due(Lock& lock);
+  void trim(Lock& lock, std::uint32_t idle_ticks);
+
+  void bequeath_storages();
+  void request_fork();
+  void become_child();
+  static void describe_process(wire::Process& process);
+
+  std::mutex mutex_;
+  std::condition_variable changed_;
+  std::optional<Transport> transport_;  // Absent only once the connection is lost.
+  std::optional<Error> lost_;
+  std::uint64_t broker_id_ = 0;
+  bool greeted_ = false;
+
+  bool has_poller_ = false;
+  SignalFd poller_signal_;
+  proto::RequestId last_request_ = 0;
+  PendingCalls calls_;
+
+  Ledger ledger_;
+  Arena arena_;
+  proto::HandleId last_handle_ = 0;
+  std::map<proto::HandleId, std::shared_ptr<Endpoint>> endpoints_;
+  std::size_t watched_endpoints_ = 0;
+  std::set<proto::Fd*> unshared_files_;
+
+  std::unique_ptr<std::thread> housekeeper_;
+  SignalFd housekeeper_signal_;
+  bool in_use_ = false;  // Since the housekeeper last looked.
+  bool housekeeper_parked_ = false;
+  bool stopping_ = false;
+  Clock::time_point next_tick_;
+  Clock::time_point trim_at_once_until_;
+
+  proto::Fd child_socket_;  // During a fork.
+};
+
+}  // namespace tensorbus::detail

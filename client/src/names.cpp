@@ -1,0 +1,107 @@
+#include <tensorbus/bus.h>
+
+#include "client/src/bus_state.h"
+#include "client/src/pack.h"
+#include "client/src/unpack.h"
+#include "proto/text.h"
+
+namespace tensorbus {
+namespace {
+
+using detail::BusState;
+using proto::checked_name;
+
+// Nothing if the reply is the right to make the name.
+template <typename Call>
+std::optional<Versioned> fetch(const BusState& bus, const Call& call) {
+  detail::Arrival arrival;
+  detail::Lock lock = bus.lock_for_call();
+  arrival.adopt(*bus.connection, lock, call(lock));
+  lock.unlock();
+  std::vector<Value> values = arrival.values();
+  if (values.empty()) return std::nullopt;
+  return Versioned{arrival.reply().number(), std::move(values.front()),
+                   arrival.reply().bundles(0).metadata()};
+}
+
+std::vector<detail::SharedStorage> write_put(const BusState& bus, wire::Put& put, std::string_view name,
+                                             const Value& value, const PutOptions& options) {
+  put.set_name(checked_name(name));
+  put.set_readonly(options.readonly);
+  bus.check_open();
+  return detail::pack(*bus.connection, value, options, *put.mutable_bundle());
+}
+
+Value put_claimed(const BusState& bus, const wire::Request& claim, const Value& value, bool readonly) {
+  wire::Request request;
+  wire::Put& put = *request.mutable_put();
+  const auto storages = write_put(bus, put, claim.get().name(), value, {.readonly = readonly});
+  put.set_claim(claim.id());
+  if (claim.get().has_tag()) put.set_tag(claim.get().tag());
+  return fetch(bus, [&](detail::Lock& lock) { return bus.connection->call(lock, request, storages); })
+      .value()
+      .value;
+}
+
+}  // namespace
+
+std::uint64_t Bus::put(std::string_view name, const Value& value, const PutOptions& options) {
+  wire::Request request;
+  const auto storages = write_put(*state_, *request.mutable_put(), name, value, options);
+  return state_->call(request, storages).number();
+}
+
+Value Bus::get(std::string_view name, Timeout timeout) { return get_versioned(name, 0, timeout).value; }
+
+Versioned Bus::get_versioned(std::string_view name, std::uint64_t newer_than, Timeout timeout) {
+  detail::Wait wait(timeout, state_->closed);
+  wire::Request request;
+  request.mutable_get()->set_name(checked_name(name));
+  request.mutable_get()->set_newer_than(newer_than);
+  request.mutable_get()->set_wait(wait.blocks);
+  return fetch(*state_, [&](detail::Lock& lock) { return state_->connection->call(lock, request, wait); })
+      .value();
+}
+
+Value Bus::get_or_create(std::string_view name, const std::function<Value()>& make,
+                         const CreateOptions& options) {
+  detail::Connection& connection = *state_->connection;
+  detail::Wait wait(options.timeout, state_->closed);
+  wire::Request request;
+  wire::Get& get = *request.mutable_get();
+  get.set_name(checked_name(name));
+  get.set_wait(wait.blocks);
+  get.set_create(true);
+  if (options.tag) get.set_tag(proto::checked_tag(*options.tag));
+  if (auto found = fetch(*state_, [&](detail::Lock& lock) { return connection.call(lock, request, wait); })) {
+    return std::move(found->value);
+  }
+  // The right to make the name crossed this call's cancellation, which has passed it on.
+  if (wait.cancelled) throw proto::error(ErrorCode::timeout, "nobody made {:?} in time", name);
+  try {
+    return put_claimed(*state_, request, make(), options.readonly);
+  } catch (...) {
+    const detail::Lock lock = connection.lock();
+    connection.cancel(request.id());
+    throw;
+  }
+}
+
+void Bus::delete_name(std::string_view name) {
+  wire::Request request;
+  request.set_delete_name(checked_name(name));
+  state_->call(request);
+}
+
+std::vector<NameInfo> Bus::names() {
+  wire::Request request;
+  request.mutable_list_names();
+  const wire::Reply reply = state_->call(request);
+  std::vector<NameInfo> names;
+  for (const wire::NameInfo& info : reply.names()) {
+    names.push_back({info.name(), info.version(), info.storages(), info.bytes(), info.readonly()});
+  }
+  return names;
+}
+
+}  // namespace tensorbus

@@ -1,0 +1,205 @@
+#include "client/src/pack.h"
+
+#include <algorithm>
+#include <bit>
+#include <cstring>
+
+#include "client/src/allocation.h"
+#include "client/src/connection.h"
+#include "client/src/survey.h"
+#include "proto/bundle.h"
+#include "proto/text.h"
+
+namespace tensorbus::detail {
+namespace {
+
+using wire::Node;
+
+bool must_copy(const StorageState& storage, const Connection& connection, const PutOptions& options) {
+  if (storage.spec.kind == StorageKind::meta) return false;
+  const bool must_seal = options.readonly && !storage.readonly && storage.spec.bytes > 0;
+  return storage.connection.get() != &connection || options.copy == Copy::always || must_seal;
+}
+
+// A meta storage of another broker has one twin here for as long as it lives, so its views keep their
+// aliasing.
+SharedStorage twin_of(StorageState& meta, Connection& connection) {
+  const SharedStorage candidate = allocate(connection, StorageKind::meta, meta.spec.bytes);
+  const Lock lock = meta.connection->lock();
+  const auto found = std::ranges::find_if(
+      meta.twins, [&](const SharedStorage& twin) { return twin->connection.get() == &connection; });
+  return found != meta.twins.end() ? *found : meta.twins.emplace_back(candidate);
+}
+
+std::span<const std::byte> covered_bytes(const StorageUse& use) {
+  return {use.storage->data + use.extent.begin, use.extent.bytes()};
+}
+
+std::vector<SharedStorage> copy_writable(Connection& connection,
+                                         std::span<const std::span<const std::byte>> sources,
+                                         const std::function<void(std::uint64_t)>& on_copied) {
+  std::vector<SharedStorage> copies;
+  for (const std::span<const std::byte> source : sources) {
+    copies.push_back(allocate(connection, StorageKind::cpu, source.size()));
+    std::memcpy(copies.back()->data, source.data(), source.size());
+    on_copied(source.size());
+  }
+  return copies;
+}
+
+// The storage on the bus that stands for each use.
+std::vector<SharedStorage> bring_to_bus(Connection& connection, const std::vector<StorageUse>& uses,
+                                        const PutOptions& options) {
+  std::vector<SharedStorage> storages(uses.size());
+  std::vector<std::span<const std::byte>> sources;
+  std::uint64_t total = 0;
+  for (std::size_t index = 0; index < uses.size(); ++index) {
+    StorageState& original = *uses[index].storage;
+    if (!must_copy(original, connection, options)) {
+      const bool is_here = original.connection.get() == &connection;
+      storages[index] = is_here ? original.shared_from_this() : twin_of(original, connection);
+    } else if (uses[index].extent.bytes() == 0) {
+      storages[index] = allocate(connection, StorageKind::cpu, 0);
+    } else {
+      total += sources.emplace_back(covered_bytes(uses[index])).size();
+    }
+  }
+  if (sources.empty()) return storages;
+
+  std::uint64_t copied = 0;
+  const auto on_copied = [&](std::uint64_t bytes) {
+    if (options.on_progress) options.on_progress(copied += bytes, total);
+  };
+  std::vector<SharedStorage> copies =
+      (options.readonly ? copy_sealed : copy_writable)(connection, sources, on_copied);
+  auto next = copies.begin();
+  for (SharedStorage& storage : storages) {
+    if (!storage) storage = std::move(*next++);
+  }
+  return storages;
+}
+
+class TreeWriter {
+ public:
+  TreeWriter(const Survey& surveyed, std::span<const SharedStorage> storages, std::string& nodes)
+      : survey_(surveyed), storages_(storages), nodes_(nodes) {}
+
+  void write(const Value& value) {
+    switch (value.kind()) {
+      case Value::Kind::none:
+        return emit(Node::NONE);
+      case Value::Kind::boolean:
+        node_.set_integer(value.boolean() ? 1 : 0);
+        return emit(Node::BOOLEAN);
+      case Value::Kind::integer:
+        return write_leaf(value.integer());
+      case Value::Kind::real:
+        node_.set_real(std::bit_cast<std::uint64_t>(value.real()));
+        return emit(Node::REAL);
+      case Value::Kind::string:
+        return write_leaf(value.string());
+      case Value::Kind::bytes:
+        node_.set_data(
+            std::string(reinterpret_cast<const char*>(value.bytes().data()), value.bytes().size()));
+        return emit(Node::BYTES);
+      case Value::Kind::tensor:
+        return write_tensor(value.tensor());
+      case Value::Kind::storage:
+        node_.set_storage(index_of(value.storage()));
+        return emit(Node::STORAGE);
+      case Value::Kind::list:
+        return write_items(Node::LIST, value.list());
+      case Value::Kind::tuple:
+        return write_items(Node::TUPLE, value.tuple().items);
+      case Value::Kind::dict:
+        return write_items(Node::DICT, value.dict());
+      case Value::Kind::composite:
+        node_.set_data(value.composite().tag);
+        return write_items(Node::COMPOSITE, value.composite().fields);
+    }
+  }
+
+ private:
+  void emit(Node::Kind kind) {
+    node_.set_kind(kind);
+    proto::append_record(nodes_, node_);
+    node_.Clear();
+  }
+
+  void write_leaf(std::int64_t number) {
+    node_.set_integer(number);
+    emit(Node::INTEGER);
+  }
+
+  void write_leaf(const std::string& text) {
+    node_.set_data(text);
+    emit(Node::TEXT);
+  }
+
+  void write_items(Node::Kind kind, const List& items) {
+    node_.set_count(static_cast<std::uint32_t>(items.size()));
+    emit(kind);
+    for (const Value& item : items) write(item);
+  }
+
+  void write_items(Node::Kind kind, const Dict& items) {
+    node_.set_count(static_cast<std::uint32_t>(items.size()));
+    emit(kind);
+    for (const auto& [key, item] : items) {
+      std::visit([this](const auto& leaf) { write_leaf(leaf); }, key.value);
+      write(item);
+    }
+  }
+
+  void write_tensor(const Tensor& tensor) {
+    const std::uint32_t index = index_of(tensor.storage());
+    const StorageUse& use = survey_.uses[index];
+    const bool is_copy = storages_[index].get() != use.storage && use.storage->spec.kind != StorageKind::meta;
+    const auto shift = static_cast<std::int64_t>(is_copy ? use.extent.begin / item_size(tensor.dtype()) : 0);
+    const TensorFlags flags = tensor.flags();
+    node_.set_storage(index);
+    node_.set_dtype(static_cast<std::uint32_t>(tensor.dtype()));
+    node_.mutable_shape()->Add(tensor.shape().begin(), tensor.shape().end());
+    node_.mutable_strides()->Add(tensor.strides().begin(), tensor.strides().end());
+    // Only a view with no elements can start before the bytes that were copied.
+    node_.set_offset(std::max<std::int64_t>(tensor.offset() - shift, 0));
+    const auto bit = [](bool is_set, std::uint32_t flag) { return is_set ? flag : 0; };
+    node_.set_flags(bit(flags.conjugate, Node::CONJUGATE) | bit(flags.negative, Node::NEGATIVE) |
+                    bit(flags.requires_grad, Node::REQUIRES_GRAD) | bit(flags.parameter, Node::PARAMETER));
+    emit(Node::TENSOR);
+  }
+
+  [[nodiscard]] std::uint32_t index_of(const Storage& storage) const {
+    return survey_.index_of.at(Access::state(storage).get());
+  }
+
+  const Survey& survey_;
+  std::span<const SharedStorage> storages_;
+  std::string& nodes_;
+  Node node_;
+};
+
+}  // namespace
+
+std::vector<SharedStorage> pack(Connection& connection, const Value& value, const PutOptions& options,
+                                wire::Bundle& bundle) {
+  const Survey surveyed = survey(value, [&](const StorageState& storage) {
+    if (options.copy != Copy::never || !must_copy(storage, connection, options)) return;
+    throw proto::invalid("its storage is {}, and Copy::never forbids a copy",
+                         storage.connection.get() == &connection ? "not sealed" : "not on this bus");
+  });
+  std::vector<SharedStorage> storages = bring_to_bus(connection, surveyed.uses, options);
+  for (const SharedStorage& storage : storages)
+    proto::append_storage(*bundle.mutable_storages(), storage->spec);
+  TreeWriter(surveyed, storages, *bundle.mutable_nodes()).write(value);
+
+  const std::size_t bytes = bundle.storages().size() + bundle.nodes().size() + options.metadata.size();
+  if (bytes > proto::max_bundle_bytes) {
+    throw proto::invalid("cannot send value: it takes {} without its tensors' bytes, and the limit is {}",
+                         proto::describe_bytes(bytes), proto::describe_bytes(proto::max_bundle_bytes));
+  }
+  if (!options.metadata.empty()) bundle.set_metadata(options.metadata);
+  return storages;
+}
+
+}  // namespace tensorbus::detail

@@ -1,0 +1,58 @@
+#pragma once
+
+#include <cstddef>
+#include <memory>
+#include <vector>
+
+#include <tensorbus/bus.h>
+
+#include "proto/ids.h"
+#include "proto/layout.h"
+
+// What lies behind the public Storage and Tensor.
+namespace tensorbus::detail {
+
+class Connection;
+
+// The destructor takes the connection's lock, so the last reference must never go while that is held.
+struct StorageState : std::enable_shared_from_this<StorageState> {
+  StorageState(const proto::StorageSpec& storage_spec, std::byte* address, bool is_readonly,
+               std::shared_ptr<const void> keeps_memory)
+      : spec(storage_spec), data(address), readonly(is_readonly), memory(std::move(keeps_memory)) {}
+  StorageState(const StorageState&) = delete;
+  StorageState& operator=(const StorageState&) = delete;
+  ~StorageState();
+
+  const proto::StorageSpec spec;  // Private memory has only a size.
+  std::byte* const data;
+  const bool readonly;
+  const std::shared_ptr<const void> memory;
+  std::shared_ptr<Connection> connection;  // Null for private memory. Set before the storage is shared.
+
+  // The connection's lock guards these.
+  std::uint64_t holds = 0;                           // As the broker counts them. 0 until it is first sent.
+  std::vector<std::shared_ptr<StorageState>> twins;  // What stands for this meta storage at other brokers.
+};
+
+using SharedStorage = std::shared_ptr<StorageState>;
+
+struct TensorState {
+  Storage storage;
+  proto::Layout layout;
+  TensorFlags flags;
+};
+
+struct Access {
+  static const SharedStorage& state(const Storage& storage) { return storage.state_; }
+  static const proto::Layout& layout(const Tensor& tensor) { return tensor.state_->layout; }
+
+  static Storage storage(SharedStorage state) { return Storage(std::move(state)); }
+  static Bus bus(std::shared_ptr<BusState> state) { return Bus(std::move(state)); }
+  // The layout must have been checked against a storage of this size.
+  static Tensor tensor(SharedStorage state, proto::Layout layout, TensorFlags flags = {}) {
+    return Tensor(
+        std::make_shared<TensorState>(TensorState{storage(std::move(state)), std::move(layout), flags}));
+  }
+};
+
+}  // namespace tensorbus::detail

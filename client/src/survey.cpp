@@ -1,0 +1,142 @@
+#include "client/src/survey.h"
+
+#include <algorithm>
+
+#include "proto/errors.h"
+#include "proto/limits.h"
+#include "proto/text.h"
+
+namespace tensorbus::detail {
+namespace {
+
+class Surveyor {
+ public:
+  explicit Surveyor(const std::function<void(const StorageState&)>& check) : check_(check) {}
+
+  Survey run(const Value& value) {
+    try {
+      visit(value);
+    } catch (const Error& fault) {
+      throw proto::invalid("cannot send value{}: {}", describe_path(), fault.what());
+    }
+    for (StorageUse& use : survey_.uses)
+      use.extent.begin = proto::round_down(use.extent.begin, use.widest_item);
+    return std::move(survey_);
+  }
+
+ private:
+  // A dict's key, or a list's index.
+  struct Step {
+    const Key* key;
+    std::size_t index;
+  };
+
+  void visit(const Value& value) {
+    count_node();
+    if (path_.size() > proto::max_depth)
+      throw proto::invalid("it is nested more than {} deep", proto::max_depth);
+    switch (value.kind()) {
+      case Value::Kind::string:
+        return visit_text(value.string());
+      case Value::Kind::bytes:
+        return count_bytes(value.bytes().size());
+      case Value::Kind::tensor:
+        return cover(value.tensor().storage(), Access::layout(value.tensor()).extent(),
+                     item_size(value.tensor().dtype()));
+      case Value::Kind::storage:
+        return cover(value.storage(), {0, value.storage().size_bytes()}, 1);
+      case Value::Kind::list:
+        return visit_items(value.list());
+      case Value::Kind::tuple:
+        return visit_items(value.tuple().items);
+      case Value::Kind::dict:
+        return visit_items(value.dict());
+      case Value::Kind::composite:
+        visit_text(value.composite().tag);
+        return visit_items(value.composite().fields);
+      default:
+        return;
+    }
+  }
+
+  void visit_items(const List& items) {
+    for (std::size_t index = 0; index < items.size(); ++index) {
+      path_.push_back({nullptr, index});
+      visit(items[index]);
+      path_.pop_back();
+    }
+  }
+
+  void visit_items(const Dict& items) {
+    for (const auto& [key, item] : items) {
+      path_.push_back({&key, 0});
+      count_node();
+      if (const auto* text = std::get_if<std::string>(&key.value)) visit_text(*text);
+      visit(item);
+      path_.pop_back();
+    }
+  }
+
+  void visit_text(const std::string& text) {
+    count_bytes(text.size());
+    if (!proto::is_utf8(text)) throw proto::invalid("its text is not UTF-8. Send it as Bytes.");
+  }
+
+  void count_node() {
+    if (++nodes_ > proto::max_nodes)
+      throw proto::invalid("a value may have {} items and keys", proto::max_nodes);
+  }
+
+  void count_bytes(std::size_t bytes) {
+    inline_bytes_ += bytes;
+    if (inline_bytes_ > proto::max_bundle_bytes) {
+      throw proto::invalid("a value's strings and bytes may take {}. Send more as a tensor.",
+                           proto::describe_bytes(proto::max_bundle_bytes));
+    }
+  }
+
+  void cover(const Storage& storage, proto::Extent extent, std::uint64_t item_bytes) {
+    StorageState* state = Access::state(storage).get();
+    const auto [entry, is_new] = survey_.index_of.try_emplace(state, survey_.uses.size());
+    if (is_new) {
+      check_(*state);
+      survey_.uses.push_back({state});
+    }
+    StorageUse& use = survey_.uses[entry->second];
+    use.widest_item = std::max(use.widest_item, item_bytes);
+    if (extent.bytes() == 0) return;
+    use.extent = use.extent.bytes() == 0 ? extent
+                                         : proto::Extent{std::min(use.extent.begin, extent.begin),
+                                                         std::max(use.extent.end, extent.end)};
+  }
+
+  [[nodiscard]] std::string describe_path() const {
+    constexpr std::size_t most_steps = 8;
+    constexpr std::size_t most_key_bytes = 100;
+    std::string text;
+    for (const Step& step : std::span(path_).first(std::min(path_.size(), most_steps))) {
+      if (step.key == nullptr) {
+        text += fmt::format("[{}]", step.index);
+      } else if (const auto* name = std::get_if<std::string>(&step.key->value)) {
+        text += fmt::format("[{:?}]", name->substr(0, most_key_bytes));
+      } else {
+        text += fmt::format("[{}]", std::get<std::int64_t>(step.key->value));
+      }
+    }
+    return path_.size() > most_steps ? text + "..." : text;
+  }
+
+  const std::function<void(const StorageState&)>& check_;
+  Survey survey_;
+  std::vector<Step> path_;
+  std::size_t nodes_ = 0;
+  std::size_t inline_bytes_ = 0;
+};
+
+}  // namespace
+
+Survey survey(const Value& value, const std::function<void(const StorageState&)>& check) {
+  return Surveyor(check).run(value);
+}
+
+}  // namespace tensorbus::detail

@@ -1,0 +1,78 @@
+#include <tensorbus/bus.h>
+
+#include <charconv>
+
+#include "client/src/bus_state.h"
+#include "client/src/pack.h"
+#include "client/src/unpack.h"
+
+namespace tensorbus {
+namespace {
+
+// A ticket is this prefix, then the broker's id and the token's two words, each as 16 hexadecimal digits.
+constexpr std::string_view prefix = "tb1-";
+constexpr std::size_t word_digits = 16;
+
+Error not_a_ticket(std::string_view text) {
+  constexpr std::size_t most_shown = 80;
+  return proto::invalid("{:?} is not a ticket", text.substr(0, most_shown));
+}
+
+void read_ticket(std::string_view ticket, std::uint64_t broker_id, wire::Token& token) {
+  if (!ticket.starts_with(prefix) || ticket.size() != prefix.size() + 3 * word_digits)
+    throw not_a_ticket(ticket);
+  const auto word = [&](std::size_t index) {
+    const std::string_view digits = ticket.substr(prefix.size() + index * word_digits, word_digits);
+    std::uint64_t number = 0;
+    if (std::from_chars(digits.begin(), digits.end(), number, 16).ptr != digits.end())
+      throw not_a_ticket(ticket);
+    return number;
+  };
+  token.set_high(word(1));
+  token.set_low(word(2));
+  if (word(0) != broker_id) {
+    throw proto::error(ErrorCode::not_found,
+                       "the ticket is from another broker, or from one that has stopped");
+  }
+}
+
+std::uint64_t milliseconds_in(std::chrono::nanoseconds duration) {
+  return static_cast<std::uint64_t>(std::chrono::ceil<std::chrono::milliseconds>(duration).count());
+}
+
+}  // namespace
+
+std::string Bus::ticket(const Value& value, const TicketOptions& options) {
+  const proto::TicketToken token{proto::random_word(), proto::random_word()};
+  wire::Request request;
+  wire::Issue& issue = *request.mutable_issue();
+  issue.mutable_token()->set_high(token.high);
+  issue.mutable_token()->set_low(token.low);
+  issue.set_uses(options.uses);
+  if (const auto ttl = options.ttl.duration()) issue.set_ttl_ms(milliseconds_in(*ttl));
+  if (const auto linger = options.linger.duration()) issue.set_linger_ms(milliseconds_in(*linger));
+  state_->check_open();
+  state_->call(request,
+               detail::pack(*state_->connection, value, {.copy = options.copy}, *issue.mutable_bundle()));
+  return fmt::format("{}{:016x}{:016x}{:016x}", prefix, state_->connection->broker_id(), token.high,
+                     token.low);
+}
+
+Value Bus::redeem(std::string_view ticket) {
+  detail::Connection& connection = *state_->connection;
+  wire::Request request;
+  read_ticket(ticket, connection.broker_id(), *request.mutable_redeem());
+  detail::Arrival arrival;
+  detail::Lock lock = state_->lock_for_call();
+  arrival.adopt(connection, lock, connection.call(lock, request));
+  lock.unlock();
+  return std::move(arrival.values().at(0));
+}
+
+bool Bus::cancel(std::string_view ticket) {
+  wire::Request request;
+  read_ticket(ticket, state_->connection->broker_id(), *request.mutable_revoke());
+  return state_->call(request).number() != 0;
+}
+
+}  // namespace tensorbus

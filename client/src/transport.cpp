@@ -1,0 +1,33 @@
+#include "client/src/transport.h"
+
+#include "proto/errors.h"
+
+namespace tensorbus::detail {
+
+using Status = proto::FrameWriter::Status;
+
+std::uint64_t Transport::queue(const wire::Request& request, proto::SharedFd descriptor) {
+  writer_.append(request, std::move(descriptor));
+  return writer_.appended();
+}
+
+void Transport::send_queued() { status_ = writer_.flush(socket_.get()); }
+
+std::optional<std::size_t> Transport::receive(const EventHandler& handle) {
+  const std::optional<std::size_t> bytes = reader_.fill(socket_.get());
+  received_ += bytes.value_or(0);
+  wire::Event event;
+  while (std::optional<proto::Frame> frame = reader_.next()) {
+    if (!event.ParseFromArray(frame->payload.data(), static_cast<int>(frame->payload.size()))) {
+      throw proto::ProtocolError("a frame is not an event");
+    }
+    handle(event, std::move(frame->descriptor));
+  }
+  return bytes;
+}
+
+pollfd Transport::interest() const {
+  return {socket_.get(), static_cast<short>(status_ == Status::socket_full ? POLLIN | POLLOUT : POLLIN), 0};
+}
+
+}  // namespace tensorbus::detail

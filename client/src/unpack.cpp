@@ -1,0 +1,127 @@
+#include "client/src/unpack.h"
+
+#include <bit>
+
+#include "proto/bundle.h"
+
+namespace tensorbus::detail {
+namespace {
+
+using wire::Node;
+
+class TreeBuilder {
+ public:
+  TreeBuilder(const wire::Bundle& bundle, std::span<const proto::StorageSpec> specs,
+              std::span<const SharedStorage> storages)
+      : reader_(bundle.nodes(), specs), storages_(storages) {}
+
+  Value build() {
+    const Node& node = reader_.next();
+    switch (node.kind()) {
+      case Node::BOOLEAN:
+        return node.integer() != 0;
+      case Node::INTEGER:
+        return node.integer();
+      case Node::REAL:
+        return std::bit_cast<double>(node.real());
+      case Node::TEXT:
+        return node.data();
+      case Node::BYTES: {
+        const auto bytes = std::as_bytes(std::span(node.data()));
+        return Bytes(bytes.begin(), bytes.end());
+      }
+      case Node::LIST:
+        return build_list(node.count());
+      case Node::TUPLE:
+        return Tuple{build_list(node.count())};
+      case Node::DICT:
+        return build_dict(node.count());
+      case Node::COMPOSITE: {
+        std::string tag = node.data();
+        return Composite{std::move(tag), build_dict(node.count())};
+      }
+      case Node::STORAGE:
+        return Access::storage(storages_[node.storage()]);
+      case Node::TENSOR:
+        return build_tensor(node);
+      default:
+        return {};
+    }
+  }
+
+ private:
+  List build_list(std::uint32_t count) {
+    List items;
+    items.reserve(count);
+    while (items.size() < count) items.push_back(build());
+    return items;
+  }
+
+  Dict build_dict(std::uint32_t count) {
+    Dict items;
+    for (; count > 0; --count) {
+      const Node& node = reader_.next();
+      Key key = node.kind() == Node::TEXT ? Key(node.data()) : Key(node.integer());
+      items.set(std::move(key), build());
+    }
+    return items;
+  }
+
+  [[nodiscard]] Tensor build_tensor(const Node& node) const {
+    const auto has = [&](std::uint32_t flag) { return (node.flags() & flag) != 0; };
+    return {Access::storage(storages_[node.storage()]),
+            static_cast<DType>(node.dtype()),
+            Dims(node.shape().begin(), node.shape().end()),
+            Dims(node.strides().begin(), node.strides().end()),
+            node.offset(),
+            {has(Node::CONJUGATE), has(Node::NEGATIVE), has(Node::REQUIRES_GRAD), has(Node::PARAMETER)}};
+  }
+
+  proto::TreeReader reader_;
+  std::span<const SharedStorage> storages_;
+};
+
+}  // namespace
+
+Value unpack(const wire::Bundle& bundle, std::span<const proto::StorageSpec> specs,
+             std::span<const SharedStorage> storages) try {
+  return TreeBuilder(bundle, specs, storages).build();
+} catch (const proto::ProtocolError& fault) {
+  throw proto::error(ErrorCode::unavailable, "cannot read a value, which may be from a newer release: {}",
+                     fault.what());
+}
+
+void Arrival::adopt(Connection& connection, const Lock& lock, wire::Reply reply, const Endpoint* source) {
+  reply_ = std::move(reply);
+  Ledger& ledger = connection.ledger(lock);
+  tables_.reserve(static_cast<std::size_t>(reply_.bundles_size()));
+  try {
+    for (const wire::Bundle& bundle : reply_.bundles()) {
+      tables_.push_back({proto::read_storages(bundle.storages())});
+      for (const proto::StorageSpec& spec : tables_.back().specs) ledger.check_reachable(spec);
+    }
+  } catch (const Error&) {
+    connection.decline(reply_, source);
+    throw;
+  } catch (const proto::ProtocolError& violation) {
+    connection.lose(violation);
+    connection.throw_if_lost();
+  }
+  for (Table& table : tables_) {
+    table.storages.reserve(table.specs.size());
+    for (const proto::StorageSpec& spec : table.specs) {
+      ++table.storages.emplace_back(ledger.obtain(spec, connection))->holds;
+    }
+  }
+}
+
+std::vector<Value> Arrival::values() const {
+  std::vector<Value> values;
+  values.reserve(tables_.size());
+  for (const Table& table : tables_) {
+    values.push_back(unpack(reply_.bundles(static_cast<int>(values.size())), table.specs, table.storages));
+  }
+  return values;
+}
+
+}  // namespace tensorbus::detail
