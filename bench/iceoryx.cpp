@@ -1,0 +1,132 @@
+#include "bench/iceoryx.h"
+
+#include <fcntl.h>
+#include <sched.h>
+#include <sys/mount.h>
+#include <sys/prctl.h>
+
+#include <array>
+#include <csignal>
+
+#include <iceoryx_hoofs/log/logmanager.hpp>
+#include <iceoryx_posh/popo/publisher.hpp>
+#include <iceoryx_posh/popo/subscriber.hpp>
+#include <iceoryx_posh/popo/wait_set.hpp>
+#include <iceoryx_posh/runtime/posh_runtime.hpp>
+
+#include "proto/errors.h"
+
+namespace tensorbus::bench {
+namespace {
+
+using testing::Child;
+using testing::Link;
+
+struct Sample {
+  Sample() {}  // NOLINT(modernize-use-equals-default): a loan must not clear the payload.
+
+  bool poll_for_next = false;
+  std::array<char, 4095> payload;
+};
+
+class Port {
+ public:
+  Port(const iox::capro::IdString_t& out, const iox::capro::IdString_t& in)
+      : publisher_({"bench", "round-trip", out}, {.historyCapacity = 1}),
+        subscriber_({"bench", "round-trip", in}, {.historyRequest = 1}) {}
+
+  void send(bool poll_for_next) {
+    auto sample = publisher_.loan();
+    sample.value()->poll_for_next = poll_for_next;
+    sample.value().publish();
+  }
+
+  // A polling subscriber has no wait set, so that its publisher has nobody to notify.
+  bool receive(bool polling) {
+    if (polling) waiter_.reset();
+    if (!polling && !waiter_ &&
+        waiter_.emplace().attachState(subscriber_, iox::popo::SubscriberState::HAS_DATA).has_error()) {
+      throw std::runtime_error("cannot attach an iceoryx subscriber");
+    }
+    while (true) {
+      if (auto sample = subscriber_.take(); !sample.has_error()) return sample.value()->poll_for_next;
+      if (waiter_) waiter_->wait();
+    }
+  }
+
+ private:
+  iox::popo::Publisher<Sample> publisher_;
+  iox::popo::Subscriber<Sample> subscriber_;
+  std::optional<iox::popo::WaitSet<>> waiter_;
+};
+
+void join(const iox::RuntimeName_t& name) {
+  iox::log::LogManager::GetLogManager().SetDefaultLogLevel(iox::log::LogLevel::kError,
+                                                           iox::log::LogLevelOutput::kHideLogLevel);
+  iox::runtime::PoshRuntime::initRuntime(name);
+}
+
+void isolate() {
+  const uid_t user = geteuid();
+  const gid_t group = getegid();
+  if (unshare(user == 0 ? CLONE_NEWNS : CLONE_NEWNS | CLONE_NEWUSER) != 0) {
+    throw proto::system_failure("make a mount namespace");
+  }
+  if (user != 0) {
+    testing::write_file("/proc/self/setgroups", "deny");
+    testing::write_file("/proc/self/uid_map", fmt::format("0 {} 1", user));
+    testing::write_file("/proc/self/gid_map", fmt::format("0 {} 1", group));
+  }
+  if (mount(nullptr, "/", nullptr, MS_REC | MS_PRIVATE, nullptr) != 0 ||
+      mount("tmpfs", "/tmp", "tmpfs", 0, nullptr) != 0 ||
+      mount("tmpfs", "/dev/shm", "tmpfs", 0, nullptr) != 0) {
+    throw proto::system_failure("mount private folders");
+  }
+}
+
+void echo(Link& /*driver*/) {
+  prctl(PR_SET_PDEATHSIG, SIGKILL);
+  join("echo");
+  Port port("pong", "ping");
+  for (bool polling = false;; port.send(false)) polling = port.receive(polling);
+}
+
+void drive(Link& parent) {
+  try {
+    isolate();
+  } catch (const Error& obstacle) {
+    return parent.say(obstacle.what());
+  }
+  const proto::Fd silence(open("/dev/null", O_WRONLY | O_CLOEXEC));
+  const testing::Process daemon({"iox-roudi", "--log-level=off", "--monitoring-mode=off"},
+                                {{STDOUT_FILENO, silence.get()}, {STDERR_FILENO, silence.get()}});
+  const Child partner = Child::fork(echo);
+  join("driver");
+  Port port("ping", "pong");
+  parent.say("");
+  while (true) {
+    const bool polling = parent.hear_number() != 0;
+    const auto round_trip = [&](bool poll_for_next) {
+      port.send(poll_for_next);
+      port.receive(polling);
+    };
+    round_trip(polling);
+    const Samples samples = repeat(static_cast<int>(parent.hear_number()), [&] { round_trip(polling); })();
+    round_trip(false);
+    for (const Duration sample : samples) parent.say(sample.count());
+  }
+}
+
+}  // namespace
+
+Iceoryx::Iceoryx() : driver_(Child::spawn(drive)), obstacle_(driver_.hear()) {}
+
+Samples Iceoryx::take_turn(bool polling, int round_trips) const {
+  driver_.say(polling ? 1 : 0);
+  driver_.say(round_trips);
+  Samples samples;
+  while (std::ssize(samples) < round_trips) samples.emplace_back(driver_.hear_number());
+  return samples;
+}
+
+}  // namespace tensorbus::bench

@@ -1,0 +1,54 @@
+#pragma once
+
+#include <chrono>
+#include <functional>
+#include <optional>
+#include <string>
+#include <vector>
+
+namespace tensorbus::bench {
+
+using Duration = std::chrono::nanoseconds;
+using Samples = std::vector<Duration>;
+
+template <typename Work>
+Duration time_of(const Work& work) {
+  const auto start = std::chrono::steady_clock::now();
+  work();
+  return std::chrono::steady_clock::now() - start;
+}
+
+struct Contender {
+  std::string name;
+  std::function<Samples()> take_turn;
+  Samples samples{};
+
+  [[nodiscard]] Duration percentile(double fraction) const;
+  [[nodiscard]] Duration median() const { return percentile(0.5); }
+};
+
+// A turn that times the work so many times.
+std::function<Samples()> repeat(int times, std::function<void()> work);
+
+// Where the scheduler puts the processes can move a time threefold, so contenders take short turns, in a
+// shuffled order. The first round is not counted.
+void interleave(const std::vector<Contender*>& contenders, int rounds);
+
+double ratio(Duration numerator, Duration denominator);
+
+// These print a Markdown table.
+void print_header();
+void print_baseline(const Contender& baseline);
+// The ratios are of times, so lower is better.
+void print_row(const Contender& contender, const Contender& baseline,
+               std::optional<double> most = std::nullopt);
+void print_figure(std::string_view work, std::string_view figure, std::string_view target, bool met);
+
+// One function for each group of rows.
+void round_trips_and_streams();
+void copies();
+void attaching();
+void many_storages();
+void idling();
+
+}  // namespace tensorbus::bench

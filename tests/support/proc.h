@@ -1,0 +1,30 @@
+#pragma once
+
+#include <sys/types.h>
+
+#include <chrono>
+#include <cstdint>
+
+// What the kernel says of a process.
+namespace tensorbus::testing {
+
+std::size_t open_descriptors(pid_t pid);
+// Mappings of segments.
+std::size_t mapped_segments(pid_t pid);
+// The memory behind the segments that it has open. For a broker, that is all of them.
+std::uint64_t segment_memory_bytes(pid_t pid);
+// Heap and stacks.
+std::uint64_t private_memory_bytes(pid_t pid);
+
+struct CpuUse {
+  std::chrono::nanoseconds time{};
+  std::uint64_t wake_ups = 0;
+};
+
+// Over all its threads.
+CpuUse cpu_use(pid_t pid);
+
+// So far, in this process.
+std::uint64_t page_faults();
+
+}  // namespace tensorbus::testing
