@@ -1,0 +1,55 @@
+find_package(GTest REQUIRED)
+find_package(rapidcheck REQUIRED)
+include(GoogleTest)
+
+# Tests spend their time in the product, and optimizing them would double the time to build.
+add_compile_options(-O0)
+
+add_library(tensorbus_test_main STATIC support/fixture.cpp support/raw_client.cpp support/test_main.cpp)
+target_link_libraries(tensorbus_test_main PUBLIC tensorbus_support tensorbus_proto GTest::gmock rapidcheck)
+
+function(add_test_program name)
+  add_executable(${name} ${ARGN})
+  set_target_properties(${name} PROPERTIES RUNTIME_OUTPUT_DIRECTORY "${CMAKE_CURRENT_BINARY_DIR}")
+  target_link_libraries(${name} PRIVATE tensorbus_test_main)
+  gtest_discover_tests(${name} DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60 NO_PRETTY_VALUES)
+endfunction()
+
+add_test_program(unit_tests
+  unit/arena_test.cpp
+  unit/memory_limits_test.cpp
+  unit/tensor_test.cpp
+  unit/value_test.cpp
+  unit/views_test.cpp
+  unit/wire_test.cpp)
+target_link_libraries(unit_tests PRIVATE tensorbus_allocator tensorbus_server)
+
+add_test_program(model_tests model/registry_test.cpp)
+target_link_libraries(model_tests PRIVATE tensorbus_core)
+
+add_test_program(process_tests
+  process/access_test.cpp
+  process/channels_test.cpp
+  process/cli_test.cpp
+  process/default_broker_test.cpp
+  process/examples_test.cpp
+  process/fidelity_test.cpp
+  process/fork_test.cpp
+  process/isolation_test.cpp
+  process/lifetime_test.cpp
+  process/names_test.cpp
+  process/protocol_test.cpp
+  process/quota_test.cpp
+  process/scale_test.cpp
+  process/threads_test.cpp
+  process/tickets_test.cpp
+  process/topics_test.cpp)
+target_compile_definitions(process_tests PRIVATE
+  TENSORBUS_CLI="$<TARGET_FILE:tensorbus_cli>"
+  EXAMPLES_FOLDER="$<TARGET_FILE_DIR:example_demo>")
+target_link_libraries(process_tests PRIVATE nlohmann_json::nlohmann_json)
+add_dependencies(process_tests tensorbus_cli example_consumer example_demo example_model_worker example_producer)
+
+add_test(NAME Install.AProjectOutsideTheCheckoutBuildsAndRuns
+  COMMAND "${CMAKE_CURRENT_SOURCE_DIR}/install/run" "${CMAKE_COMMAND}" "${PROJECT_BINARY_DIR}"
+          "-DCMAKE_CXX_COMPILER=${CMAKE_CXX_COMPILER}" "-DCMAKE_CXX_FLAGS=${CMAKE_CXX_FLAGS}")

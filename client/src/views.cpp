@@ -46,6 +46,8 @@ void infer_size(Dims& shape, std::int64_t numel) {
   const Dims asked = shape;
   const auto unknown = std::ranges::find(shape, -1);
   if (unknown != shape.end()) *unknown = 1;
+  if (std::ranges::count(shape, -1) > 0)
+    throw invalid("shape [{}] has more than one -1", fmt::join(asked, ", "));
   const std::int64_t known = proto::Layout::dense(DType::uint8, shape).numel();
   if (unknown != shape.end() && known != 0 && numel % known == 0) {
     *unknown = numel / known;

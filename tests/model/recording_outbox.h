@@ -1,0 +1,61 @@
+#pragma once
+
+#include <map>
+#include <set>
+#include <string>
+
+#include "daemon/core/storages.h"
+#include "proto/limits.h"
+
+namespace tensorbus::testing {
+
+// Keeps what the core reports.
+struct RecordingOutbox final : core::Outbox {
+  using Piece = std::pair<proto::SegmentId, std::uint64_t>;
+
+  void answer(core::Call call, std::uint64_t /*number*/) override { outcomes.emplace(call, true); }
+  void refuse(core::Call call, const Error& /*reason*/) override { outcomes.emplace(call, false); }
+
+  void deliver(core::Call call, const core::Delivery& delivery) override {
+    answer(call, 0);
+    for (const core::SharedBundle& bundle : delivery.bundles) {
+      deliveries.emplace(call.peer, bundle->nodes);
+      for (const core::Hold& storage : bundle->holds) {
+        const proto::SegmentId segment = storage->spec().segment;
+        if (segment != proto::no_segment && !shared.contains({call.peer, segment})) ++unmappable_deliveries;
+      }
+    }
+  }
+
+  void share_segment(core::PeerId peer, proto::SegmentId segment, bool /*sealed*/,
+                     const proto::SharedFd& /*file*/) override {
+    if (!shared.emplace(peer, segment).second) ++repeated_descriptors;
+  }
+
+  void segment_gone(core::PeerId peer, proto::SegmentId segment) override { shared.erase({peer, segment}); }
+  void freed(core::PeerId /*owner*/, const proto::StorageSpec& storage) override {
+    frees.insert(storage.id.low);
+  }
+
+  void punch(const proto::SharedFd& file, std::uint64_t offset, std::uint64_t bytes) override {
+    const auto pieces = proto::Pieces::covering(offset, bytes);
+    for (auto piece = pieces.first; piece < pieces.end(); ++piece) backed.erase({segment_of.at(file), piece});
+  }
+
+  void raise_credit(core::PeerId /*peer*/, proto::HandleId /*handle*/, std::uint64_t /*limit*/) override {}
+  void lower_credit(core::PeerId /*peer*/, proto::HandleId /*handle*/, std::uint64_t /*limit*/) override {}
+  void refuse_send(core::PeerId /*peer*/, proto::HandleId /*handle*/, const Error& /*reason*/) override {}
+  void readable(core::PeerId /*peer*/, proto::HandleId /*handle*/) override {}
+  void ask_to_trim(core::PeerId /*owner*/, std::chrono::milliseconds /*period*/) override {}
+
+  std::multimap<core::Call, bool> outcomes;
+  std::multiset<std::pair<core::PeerId, std::string>> deliveries;
+  std::multiset<std::uint64_t> frees;
+  std::set<std::pair<core::PeerId, proto::SegmentId>> shared;
+  std::map<proto::SharedFd, proto::SegmentId> segment_of;
+  std::set<Piece> backed;  // Reserved, and not punched since.
+  int unmappable_deliveries = 0;
+  int repeated_descriptors = 0;
+};
+
+}  // namespace tensorbus::testing

@@ -1,0 +1,133 @@
+#include <sys/mman.h>
+#include <csignal>
+#include <stdexcept>
+
+#include "tests/support/fixture.h"
+
+namespace tensorbus::testing {
+namespace {
+
+using Names = BusTest;
+
+Value never_called() {
+  ADD_FAILURE() << "a value was made twice";
+  return {};
+}
+
+TEST_F(Names, AReaderKeepsTheVersionThatItGot) {
+  const std::uint64_t first = bus.put("model", counting(bus, 4096, 1), {.metadata = "first"});
+  const Versioned old = bus.get_versioned("model");
+  EXPECT_GT(bus.put("model", counting(bus, 4096, 2)), first);
+  scribble(bus, 4096);
+  EXPECT_EQ(old.version, first);
+  EXPECT_EQ(old.metadata, "first");
+  EXPECT_TRUE(counts_from(old.value.tensor(), 1));
+  EXPECT_TRUE(counts_from(bus.get("model").tensor(), 2));
+}
+
+TEST_F(Names, VersionsIncreaseAcrossDeletion) {
+  const std::uint64_t first = bus.put("model", 1);
+  bus.delete_name("model");
+  EXPECT_FAILS(bus.get("model"), not_found, "no value named \"model\"");
+  EXPECT_FAILS(bus.delete_name("model"), not_found, "model");
+  EXPECT_THAT(bus.names(), IsEmpty());
+  EXPECT_GT(bus.put("model", 2), first);
+}
+
+TEST_F(Names, AGetWaitsForTheNameOrForANewerVersion) {
+  EXPECT_FAILS(bus.get("model", 10ms), not_found, "model");
+  const WaitingThread first(bus, [&] { EXPECT_EQ(bus.get("model", forever).integer(), 1); });
+  const std::uint64_t version = bus.put("model", 1);
+  EXPECT_FAILS(bus.get_versioned("model", version, 10ms), timeout, "no version newer than");
+  const WaitingThread second(
+      bus, [&] { EXPECT_EQ(bus.get_versioned("model", version, forever).value.integer(), 2); });
+  bus.put("model", 2);
+}
+
+TEST_F(Names, MustBeShortUtf8Text) {
+  EXPECT_FAILS(bus.put("", 1), invalid_argument, "1 to 1024 bytes");
+  EXPECT_FAILS(bus.get(std::string(1025, 'x')), invalid_argument, "has 1025");
+  EXPECT_FAILS(bus.channel("caf\xe9"), invalid_argument, "\"caf\\xe9\" is not UTF-8");
+  bus.put("模型/../a b", 1);
+  EXPECT_EQ(bus.names().at(0).name, "模型/../a b");
+}
+
+TEST_F(Names, ReadonlyTakesASnapshotUnlessItIsSealedAlready) {
+  const Tensor original = counting(bus, 3 * mib);
+  bus.put("model", List{original, original.slice(0, 5, 9), bus.empty({0}, DType::int8)}, {.readonly = true});
+  *original.data<std::int64_t>() = -1;
+  const Value sealed = bus.get("model");
+  const Storage storage = sealed.at(0).tensor().storage();
+  EXPECT_NE(storage.id(), original.storage().id());
+  EXPECT_TRUE(storage.readonly());
+  EXPECT_EQ(sealed.at(1).tensor().storage(), storage);
+  EXPECT_TRUE(counts_from(sealed.at(0).tensor()));
+  EXPECT_FAILS(sealed.at(0).tensor().data<std::int64_t>(), permission_denied, "readonly");
+
+  bus.put("alias", sealed, {.readonly = true, .copy = Copy::never});
+  EXPECT_EQ(bus.get("alias").at(0).tensor().storage(), storage);
+  EXPECT_FAILS(bus.put("other", original, {.readonly = true, .copy = Copy::never}), invalid_argument,
+               "not sealed");
+  EXPECT_FALSE(bus.share(sealed, Copy::always).at(0).tensor().storage().readonly());
+}
+
+TEST_F(Names, APutThatFailsHalfwayLeavesTheOldValueAndNoMemory) {
+  bus.put("model", 1);
+  const Dims numbers(mib);
+  const auto give_up = [](std::uint64_t copied, std::uint64_t total) {
+    if (copied > total / 2) throw Error(ErrorCode::closed, "enough");
+  };
+  EXPECT_FAILS(
+      bus.put("model", wrap(numbers.data(), {mib}, DType::int64), {.readonly = true, .on_progress = give_up}),
+      closed, "enough");
+  EXPECT_EQ(bus.get("model").integer(), 1);
+  EXPECT_EQ(bus.stats().reserved_bytes, 0);
+}
+
+TEST_F(Names, OfManyCallersOneMakesTheValue) {
+  std::vector<Child> callers;
+  while (callers.size() < 6) {
+    callers.push_back(Child::spawn([](Link& parent) {
+      Bus own = connect();
+      const auto make = [&] {
+        own.channel("makers").send(getpid());
+        return counting(own, 4096);
+      };
+      parent.hear();
+      const Tensor model = own.get_or_create("model", make, {.readonly = true}).tensor();
+      EXPECT_TRUE(model.storage().readonly() && counts_from(model));
+      parent.say(model.storage().id().value());
+    }));
+  }
+  for (const Child& caller : callers) caller.say();
+  for (const Child& caller : callers) {
+    const std::string id = caller.hear();
+    EXPECT_EQ(id, bus.get("model").tensor().storage().id());
+  }
+  EXPECT_EQ(bus.channel("makers").recv_many(6, no_wait).size(), 1);
+}
+
+TEST_F(Names, AWaiterTakesOverFromAMakerThatDiesOrThrows) {
+  Child maker = Child::spawn(
+      [](Link& parent) { connect().get_or_create("model", [&]() -> Value { parent.say_and_hang(); }); });
+  maker.hear();
+  EXPECT_FAILS(bus.get_or_create("model", never_called, {.timeout = 10ms}), timeout, "still making");
+  const WaitingThread thrower(bus, [&] {
+    EXPECT_THROW(bus.get_or_create("model", []() -> Value { throw std::logic_error("no"); }),
+                 std::logic_error);
+  });
+  const WaitingThread heir(bus,
+                           [&] { EXPECT_EQ(bus.get_or_create("model", [] { return 3; }).integer(), 3); });
+  maker.kill();
+  EXPECT_EQ(bus.get("model", patience).integer(), 3);
+}
+
+TEST_F(Names, AnotherTagMakesTheValueAnew) {
+  EXPECT_EQ(bus.get_or_create("model", [] { return 1; }, {.tag = "v1"}).integer(), 1);
+  EXPECT_EQ(bus.get_or_create("model", never_called, {.tag = "v1"}).integer(), 1);
+  EXPECT_EQ(bus.get_or_create("model", [] { return 2; }, {.tag = "v2"}).integer(), 2);
+  EXPECT_EQ(bus.get_or_create("model", never_called).integer(), 2);
+}
+
+}  // namespace
+}  // namespace tensorbus::testing
