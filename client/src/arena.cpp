@@ -15,6 +15,9 @@ using proto::round_up;
 constexpr std::uint64_t first_segment_bytes = std::uint64_t{256} << 20;
 constexpr std::uint64_t largest_spare_segment_bytes = std::uint64_t{64} << 30;
 
+// A punch of small pages is slow. Between runs, releases go out and the broker gets its quota.
+constexpr std::uint64_t longest_idle_run = 32;
+
 std::uint64_t padded(std::uint64_t bytes) { return round_up(bytes, alignment_for(bytes)); }
 
 Range range_of(const Arena::Block& block) { return {block.offset, block.offset + padded(block.bytes)}; }
@@ -103,7 +106,8 @@ std::vector<Arena::IdlePieces> Arena::take_idle(std::uint32_t ticks) {
           continue;
         }
         segment.warm.erase(range_of(Pieces{piece, 1}));
-        if (idle.empty() || idle.back().segment != id || idle.back().pieces.end() != piece) {
+        if (idle.empty() || idle.back().segment != id || idle.back().pieces.end() != piece ||
+            idle.back().pieces.count == longest_idle_run) {
           idle.push_back({id, {piece, 0}});
         }
         ++idle.back().pieces.count;

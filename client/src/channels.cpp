@@ -14,9 +14,14 @@ using detail::Endpoint;
 using detail::HandleState;
 using detail::Lock;
 
+// A type of its own, so that iteration does not take it for the end of the stream.
+struct LateRefusal : Error {
+  explicit LateRefusal(const Error& reason) : Error(reason) {}
+};
+
 void check_usable(Endpoint& endpoint) {
   if (endpoint.closed) throw proto::error(ErrorCode::closed, "this handle to {:?} is closed", endpoint.name);
-  if (endpoint.late_refusal) throw Error(*std::exchange(endpoint.late_refusal, std::nullopt));
+  if (const auto refusal = std::exchange(endpoint.late_refusal, std::nullopt)) throw LateRefusal(*refusal);
 }
 
 // One call on an endpoint. It has the connection's lock, and keeps the broker's handle open.
@@ -217,6 +222,8 @@ Receiver::Iterator& Receiver::Iterator::operator++() {
   current_ = {};  // Its memory can be reused during the wait.
   try {
     current_ = source_->recv();
+  } catch (const LateRefusal&) {
+    throw;
   } catch (const Error& failure) {
     if (failure.code() != ErrorCode::closed) throw;
     source_ = nullptr;

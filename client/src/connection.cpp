@@ -1,5 +1,6 @@
 #include "client/src/connection.h"
 
+#include <algorithm>
 #include <array>
 #include <cerrno>
 
@@ -16,8 +17,8 @@ using namespace std::chrono_literals;
 constexpr auto patience_after_a_wait = 1s;
 constexpr auto patience_without_a_wait = 10s;
 
-Error silent_broker(std::string_view consequence) {
-  return proto::error(ErrorCode::timeout, "the broker does not answer, and may be stopped{}", consequence);
+Error silent_broker() {
+  return proto::error(ErrorCode::timeout, "the broker does not answer, and may be stopped");
 }
 
 Error broker_gone() { return proto::error(ErrorCode::broker_lost, "the broker has stopped"); }
@@ -76,6 +77,7 @@ wire::Reply Connection::call(Lock& lock, wire::Request& request, std::span<const
 
 wire::Reply Connection::call(Lock& lock, wire::Request& request, Wait& wait,
                              const std::shared_ptr<Endpoint>& source) {
+  if (source && source->calls_in_flight > 1) await_abandoned_calls(lock, wait, source);
   throw_if_lost();
   request.set_id(++last_request_);
   const auto pending = calls_.try_emplace(request.id()).first;
@@ -87,9 +89,7 @@ wire::Reply Connection::call(Lock& lock, wire::Request& request, Wait& wait,
     wait.cancelled = !answered();
     if (wait.cancelled) cancel(request.id());
   }
-  const bool heard =
-      wait_while_moving(lock, wait.blocks ? patience_after_a_wait : patience_without_a_wait, answered) ||
-      lost_;
+  const bool heard = hear_from_broker(lock, wait, answered);
   if (!heard) {
     cancel(request.id());
     pending->second.abandoned = true;
@@ -100,8 +100,25 @@ wire::Reply Connection::call(Lock& lock, wire::Request& request, Wait& wait,
     if (heard) calls_.erase(pending);
     throw proto::error(ErrorCode::closed, "the handle was closed during the wait");
   }
-  if (!heard) throw silent_broker("");
+  if (!heard) throw silent_broker();
   return take_reply(pending);
+}
+
+// False if the broker stays silent. If it has gone, the caller finds that out next.
+template <typename Condition>
+bool Connection::hear_from_broker(Lock& lock, const Wait& wait, const Condition& done) {
+  return wait_while_moving(lock, wait.blocks ? patience_after_a_wait : patience_without_a_wait, done) ||
+         lost_;
+}
+
+// What an abandoned call brings must be back in its queue before the next call takes from it.
+void Connection::await_abandoned_calls(Lock& lock, const Wait& wait,
+                                       const std::shared_ptr<Endpoint>& source) {
+  const auto settled = [&] {
+    return std::ranges::none_of(calls_, [&](const auto& pending) { return pending.second.source == source; });
+  };
+  wait_until(lock, wait.deadline, [&] { return settled() || wait.closed; });
+  if (!hear_from_broker(lock, wait, settled)) throw silent_broker();
 }
 
 wire::Reply Connection::take_reply(PendingCalls::iterator pending) {
@@ -125,7 +142,10 @@ void Connection::send(Lock& lock, const wire::Request& request, std::span<const 
   wait_until(lock, wait.deadline, [&] { return sent() || wait.closed; });
   if (wait_while_moving(lock, patience_without_a_wait, sent)) return;
   throw_if_lost();
-  throw silent_broker(". The value is still delivered if it goes on while this process lives");
+  // Not a timeout, after which a caller would rightly send the value again.
+  throw proto::error(ErrorCode::unavailable,
+                     "the broker does not read, and may be stopped. The value is still delivered if it goes "
+                     "on while this process is connected.");
 }
 
 void Connection::notify(const wire::Request& request) {

@@ -123,6 +123,9 @@ class Connection : public std::enable_shared_from_this<Connection> {
   void send_queued();
   // Returns whether there was anything to read.
   bool receive_once();
+  template <typename Condition>
+  bool hear_from_broker(Lock& lock, const Wait& wait, const Condition& done);
+  void await_abandoned_calls(Lock& lock, const Wait& wait, const std::shared_ptr<Endpoint>& source);
   wire::Reply take_reply(PendingCalls::iterator pending);
 
   // False at the deadline, and once the connection is lost.

@@ -73,8 +73,10 @@ void Connection::after_fork_in_child() noexcept {
   housekeeper_parked_ = false;
   calls_.clear();
 
-  // The parent's socket, left open here, would hide the parent's death.
-  transport_.reset();
+  // The parent's socket, left open here, would hide the parent's death. But a parent that has lost its
+  // connection could ask for no holds, and if the broker still runs, that socket is all that keeps the old
+  // ones.
+  if (!lost_) transport_.reset();
   for (proto::Fd* file : std::exchange(unshared_files_, {})) *file = proto::Fd();
   arena_ = Arena();
   try {

@@ -55,6 +55,8 @@ void Connection::handle_reply(wire::Reply& reply) {
   }
   const std::shared_ptr<Endpoint> source = std::move(calls_.extract(pending).mapped().source);
   decline(reply, source.get());
+  // The first cancellation may have overtaken a call that then won the right to make a name.
+  cancel(reply.id());
   if (source) end_call_on(*source);
 }
 
@@ -81,16 +83,16 @@ void Connection::handle_segment(const wire::Segment& segment, const proto::Fd& d
 }
 
 void Connection::decline(wire::Reply& reply, const Endpoint* source) {
-  // The last goes back first, so that they end up in their order.
-  for (auto bundle = reply.mutable_bundles()->rbegin(); bundle != reply.mutable_bundles()->rend(); ++bundle) {
-    const std::vector<proto::StorageSpec> storages = proto::read_storages(bundle->storages());
-    if (source != nullptr) {
-      wire::Request request;
-      request.mutable_give_back()->set_handle(source->id);
-      request.mutable_give_back()->mutable_bundle()->Swap(&*bundle);
-      notify(request);
-    }
-    for (const proto::StorageSpec& storage : storages) ledger_.release(storage, 1);
+  wire::Request request;
+  wire::GiveBack& values = *request.mutable_give_back();
+  values.mutable_bundles()->Swap(reply.mutable_bundles());
+  if (source != nullptr && !values.bundles().empty()) {
+    values.set_handle(source->id);
+    notify(request);
+  }
+  for (const wire::Bundle& bundle : values.bundles()) {
+    for (const proto::StorageSpec& storage : proto::read_storages(bundle.storages()))
+      ledger_.release(storage, 1);
   }
   note_chore();
 }

@@ -1,5 +1,7 @@
 #include <tensorbus/bus.h>
 
+#include <sys/eventfd.h>
+
 #include <charconv>
 
 #include "client/src/bus_state.h"
@@ -62,6 +64,8 @@ Value Bus::redeem(std::string_view ticket) {
   detail::Connection& connection = *state_->connection;
   wire::Request request;
   read_ticket(ticket, connection.broker_id(), *request.mutable_redeem());
+  // A use of a ticket cannot be given back, so first make sure of room for a segment's descriptor.
+  if (!proto::Fd(eventfd(0, EFD_CLOEXEC))) throw proto::system_failure("receive shared memory");
   detail::Arrival arrival;
   detail::Lock lock = state_->lock_for_call();
   arrival.adopt(connection, lock, connection.call(lock, request));

@@ -131,10 +131,8 @@ void Channels::receive(Call call, HandleId handle_id, std::uint64_t most, bool w
   if (handle.watched) watch(handle.key);
 }
 
-void Channels::give_back(HandleKey key, SharedBundle bundle) {
-  if (!handles_.contains(key)) return;
-  const Handle& handle = receiver_at(key);
-  if (handle.route->state != State::deleted) handle.queue->push_front(std::move(bundle));
+void Channels::give_back(HandleKey key, std::span<const SharedBundle> bundles) {
+  if (Queue* queue = find_queue(key)) queue->push_front(bundles);
 }
 
 void Channels::watch(HandleKey key) {
@@ -171,8 +169,8 @@ void Channels::remove(const std::string& name) {
 }
 
 bool Channels::has_values(HandleKey key) const {
-  const auto found = handles_.find(key);
-  return found != handles_.end() && found->second.queue != nullptr && !found->second.queue->values().empty();
+  const Queue* queue = find_queue(key);
+  return queue != nullptr && !queue->values().empty();
 }
 
 void Channels::visit(const BundleVisitor& visitor) const {
@@ -198,6 +196,12 @@ Channels::Handle& Channels::add_handle(HandleKey key, std::shared_ptr<Route> rou
   Handle& handle = handles_.emplace(key, Handle{key, std::move(route), queue}).first->second;
   handle.route->handles.insert(&handle);
   return handle;
+}
+
+Queue* Channels::find_queue(HandleKey key) const {
+  const auto found = handles_.find(key);
+  return found == handles_.end() || found->second.route->state == State::deleted ? nullptr
+                                                                                 : found->second.queue;
 }
 
 Channels::Handle& Channels::handle_at(HandleKey key) {

@@ -33,8 +33,8 @@ class Channels {
   void send(HandleKey key, const SharedBundle& bundle);
   void await_room(Call call, HandleId handle_id, bool wait);
   void receive(Call call, HandleId handle_id, std::uint64_t most, bool wait);
-  // Does nothing if the handle has gone meanwhile.
-  void give_back(HandleKey key, SharedBundle bundle);
+  // Never throws: if the handle or its queue has gone meanwhile, so do the values.
+  void give_back(HandleKey key, std::span<const SharedBundle> bundles);
   void watch(HandleKey key);
   void cancel(Call call);
 
@@ -82,6 +82,7 @@ class Channels {
   std::shared_ptr<Route> route_named(Kind kind, const std::string& name);
   void check_unused(HandleKey key) const;
   Handle& add_handle(HandleKey key, std::shared_ptr<Route> route, Queue* queue);
+  [[nodiscard]] Queue* find_queue(HandleKey key) const;
   Handle& handle_at(HandleKey key);
   Handle& sender_at(HandleKey key);
   Handle& receiver_at(HandleKey key);

@@ -19,8 +19,8 @@ void Queue::push(SharedBundle bundle) {
   serve();
 }
 
-void Queue::push_front(SharedBundle bundle) {
-  values_.push_front(std::move(bundle));
+void Queue::push_front(std::span<const SharedBundle> bundles) {
+  values_.insert(values_.begin(), bundles.begin(), bundles.end());
   serve();
 }
 

@@ -27,7 +27,7 @@ class Queue {
 
   // Never refuses: credit is what keeps senders within the capacity.
   void push(SharedBundle bundle);
-  void push_front(SharedBundle bundle);
+  void push_front(std::span<const SharedBundle> bundles);
   // Receivers are served in the order in which they came.
   void receive(const Receiver& receiver);
   void clear() { values_.clear(); }

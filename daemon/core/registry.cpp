@@ -6,6 +6,7 @@
 
 #include <fmt/format.h>
 
+#include "proto/errors.h"
 #include "proto/text.h"
 
 namespace tensorbus::core {
@@ -100,7 +101,10 @@ std::vector<Registry::Holder> Registry::other_holders(PeerId asker,
   for (std::uint32_t index = 0; index < specs.size(); ++index) indexes_of.emplace(specs[index].id, index);
 
   std::vector<Holder> holders;
+  std::size_t entries = 0;
   const auto note = [&](const std::string& keeper, std::uint32_t index) {
+    if (++entries > proto::max_nodes)
+      throw proto::error(ErrorCode::unavailable, "there are too many holders to list");
     if (holders.empty() || holders.back().description != keeper) holders.push_back({keeper});
     holders.back().storages.push_back(index);
   };

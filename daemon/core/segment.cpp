@@ -53,6 +53,8 @@ void Segment::surrender(Pieces pieces) {
 void Segment::occupy(const proto::StorageSpec& storage) {
   if (file_.state == proto::SegmentState::staged)
     throw ProtocolError("a storage lies in an unsealed segment");
+  // This also bounds the work below, which overlapping storages could multiply.
+  if (storage.bytes > unregistered_bytes()) throw ProtocolError("storages take more than was reserved");
   const Pieces pieces = Pieces::covering(storage.offset, storage.bytes);
   const auto begin = storages_in_piece_.lower_bound(pieces.first);
   const auto end = storages_in_piece_.lower_bound(pieces.end());

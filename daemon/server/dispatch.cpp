@@ -1,5 +1,6 @@
 #include "daemon/server/handlers.h"
 #include "proto/errors.h"
+#include "proto/text.h"
 
 namespace tensorbus::server {
 namespace {
@@ -19,8 +20,7 @@ void handle_notice(const Context& context, Request& request) {
     case Request::kRelease:
       return release(context, request.release());
     case Request::kGiveBack:
-      return registry.channels().give_back(context.key(request.give_back().handle()),
-                                           admit(context, *request.mutable_give_back()->mutable_bundle()));
+      return give_back(context, *request.mutable_give_back());
     case Request::kCancel:
       return registry.cancel({peer, request.cancel()});
     case Request::kClose:
@@ -68,7 +68,7 @@ void handle_call(const Context& context, Request& request) {
     case Request::kGet:
       return get(context, request.get());
     case Request::kDeleteName:
-      registry.names().remove(request.delete_name());
+      registry.names().remove(proto::checked_name(request.delete_name()));
       return context.answer();
     case Request::kOpen:
       return open(context, request.open());
@@ -76,7 +76,7 @@ void handle_call(const Context& context, Request& request) {
       registry.channels().finish(context.key(request.finish()));
       return context.answer();
     case Request::kDeleteChannel:
-      registry.channels().remove(request.delete_channel());
+      registry.channels().remove(proto::checked_name(request.delete_channel()));
       return context.answer();
     case Request::kIssue:
       return issue(context, *request.mutable_issue());

@@ -56,6 +56,7 @@ void release(const Context& context, const wire::Release& release);
 void put(const Context& context, wire::Put& put);
 void get(const Context& context, const wire::Get& get);
 void open(const Context& context, const wire::Open& open);
+void give_back(const Context& context, wire::GiveBack& values);
 void issue(const Context& context, wire::Issue& issue);
 
 // listing_handlers.cpp

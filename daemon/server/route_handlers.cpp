@@ -50,6 +50,12 @@ void open(const Context& context, const wire::Open& open) {
   }
 }
 
+void give_back(const Context& context, wire::GiveBack& values) {
+  std::vector<core::SharedBundle> bundles;
+  for (wire::Bundle& bundle : *values.mutable_bundles()) bundles.push_back(admit(context, bundle));
+  context.registry().channels().give_back(context.key(values.handle()), bundles);
+}
+
 void issue(const Context& context, wire::Issue& issue) {
   const core::Tickets::Terms terms{issue.uses(), duration_of(issue.has_ttl_ms(), issue.ttl_ms()),
                                    duration_of(issue.has_linger_ms(), issue.linger_ms())};

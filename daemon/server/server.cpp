@@ -269,8 +269,8 @@ void Server::flush(Client& client) {
 // What the client can no longer be sent goes to the next receiver.
 void Server::stop_writing(Client& client) {
   client.session.stop_writing();
-  while (auto value = client.session.take_undelivered()) {
-    registry_.channels().give_back({client.session.peer(), value->source}, std::move(value->bundle));
+  while (const auto batch = client.session.take_undelivered()) {
+    registry_.channels().give_back({client.session.peer(), batch->source}, batch->bundles);
   }
 }
 

@@ -20,9 +20,9 @@ void Session::send_reply(const wire::Event& event, const core::Delivery& deliver
   --open_calls_;
   send(event);
   if (delivery.source == 0) return;
-  for (const core::SharedBundle& bundle : delivery.bundles) {
-    undelivered_.push_back({delivery.source, bundle, writer_ ? writer_->appended() : 0});
-  }
+  undelivered_.push_back({delivery.source,
+                          {delivery.bundles.begin(), delivery.bundles.end()},
+                          writer_ ? writer_->appended() : 0});
 }
 
 bool Session::note_freed(const proto::StorageSpec& storage) {

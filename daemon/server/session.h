@@ -15,10 +15,10 @@ namespace tensorbus::server {
 // One client's connection: what it has sent, and what it has yet to be sent.
 class Session {
  public:
-  // A value taken from a queue, whose reply has not all reached the socket.
+  // Values taken from a queue, whose reply has not all reached the socket.
   struct Undelivered {
     proto::HandleId source;
-    core::SharedBundle bundle;
+    std::vector<core::SharedBundle> bundles;
     std::uint64_t reply_end;
   };
 

@@ -2,6 +2,7 @@
 #include <csignal>
 
 #include "tests/support/fixture.h"
+#include "tests/support/raw_client.h"
 
 namespace tensorbus::testing {
 namespace {
@@ -112,6 +113,32 @@ TEST_F(Channels, ATimeoutHoldsWhileTheBrokerIsStoppedAndLosesNothing) {
   EXPECT_EQ(bus.stats().storages, 0);
 }
 
+TEST_F(Channels, ARetryAfterSuchATimeoutKeepsTheOrder) {
+  Channel jobs = bus.channel("jobs");
+  jobs.send(1);
+  jobs.send(2);
+  broker.process().stop();
+  EXPECT_FAILS(jobs.recv(10ms), timeout, "may be stopped");
+  EXPECT_FAILS(jobs.recv(10ms), timeout, "may be stopped");
+  broker.process().resume();
+  EXPECT_EQ(jobs.recv().integer(), 1);
+  EXPECT_EQ(jobs.recv().integer(), 2);
+}
+
+TEST_F(Channels, ABatchThatNeverLeftGoesToTheNextReceiverInOrder) {
+  Channel jobs = bus.channel("jobs");
+  for (int job = 0; job < 3; ++job) jobs.send(List{job, Bytes(300'000)});
+  std::optional<RawClient> deaf(broker.socket());
+  deaf->open_channel("jobs");
+  wire::Request request;
+  request.mutable_receive()->set_handle(1);
+  request.mutable_receive()->set_most(3);
+  deaf->try_post(request);
+  bus.stats();
+  const WaitingThread receiver(bus, [&] { EXPECT_EQ(jobs.recv().at(0).integer(), 0); });
+  deaf.reset();
+}
+
 TEST_F(Channels, AValueIsNotLostToAReceiverThatDiedWaiting) {
   Channel jobs = bus.channel("jobs");
   Child victim = Child::spawn([](Link& parent) {
@@ -155,23 +182,27 @@ TEST_F(Channels, DeletionDropsTheValuesAndEndsTheWaits) {
   EXPECT_FAILS(bus.delete_channel("none"), not_found, "no channel \"none\"");
 }
 
-TEST_F(Channels, ALateRefusalIsRaisedByFlush) {
-  Channel jobs = bus.channel("jobs");
-  const Child deleter = Child::spawn([](Link& parent) {
-    Bus own = connect();
-    parent.say();
-    parent.hear();
-    own.delete_channel("jobs");
-    parent.say();
-  });
-  deleter.hear();
-  const Tensor tensor = counting(bus, 64);
-  jobs.flush();
-  deleter.say();
-  deleter.hear();
-  // The send itself fails if the news has been read by then.
-  EXPECT_FAILS((jobs.send(tensor), jobs.flush()), closed, "was deleted");
-  bus.put("still usable", tensor);
+TEST_F(Channels, ALateRefusalIsRaisedByTheNextCall) {
+  for (const bool iterating : {false, true}) {
+    Channel jobs = bus.channel("jobs");
+    RawClient deleter(broker.socket());
+    wire::Request request;
+    request.set_delete_channel("jobs");
+    broker.process().stop();
+    deleter.try_post(request);
+    {
+      // The send is under way before the deletion, and is too large to arrive before it.
+      const WaitingThread sender([&] { jobs.send(List{bus.empty({0}, DType::int8), Bytes(16 * mib)}); });
+      broker.process().resume();
+    }
+    if (iterating) {
+      bus.stats();
+      EXPECT_FAILS(jobs.begin(), closed, "an earlier send was refused: channel \"jobs\" was deleted");
+    } else {
+      EXPECT_FAILS(jobs.flush(), closed, "an earlier send was refused");
+    }
+    EXPECT_TRUE(storages_become(0));
+  }
 }
 
 TEST_F(Channels, FitAnEventLoop) {

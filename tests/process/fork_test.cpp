@@ -1,7 +1,5 @@
-#include <fcntl.h>
-#include <poll.h>
-#include <sys/wait.h>
-#include <atomic>
+#include <sys/socket.h>
+#include <sys/un.h>
 #include <csignal>
 
 #include "tests/support/fixture.h"
@@ -17,6 +15,19 @@ Child fork_checker(const std::optional<Tensor>& tensor, std::int64_t first) {
     parent.hear();
     EXPECT_TRUE(counts_from(*tensor, first));
   });
+}
+
+// The one descriptor of this process whose peer has a path.
+int socket_to_broker() {
+  for (int descriptor = STDERR_FILENO + 1; descriptor < 100; ++descriptor) {
+    sockaddr_un peer{};
+    socklen_t size = sizeof peer;
+    if (getpeername(descriptor, reinterpret_cast<sockaddr*>(&peer), &size) == 0 &&
+        std::string_view(peer.sun_path).ends_with("/bus.sock")) {
+      return descriptor;
+    }
+  }
+  return -1;
 }
 
 TEST_F(Fork, TheParentNeverRecyclesBytesUnderItsChild) {
@@ -185,6 +196,26 @@ TEST_F(Fork, WithNoDescriptorToSpareTheChildsTensorsStayWhole) {
   EXPECT_TRUE(eventually([&] { return segment_memory_bytes(broker.process().pid()) == 0; }));
   parent.say();
   EXPECT_EQ(parent.hear(), "whole");
+}
+
+TEST_F(Fork, AParentThatLostItsConnectionStillPassesOnItsHolds) {
+  Child parent = Child::spawn([](Link& test) {
+    Bus own = connect();
+    const Tensor inherited = counting(own, 4 * mib, 7);
+    // Nonsense on the library's socket gets this process expelled.
+    const int socket = socket_to_broker();
+    ASSERT_EQ(write(socket, "nonsense", 8), 8);
+    EXPECT_FAILS(own.stats(), broker_lost, "the broker ended this connection");
+    if (fork() != 0) _exit(0);
+    test.hear();
+    test.say(counts_from(inherited, 7) ? "whole" : "damaged");
+    _exit(0);
+  });
+  parent.wait();
+  EXPECT_EQ(bus.stats().reserved_bytes, 4 * mib);
+  parent.say();
+  EXPECT_EQ(parent.hear(), "whole");
+  EXPECT_TRUE(eventually([&] { return bus.stats().reserved_bytes == 0; }));
 }
 
 TEST_F(Fork, WhileOtherThreadsWaitAllocateAndSeal) {

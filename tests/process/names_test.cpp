@@ -122,6 +122,13 @@ TEST_F(Names, AWaiterTakesOverFromAMakerThatDiesOrThrows) {
   EXPECT_EQ(bus.get("model", patience).integer(), 3);
 }
 
+TEST_F(Names, ACallerThatGaveUpOnAStoppedBrokerIsNotTheMaker) {
+  broker.process().stop();
+  EXPECT_FAILS(bus.get_or_create("model", never_called, {.timeout = no_wait}), timeout, "may be stopped");
+  broker.process().resume();
+  EXPECT_EQ(bus.get_or_create("model", [] { return 1; }, {.timeout = 20s}).integer(), 1);
+}
+
 TEST_F(Names, AnotherTagMakesTheValueAnew) {
   EXPECT_EQ(bus.get_or_create("model", [] { return 1; }, {.tag = "v1"}).integer(), 1);
   EXPECT_EQ(bus.get_or_create("model", never_called, {.tag = "v1"}).integer(), 1);

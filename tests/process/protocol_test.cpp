@@ -107,7 +107,15 @@ TEST_F(Protocol, AStorageMustLieInWhatItsSenderReserved) {
   EXPECT_THAT(fate_of_storage([](StorageSpec& storage) { storage.offset = 2 * mib; }),
               HasSubstr("outside the reserved"));
   EXPECT_THAT(fate_of_storage([](StorageSpec& storage) { storage.bytes = mib << 40; }),
-              HasSubstr("outside the reserved"));
+              HasSubstr("more than was reserved"));
+  const auto overlapping = [](StorageSpec own) {
+    own.bytes = 2 * mib;
+    wire::Bundle bundle = bundle_of(own, {1}, {1});
+    ++own.id.low;
+    proto::append_storage(*bundle.mutable_storages(), own);
+    return bundle;
+  };
+  EXPECT_THAT(fate_of_sending(overlapping), HasSubstr("more than was reserved"));
   EXPECT_THAT(fate_of_storage([](StorageSpec& storage) { storage.offset = ~std::uint64_t{63}; }),
               HasSubstr("overflows"));
   EXPECT_THAT(fate_of_storage([](StorageSpec& storage) { storage.offset = 4; }), HasSubstr("misaligned"));
@@ -180,6 +188,35 @@ TEST_F(Protocol, AnExpelledClientKeepsItsHoldsUntilItHangsUp) {
   client.notify({});
   client.farewell();
   EXPECT_EQ(bus.stats().storages, 2);
+}
+
+TEST_F(Protocol, AHandleMayBeReopenedWhileItsValuesAreUnread) {
+  bus.channel("large").send(Bytes(mib));
+  RawClient client(broker.socket());
+  client.open_channel("large");
+  Request request;
+  request.mutable_receive()->set_handle(1);
+  request.mutable_receive()->set_most(1);
+  client.try_post(request);
+  request.set_close(1);
+  client.notify(request);
+  request.mutable_open()->set_handle(1);
+  request.mutable_open()->set_role(wire::Open::PUBLISHER);
+  request.mutable_open()->set_name("topic");
+  client.try_post(request);
+  bus.stats();
+  EXPECT_EQ(bus.stats().clients, 2);
+}
+
+TEST_F(Protocol, NoRequestGetsAnAnswerOutOfProportion) {
+  RawClient client(broker.socket());
+  Request request;
+  request.set_delete_name(std::string(mib, '\0'));
+  EXPECT_THAT(client.call(request).failure().message(), HasSubstr("1 to 1024 bytes"));
+  request.set_delete_channel(std::string(mib, '\0'));
+  EXPECT_THAT(client.call(request).failure().message(), HasSubstr("1 to 1024 bytes"));
+  for (int name = 0; name < 100; ++name) bus.put(std::to_string(name), treasure);
+  EXPECT_FAILS(bus.holders(std::vector(100'000, treasure.storage())), unavailable, "too many holders");
 }
 
 TEST_F(Protocol, ANewerClientGetsThisVersionAndAnErrorForANewerCall) {

@@ -85,13 +85,18 @@ TEST_F(FewDescriptors, ABrokerThatRunsOutSaysSoAndRecovers) {
 
 TEST_F(FewDescriptors, AReceiverThatRunsOutLosesNothing) {
   bus.channel("jobs").send(counting(bus, 64));
+  bus.put("ticket", bus.ticket(counting(bus, 64)));
   Child receiver = Child::spawn([](Link& /*parent*/) {
     limit_descriptors(limit);
+    Bus own = connect();
+    const std::string ticket = own.get("ticket").string();
     Channel jobs = connect().channel("jobs");
     std::vector<proto::Fd> filler;
     while (filler.emplace_back(dup(STDERR_FILENO))) continue;
     EXPECT_FAILS(jobs.recv(), unavailable, "Too many open files");
+    EXPECT_FAILS(own.redeem(ticket), unavailable, "Too many open files");
     filler.clear();
+    EXPECT_TRUE(counts_from(own.redeem(ticket).tensor()));
     EXPECT_TRUE(counts_from(jobs.recv(no_wait).tensor()));
   });
   EXPECT_EQ(receiver.wait(), 0);

@@ -61,27 +61,32 @@ Dims elements(const Tensor& tensor) {
   return numbers;
 }
 
+namespace {
+
+bool is_in_system_call(pid_t thread, long number) {
+  return read_file("/proc/" + std::to_string(thread) + "/syscall").starts_with(std::to_string(number) + " ");
+}
+
+}  // namespace
+
 void await_waiting(Bus& bus, pid_t thread) {
-  const auto is_asleep = [&] {
-    const std::string call = read_file("/proc/" + std::to_string(thread) + "/syscall");
-    return call.starts_with(std::to_string(SYS_ppoll) + " ") ||
-           call.starts_with(std::to_string(SYS_futex) + " ");
-  };
   // The first sleep may be for the lock, which the call in between has had.
   for (int pass = 0; pass < 2; ++pass) {
-    ASSERT_TRUE(eventually(is_asleep));
+    ASSERT_TRUE(eventually(
+        [&] { return is_in_system_call(thread, SYS_ppoll) || is_in_system_call(thread, SYS_futex); }));
     bus.stats();
   }
 }
 
-WaitingThread::WaitingThread(Bus& bus, const std::function<void()>& call) {
+WaitingThread::WaitingThread(const std::function<void()>& call, bool until_it_polls) {
   const auto started = std::make_shared<std::promise<pid_t>>();
   std::future<pid_t> id = started->get_future();
   thread_ = std::jthread([started, call] {
     started->set_value(gettid());
     call();
   });
-  await_waiting(bus, id.get());
+  id_ = id.get();
+  EXPECT_TRUE(!until_it_polls || eventually([this] { return is_in_system_call(id_, SYS_ppoll); }));
 }
 
 BusTest::BusTest(BrokerOptions options) : broker(std::move(options)), bus(broker.connect()) {

@@ -47,9 +47,16 @@ void await_waiting(Bus& bus, pid_t thread);
 // A thread whose one call is waiting at the broker by the time that the constructor returns.
 class WaitingThread {
  public:
-  WaitingThread(Bus& bus, const std::function<void()>& call);
+  WaitingThread(Bus& bus, const std::function<void()>& call) : WaitingThread(call, false) {
+    await_waiting(bus, id_);
+  }
+  // For a broker that is stopped, while no other thread waits.
+  explicit WaitingThread(const std::function<void()>& call) : WaitingThread(call, true) {}
 
  private:
+  WaitingThread(const std::function<void()>& call, bool until_it_polls);
+
+  pid_t id_ = 0;
   std::jthread thread_;
 };
 

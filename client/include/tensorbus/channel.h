@@ -40,7 +40,7 @@ class TENSORBUS_API Receiver {
   /// Ends this handle and its waits. It ends no other handle, and no tensor.
   void close();
 
-  /// Receives until a call would throw closed.
+  /// Receives until the stream ends or the handle is closed.
   Iterator begin();
   static std::default_sentinel_t end() { return {}; }
 
@@ -75,7 +75,8 @@ class TENSORBUS_API Channel : public Receiver {
  public:
   /// Waits for room, and returns once the kernel has the whole value: then this process may exit or be
   /// killed. Throws timeout, out_of_memory for a copy, or invalid_argument for a value past a limit. If the
-  /// channel ended meanwhile, this handle's next call throws closed.
+  /// channel ended meanwhile, this handle's next call throws closed. After a timeout the value was not sent.
+  /// If a stopped broker takes part of it and no more, this throws unavailable, and it may yet arrive.
   void send(const Value& value, Timeout timeout = forever);
   void send(const Value& value, const SendOptions& options);
   /// Returns once the broker has queued all that this handle sent. Throws closed if it refused any.
