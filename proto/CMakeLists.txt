@@ -1,3 +1,10 @@
+# Errors, text and descriptors: the part that knows nothing of the wire.
+add_library(tensorbus_base STATIC errors.cpp text.cpp)
+target_include_directories(tensorbus_base PUBLIC include)
+# Only for quoted includes, so that a file of ours can never hide a system header.
+target_compile_options(tensorbus_base PUBLIC "-iquote${PROJECT_SOURCE_DIR}")
+target_link_libraries(tensorbus_base PUBLIC Boost::headers fmt::fmt)
+
 # Generated code must match the protobuf library that it runs with, so none is checked in.
 set(generated "${PROJECT_BINARY_DIR}/generated")
 file(MAKE_DIRECTORY "${generated}")
@@ -6,18 +13,13 @@ add_custom_command(
   COMMAND protobuf::protoc "--proto_path=${PROJECT_SOURCE_DIR}" "--cpp_out=${generated}" proto/tensorbus.proto
   DEPENDS tensorbus.proto
   VERBATIM)
-add_custom_target(tensorbus_generated DEPENDS "${generated}/proto/tensorbus.pb.h")
-set_source_files_properties("${generated}/proto/tensorbus.pb.cc" PROPERTIES COMPILE_OPTIONS -w)
-
-# Errors, text and descriptors: the part that knows nothing of the wire.
-add_library(tensorbus_base STATIC errors.cpp text.cpp)
-target_include_directories(tensorbus_base PUBLIC include)
-# Only for quoted includes, so that a file of ours can never hide a system header.
-target_compile_options(tensorbus_base PUBLIC "-iquote${PROJECT_SOURCE_DIR}")
-target_link_libraries(tensorbus_base PUBLIC Boost::headers fmt::fmt)
+add_library(tensorbus_messages STATIC "${generated}/proto/tensorbus.pb.cc")
+set_target_properties(tensorbus_messages PROPERTIES CXX_CLANG_TIDY "")
+target_compile_options(tensorbus_messages PRIVATE -w)
+target_include_directories(tensorbus_messages SYSTEM PUBLIC "${generated}")
+target_link_libraries(tensorbus_messages PUBLIC protobuf::libprotobuf-lite)
 
 add_library(tensorbus_proto STATIC
-  "${generated}/proto/tensorbus.pb.cc"
   bundle.cpp
   dtype.cpp
   frames.cpp
@@ -25,6 +27,4 @@ add_library(tensorbus_proto STATIC
   layout.cpp
   segment_file.cpp
   unix_socket.cpp)
-add_dependencies(tensorbus_proto tensorbus_generated)
-target_include_directories(tensorbus_proto SYSTEM PUBLIC "${generated}")
-target_link_libraries(tensorbus_proto PUBLIC tensorbus_base protobuf::libprotobuf-lite Threads::Threads)
+target_link_libraries(tensorbus_proto PUBLIC tensorbus_base tensorbus_messages Threads::Threads)
