@@ -39,7 +39,7 @@ class IdHash {
 
  private:
   // Runs of consecutive ids get consecutive hashes, so that a large table is walked in order.
-  static constexpr int run_bits = 8;
+  static constexpr int run_bits = 20;
 
   Id128 seed_{random_word(), random_word()};
 };
