@@ -72,7 +72,7 @@ void Arena::abandon(const Claim& claim) {
   if (claim.block.offset < claim.fresh.offset()) release(segment, {claim.block.offset, claim.fresh.offset()});
 }
 
-void Arena::free(const Block& block) { release(segments_.at(block.segment), range_of(block)); }
+void Arena::give_back(const Block& block) { release(segments_.at(block.segment), range_of(block)); }
 
 void Arena::release(Segment& segment, Range range) {
   segment.warm.insert(range);

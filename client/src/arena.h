@@ -40,7 +40,7 @@ class Arena {
   std::optional<Claim> claim(std::uint64_t bytes);
   void settle(const Claim& claim);
   void abandon(const Claim& claim);
-  void free(const Block& block);
+  void give_back(const Block& block);
 
   // The size for a new segment that must hold a block of `bytes`. Sizes double, so segments stay few.
   [[nodiscard]] std::uint64_t next_segment_bytes(std::uint64_t bytes) const;

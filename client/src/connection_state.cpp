@@ -119,7 +119,7 @@ void Connection::drop_storage(const StorageState& storage) noexcept {
 }
 
 void Connection::free_block(const Arena::Block& block) {
-  arena_.free(block);
+  arena_.give_back(block);
   note_chore();
 }
 

@@ -84,7 +84,7 @@ void Connection::trim(Lock& lock, std::uint32_t idle_ticks) {
     const bool punched = mapping->punch(idle.pieces);
     lock.lock();
     if (!punched) {
-      arena_.free({idle.segment, idle.pieces.offset(), idle.pieces.bytes()});
+      arena_.give_back({idle.segment, idle.pieces.offset(), idle.pieces.bytes()});
       continue;
     }
     wire::Request request;

@@ -61,20 +61,20 @@ void infer_size(Dims& shape, std::int64_t numel) {
 std::optional<Dims> strides_for(const Dims& shape, const Tensor& tensor) {
   const Tensor old = tensor.squeeze();
   std::size_t old_dims_left = old.shape().size();
-  std::int64_t run_left = 1;
+  std::int64_t uncut = 1;
   std::int64_t stride = 1;
   Dims strides(shape.size());
   for (std::size_t dim = shape.size(); dim-- > 0;) {
-    if (run_left == 1 && old_dims_left > 0 && (shape[dim] != 1 || dim + 1 == shape.size())) {
+    if (uncut == 1 && old_dims_left > 0 && (shape[dim] != 1 || dim + 1 == shape.size())) {
       stride = old.strides()[old_dims_left - 1];
-      for (; old_dims_left > 0 && old.strides()[old_dims_left - 1] == checked_multiply(stride, run_left);) {
-        run_left *= old.shape()[--old_dims_left];
+      while (old_dims_left > 0 && old.strides()[old_dims_left - 1] == checked_multiply(stride, uncut)) {
+        uncut *= old.shape()[--old_dims_left];
       }
     }
-    if (run_left % shape[dim] != 0) return std::nullopt;
+    if (uncut % shape[dim] != 0) return std::nullopt;
     strides[dim] = stride;
     stride = checked_multiply(stride, shape[dim]);
-    run_left /= shape[dim];
+    uncut /= shape[dim];
   }
   return strides;
 }
@@ -92,8 +92,8 @@ Tensor Tensor::with_flags(TensorFlags flags) const {
 Tensor Tensor::slice(std::int64_t dim, std::optional<std::int64_t> start, std::optional<std::int64_t> stop,
                      std::int64_t step) const {
   if (step == 0) throw invalid("a slice's step cannot be 0");
-  const std::size_t index = dim_index(dim, shape().size());
-  const std::int64_t size = shape()[index];
+  const std::size_t axis = dim_index(dim, shape().size());
+  const std::int64_t size = shape()[axis];
   const std::int64_t lowest = step > 0 ? 0 : -1;
   const std::int64_t highest = lowest + size;
   const auto bound = [&](std::optional<std::int64_t> given, std::int64_t otherwise) {
@@ -105,9 +105,9 @@ Tensor Tensor::slice(std::int64_t dim, std::optional<std::int64_t> start, std::o
 
   Dims sizes = shape();
   Dims steps = strides();
-  sizes[index] = (last - first) * direction > 0 ? (last - first - direction) / step + 1 : 0;
-  steps[index] = checked_multiply(steps[index], step);
-  return as_strided(std::move(sizes), std::move(steps), moved_offset(*this, index, first));
+  sizes[axis] = (last - first) * direction > 0 ? (last - first - direction) / step + 1 : 0;
+  steps[axis] = checked_multiply(steps[axis], step);
+  return as_strided(std::move(sizes), std::move(steps), moved_offset(*this, axis, first));
 }
 
 Tensor Tensor::select(std::int64_t dim, std::int64_t index) const {

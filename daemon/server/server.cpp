@@ -115,8 +115,8 @@ Server::Server(Listener& listener, const Options& options)
       options_(options),
       door_(io_, listener.descriptor()),
       registry_(options.quota_bytes, mailroom_),
-      broker_{registry_, mailroom_, proto::random_word(), [this](proto::SharedFd socket) {
-                Session& child = add_client(std::move(socket)).session;
+      broker_{registry_, mailroom_, proto::random_word(), [this](const proto::SharedFd& socket) {
+                Session& child = add_client(socket).session;
                 child.greeted = true;
                 return child.peer();
               }} {

@@ -73,14 +73,14 @@ RC_GTEST_PROP(Arena, BlocksNeverOverlapAndEverythingComesBack, (const std::vecto
       if (const auto refused = books.arena.claim(any_size())) books.arena.abandon(*refused);
     } else if (step % 8 >= 4 && !live.empty()) {
       std::swap(live[step / 8 % live.size()], live.back());
-      books.arena.free(live.back());
+      books.arena.give_back(live.back());
       live.pop_back();
     } else {
       live.push_back(books.allocate(any_size()));
     }
     RC_ASSERT(books.is_well_placed(live));
   }
-  for (const Arena::Block& block : live) books.arena.free(block);
+  for (const Arena::Block& block : live) books.arena.give_back(block);
   books.trim(0);
   RC_ASSERT(books.sound && books.reserved.empty() && !books.arena.has_reserved_pieces());
 }
@@ -95,9 +95,9 @@ TEST(Arena, TrimsOnlyPiecesThatHaveBeenIdleLongEnough) {
   Books books;
   const Arena::Block early = books.allocate(piece_bytes);
   const Arena::Block late = books.allocate(piece_bytes);
-  books.arena.free(early);
+  books.arena.give_back(early);
   books.arena.tick();
-  books.arena.free(late);
+  books.arena.give_back(late);
   books.trim(1);
   EXPECT_EQ(books.reserved, (std::set<Piece>{{1, 1}}));
   EXPECT_TRUE(books.arena.may_have_idle_pieces());

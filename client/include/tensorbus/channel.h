@@ -86,7 +86,7 @@ class TENSORBUS_API Channel : public Receiver {
 
  private:
   friend class Bus;
-  using Receiver::Receiver;
+  explicit Channel(std::shared_ptr<detail::HandleState> opened) : Receiver(std::move(opened)) {}
 };
 
 /// One subscriber's own queue of a topic. It goes when the handle does. In a forked child it is closed.
@@ -97,7 +97,7 @@ class TENSORBUS_API Subscription : public Receiver {
 
  private:
   friend class Bus;
-  using Receiver::Receiver;
+  explicit Subscription(std::shared_ptr<detail::HandleState> opened) : Receiver(std::move(opened)) {}
 };
 
 }  // namespace tensorbus
