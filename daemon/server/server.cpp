@@ -105,6 +105,7 @@ class Server {
   Broker broker_;
   std::map<PeerId, Client> clients_;
   PeerId last_peer_ = 0;
+  PeerId just_read_ = 0;
   // Calls that wait for catch_up().
   std::vector<std::pair<PeerId, wire::Request>> deferred_;
   std::optional<core::Time> idle_deadline_;
@@ -153,7 +154,7 @@ void Server::await_input(Client& client) {
   if (client.state != Client::State::reading || std::exchange(client.awaits_input, true)) return;
   await(client, Watch::wait_read, [this](Client& ready) {
     ready.awaits_input = false;
-    if (ready.state == Client::State::reading && read(ready)) await_input(ready);
+    if (ready.state == Client::State::reading && read(ready)) just_read_ = ready.session.peer();
   });
 }
 
@@ -303,6 +304,9 @@ void Server::end_turn() {
   const core::Time now = Clock::now();
   registry_.advance(now);
   while (const Session* session = mailroom_.take_due(now)) flush(clients_.at(session->peer()));
+  // Waiting again takes a system call, which is better made once the replies are on their way.
+  if (const auto reader = clients_.find(std::exchange(just_read_, 0)); reader != clients_.end())
+    await_input(reader->second);
 
   if (options_.idle_exit && !idle_deadline_ && clients_.empty() && registry_.keeps_nothing()) {
     idle_deadline_ = now + *options_.idle_exit;
