@@ -1,12 +1,15 @@
 # Shortcuts over the CMake presets. Each installs the packages that it lacks.
-.PHONY: build demo test test-asan test-tsan bench lint format clean
+.PHONY: build demo wheel test test-wheel test-asan test-tsan bench lint format clean
 .NOTPARALLEL:
 
 JOBS ?= $(shell nproc)
 SOURCES = $(shell find bench client daemon examples proto tests -name '*.cpp' -o -name '*.h' -o -name '*.proto')
+VENV = $(CURDIR)/build/venv/bin
+WITH_PYTHON = -DTENSORBUS_BUILD_PYTHON=ON -DPython_EXECUTABLE="$(VENV)/python"
+DEV_PYTHON = PYTHONPATH="$(CURDIR)/build/dev/python" PATH="$(CURDIR)/build/dev/bin:$$PATH" "$(VENV)/python"
 
-# $(call compile,PRESET,TARGETS)
-compile = cmake --preset $(1) --log-level=WARNING >/dev/null && cmake --build --preset $(1) --parallel $(JOBS) $(2)
+# $(call compile,PRESET,CONFIGURE_OPTIONS,BUILD_OPTIONS)
+compile = cmake --preset $(1) --log-level=WARNING $(2) >/dev/null && cmake --build --preset $(1) --parallel $(JOBS) $(3)
 
 build:
 	@deploy/install-packages build
@@ -15,10 +18,24 @@ build:
 demo: build
 	@build/release/examples/demo
 
+# auditwheel copies in the shared libraries that a user's machine may lack.
+wheel:
+	@deploy/install-packages build python
+	@deploy/make-venv wheel
+	@rm -rf build/wheel/plain
+	@CMAKE_BUILD_PARALLEL_LEVEL=$(JOBS) "$(VENV)/uv" build --wheel --no-build-isolation --python "$(VENV)/python" \
+	  --config-setting build-dir=build/wheel/cmake --out-dir build/wheel/plain
+	@PATH="$(VENV):$$PATH" auditwheel repair --wheel-dir dist build/wheel/plain/*.whl
+
 test:
-	@deploy/install-packages build test
-	@$(call compile,dev)
+	@deploy/install-packages build test python
+	@deploy/make-venv test
+	@$(call compile,dev,$(WITH_PYTHON))
 	@ctest --preset dev --parallel $(JOBS)
+	@$(DEV_PYTHON) -m pytest
+
+test-wheel: wheel
+	@tests/wheel/run "$(VENV)/python" "$$(ls -t dist/*.whl | head -n 1)"
 
 # The sanitizers of GCC 12 and 13 fail to start under the address randomization of newer kernels.
 test-asan test-tsan: test-%:
@@ -27,18 +44,27 @@ test-asan test-tsan: test-%:
 	@setarch -R ctest --preset $* --parallel $(JOBS)
 
 bench:
-	@deploy/install-packages build test
-	@$(call compile,dev,--target tensorbus_bench)
+	@deploy/install-packages build test python bench
+	@deploy/make-venv bench
+	@$(call compile,dev,$(WITH_PYTHON),--target tensorbus_bench _native)
 	@build/dev/bench/tensorbus_bench
+	@$(DEV_PYTHON) bench/python/main.py
 
 lint:
-	@deploy/install-packages build test lint
+	@deploy/install-packages build test python lint
+	@deploy/make-venv lint
 	@clang-format-16 --dry-run --Werror $(SOURCES)
-	@$(call compile,lint,-- -k 0)
+	@"$(VENV)/ruff" format --check --quiet
+	@"$(VENV)/ruff" check
+	@"$(VENV)/mypy"
+	@$(call compile,lint,$(WITH_PYTHON),-- -k 0)
 
 format:
-	@deploy/install-packages lint
+	@deploy/install-packages python lint
+	@deploy/make-venv lint
 	@clang-format-16 -i $(SOURCES)
+	@"$(VENV)/ruff" check --quiet --select I --fix
+	@"$(VENV)/ruff" format --quiet
 
 clean:
-	rm -rf build
+	rm -rf build dist

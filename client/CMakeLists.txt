@@ -1,5 +1,3 @@
-find_path(DLPACK_INCLUDE_DIR dlpack/dlpack.h REQUIRED)
-
 # Apart from the rest so that tests can link them, although the library hides them.
 add_library(tensorbus_allocator STATIC src/arena.cpp src/free_ranges.cpp src/mapping.cpp)
 target_link_libraries(tensorbus_allocator PUBLIC tensorbus_proto)
@@ -30,7 +28,6 @@ set_target_properties(tensorbus_client PROPERTIES
   EXPORT_NAME client
   OUTPUT_NAME tensorbus
   SOVERSION 0
-  VERSION "${PROJECT_VERSION}"
   LINK_DEPENDS "${CMAKE_CURRENT_SOURCE_DIR}/exports.map")
 target_compile_features(tensorbus_client PUBLIC cxx_std_20)
 target_compile_definitions(tensorbus_client PRIVATE TENSORBUS_LIB_TO_BIN="${tensorbus_lib_to_bin}")

@@ -33,8 +33,12 @@ constexpr auto all_traits = std::to_array<Traits>({
     {"uint2", 1},          {"uint3", 1},
     {"uint4", 1},          {"uint5", 1},
     {"uint6", 1},          {"uint7", 1},
+    {"bcomplex32", 4},     {"float8_e5m3fnu", 1},
+    {"bits1x8", 1},        {"bits2x4", 1},
+    {"bits4x2", 1},        {"bits8", 1},
+    {"bits16", 2},
 });
-static_assert(all_traits.size() == static_cast<std::size_t>(DType::uint7));
+static_assert(all_traits.size() == static_cast<std::size_t>(DType::bits16));
 
 const Traits& traits_of(DType dtype) {
   const auto number = static_cast<std::size_t>(dtype);

@@ -3,6 +3,12 @@
 namespace tensorbus::cli {
 namespace {
 
+// torch's note of each module's version, which is not one of the state dict's items.
+bool is_state_dict_metadata(const Value& parent, const std::string& key) {
+  return key == "_metadata" && parent.kind() == Value::Kind::composite &&
+         parent.composite().tag == "python.state_dict";
+}
+
 void collect(const Value& value, const std::string& path, std::string_view separator,
              std::vector<Leaf>& leaves) {
   const auto descend = [&](const std::string& step, const Value& item) {
@@ -17,6 +23,7 @@ void collect(const Value& value, const std::string& path, std::string_view separ
   } else if (kind == Value::Kind::dict || kind == Value::Kind::composite) {
     for (const auto& [key, item] : kind == Value::Kind::dict ? value.dict() : value.composite().fields) {
       const auto* text = std::get_if<std::string>(&key.value);
+      if (text != nullptr && is_state_dict_metadata(value, *text)) continue;
       descend(text != nullptr ? *text : std::to_string(std::get<std::int64_t>(key.value)), item);
     }
   } else {

@@ -20,6 +20,8 @@ Tensor make_tensor(const detail::BusState& bus, Dims shape, DType dtype, Device 
 
 }  // namespace
 
+const std::filesystem::path& Bus::socket_path() const { return state_->socket; }
+
 Tensor Bus::empty(Dims shape, DType dtype, Device device) {
   return make_tensor(*state_, std::move(shape), dtype, device, detail::Fill::anything);
 }

@@ -10,8 +10,8 @@
 namespace tensorbus::detail {
 
 struct BusState {
-  explicit BusState(std::shared_ptr<Connection> shared_connection)
-      : connection(std::move(shared_connection)) {}
+  BusState(std::shared_ptr<Connection> shared_connection, std::filesystem::path socket_path)
+      : connection(std::move(shared_connection)), socket(std::move(socket_path)) {}
   BusState(const BusState&) = delete;
   BusState& operator=(const BusState&) = delete;
   ~BusState() { connection->close_endpoints_of(connection->lock(), *this); }
@@ -32,6 +32,7 @@ struct BusState {
   }
 
   const std::shared_ptr<Connection> connection;
+  const std::filesystem::path socket;
 
   // The connection's lock guards these.
   bool closed = false;

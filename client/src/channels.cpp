@@ -14,13 +14,12 @@ using detail::Endpoint;
 using detail::HandleState;
 using detail::Lock;
 
-// A type of its own, so that iteration does not take it for the end of the stream.
-struct LateRefusal : Error {
-  explicit LateRefusal(const Error& reason) : Error(reason) {}
-};
+void check_open(const Endpoint& endpoint) {
+  if (endpoint.closed) throw proto::error(ErrorCode::closed, "this handle to {:?} is closed", endpoint.name);
+}
 
 void check_usable(Endpoint& endpoint) {
-  if (endpoint.closed) throw proto::error(ErrorCode::closed, "this handle to {:?} is closed", endpoint.name);
+  check_open(endpoint);
   if (const auto refusal = std::exchange(endpoint.late_refusal, std::nullopt)) throw LateRefusal(*refusal);
 }
 
@@ -47,6 +46,17 @@ class EndpointCall {
   Lock lock_;
 };
 
+void await_credit(Connection& connection, Lock& lock, const std::shared_ptr<Endpoint>& sender,
+                  detail::Wait& wait) {
+  while (sender->sent >= sender->limit) {
+    wire::Request request;
+    request.mutable_await_room()->set_handle(sender->id);
+    request.mutable_await_room()->set_wait(wait.blocks);
+    connection.call(lock, request, wait, sender);
+    check_usable(*sender);
+  }
+}
+
 // A value that is ready to go. It holds storages, so declare it before the lock.
 class Parcel {
  public:
@@ -57,13 +67,7 @@ class Parcel {
 
   void send(Lock& lock, const std::shared_ptr<Endpoint>& sender, Timeout timeout) {
     detail::Wait wait(timeout, sender->closed);
-    while (sender->sent >= sender->limit) {
-      wire::Request request;
-      request.mutable_await_room()->set_handle(sender->id);
-      request.mutable_await_room()->set_wait(wait.blocks);
-      connection_.call(lock, request, wait, sender);
-      check_usable(*sender);
-    }
+    await_credit(connection_, lock, sender, wait);
     ++sender->sent;
     request_.mutable_send()->set_handle(sender->id);
     connection_.send(lock, request_, storages_, wait);
@@ -166,6 +170,12 @@ void Channel::send(const Value& value, const SendOptions& options) {
   parcel.send(call.lock(), state().endpoint, options.timeout);
 }
 
+void Channel::wait_for_room(Timeout timeout) {
+  detail::Wait wait(timeout, state().endpoint->closed);
+  EndpointCall call(state());
+  await_credit(*state().bus->connection, call.lock(), state().endpoint, wait);
+}
+
 void Channel::flush() {
   wire::Request request;
   request.mutable_ping();
@@ -194,6 +204,24 @@ std::optional<Value> Receiver::try_recv() {
   std::vector<Value> values = receive(*state_, 1, no_wait);
   if (values.empty()) return std::nullopt;
   return std::move(values.front());
+}
+
+void Receiver::put_back(const std::vector<Value>& values) {
+  Connection& connection = *state_->bus->connection;
+  const Endpoint& endpoint = *state_->endpoint;
+  wire::Request request;
+  wire::GiveBack& batch = *request.mutable_give_back();
+  batch.set_handle(endpoint.id);
+  std::vector<detail::SharedStorage> storages;
+  for (const Value& value : values) {
+    std::ranges::move(detail::pack(connection, value, {}, *batch.add_bundles()),
+                      std::back_inserter(storages));
+  }
+  if (request.ByteSizeLong() > proto::max_frame_bytes)
+    throw proto::invalid("no one receive brought all these values");
+  Lock lock = connection.lock_for_call();
+  check_open(endpoint);
+  connection.send(lock, request, storages, detail::Wait(forever, endpoint.closed));
 }
 
 int Receiver::native_handle() {

@@ -19,8 +19,8 @@ namespace fs = std::filesystem;
 using namespace std::chrono_literals;
 using detail::Connection;
 
-Bus bus_over(std::shared_ptr<Connection> connection) {
-  return detail::Access::bus(std::make_shared<detail::BusState>(std::move(connection)));
+Bus bus_over(std::shared_ptr<Connection> connection, const fs::path& socket) {
+  return detail::Access::bus(std::make_shared<detail::BusState>(std::move(connection), absolute(socket)));
 }
 
 // The tensorbusd that was installed with this library, or else the one on PATH.
@@ -80,7 +80,7 @@ Bus connect_to_default() {
   const fs::path socket = proto::default_socket_path();
   for (const auto deadline = detail::Clock::now() + 20s; detail::Clock::now() < deadline;) {
     try {
-      if (auto connection = detail::connection_to(socket)) return bus_over(std::move(connection));
+      if (auto connection = detail::connection_to(socket)) return bus_over(std::move(connection), socket);
     } catch (const Error& failure) {
       // An idle broker may leave just as this client comes.
       if (failure.code() != ErrorCode::broker_lost) throw;
@@ -98,7 +98,7 @@ Bus connect() {
 }
 
 Bus connect(const fs::path& socket) {
-  if (auto connection = detail::connection_to(socket)) return bus_over(std::move(connection));
+  if (auto connection = detail::connection_to(socket)) return bus_over(std::move(connection), socket);
   throw proto::error(ErrorCode::broker_lost, "no broker listens at {:?}. Start one with tensorbusd --socket.",
                      socket.native());
 }

@@ -26,7 +26,10 @@ Error broker_gone() { return proto::error(ErrorCode::broker_lost, "the broker ha
 }  // namespace
 
 Wait::Wait(Timeout timeout, const bool& is_closed)
-    : deadline(never), blocks(timeout.duration() != 0ns), closed(is_closed) {
+    : deadline(never),
+      blocks(timeout.duration() != 0ns),
+      ends_on_signal(timeout.ends_on_signal()),
+      closed(is_closed) {
   if (const auto duration = timeout.duration()) deadline = Clock::now() + *duration;
 }
 
@@ -84,7 +87,7 @@ wire::Reply Connection::call(Lock& lock, wire::Request& request, Wait& wait,
   const auto answered = [&] { return pending->second.reply.has_value(); };
   post(request);
   if (wait.blocks) {
-    wait_until(lock, wait.deadline, [&] { return answered() || wait.closed; });
+    wait_until(lock, wait, [&] { return answered() || wait.closed; });
     // The broker decides between the answer and the cancellation, so nothing is lost between the two.
     wait.cancelled = !answered();
     if (wait.cancelled) cancel(request.id());
@@ -112,12 +115,11 @@ bool Connection::hear_from_broker(Lock& lock, const Wait& wait, const Condition&
 }
 
 // What an abandoned call brings must be back in its queue before the next call takes from it.
-void Connection::await_abandoned_calls(Lock& lock, const Wait& wait,
-                                       const std::shared_ptr<Endpoint>& source) {
+void Connection::await_abandoned_calls(Lock& lock, Wait& wait, const std::shared_ptr<Endpoint>& source) {
   const auto settled = [&] {
     return std::ranges::none_of(calls_, [&](const auto& pending) { return pending.second.source == source; });
   };
-  wait_until(lock, wait.deadline, [&] { return settled() || wait.closed; });
+  wait_until(lock, wait, [&] { return settled() || wait.closed; });
   if (!hear_from_broker(lock, wait, settled)) throw silent_broker();
 }
 
@@ -199,7 +201,7 @@ void Connection::catch_up() {
 }
 
 void Connection::wake_waiters() {
-  changed_.notify_all();
+  changes_.announce();
   if (has_poller_) poller_signal_.raise();
 }
 
@@ -207,20 +209,30 @@ template <typename Condition>
 bool Connection::wait_until(Lock& lock, Clock::time_point deadline, const Condition& done) {
   while (!done()) {
     if (lost_ || (deadline != never && Clock::now() >= deadline)) return false;
-    if (!has_poller_) {
-      has_poller_ = true;
-      sleep(lock, poller_signal_, true, deadline);
-      has_poller_ = false;
-      send_queued();
-      receive_once();
-      changed_.notify_all();
-    } else if (deadline == never) {
-      changed_.wait(lock);
-    } else {
-      changed_.wait_until(lock, deadline);
-    }
+    wait_once(lock, deadline);
   }
   return true;
+}
+
+template <typename Condition>
+void Connection::wait_until(Lock& lock, Wait& wait, const Condition& done) {
+  while (!done() && !lost_ && (wait.deadline == never || Clock::now() < wait.deadline)) {
+    const bool signalled = wait_once(lock, wait.deadline);
+    if (!wait.ends_on_signal || done()) continue;
+    // A handler that ran while this thread was awake leaves no trace, so any wake-up may have hidden one.
+    wait.deadline = std::min(wait.deadline, Clock::now() + (signalled ? 0ms : 50ms));
+  }
+}
+
+bool Connection::wait_once(Lock& lock, Clock::time_point deadline) {
+  if (has_poller_) return changes_.wait(lock, deadline);
+  has_poller_ = true;
+  const bool signalled = sleep(lock, poller_signal_, true, deadline);
+  has_poller_ = false;
+  send_queued();
+  receive_once();
+  changes_.announce();
+  return signalled;
 }
 
 template <typename Condition>
@@ -235,19 +247,18 @@ bool Connection::wait_while_moving(Lock& lock, Clock::duration patience, const C
   return true;
 }
 
-void Connection::sleep(Lock& lock, SignalFd& signal, bool listening, Clock::time_point deadline) {
-  std::array<pollfd, 2> watched{{{signal.descriptor(), POLLIN, 0}, {-1, 0, 0}}};
+bool Connection::sleep(Lock& lock, SignalFd& flag, bool listening, Clock::time_point deadline) {
+  std::array<pollfd, 2> watched{{{flag.descriptor(), POLLIN, 0}, {-1, 0, 0}}};
   if (listening) watched[1] = transport_->interest();
   if (listening && transport_->must_retry()) deadline = std::min(deadline, Clock::now() + 2ms);
   timespec left{};
-  if (deadline != never) {
-    const std::chrono::nanoseconds span = std::max(deadline - Clock::now(), Clock::duration::zero());
-    left = {.tv_sec = span / 1s, .tv_nsec = (span % 1s).count()};
-  }
+  if (deadline != never) left = to_timespec(std::max(deadline - Clock::now(), Clock::duration::zero()));
   lock.unlock();
-  ppoll(watched.data(), watched.size(), deadline == never ? nullptr : &left, nullptr);
+  const bool signalled =
+      ppoll(watched.data(), watched.size(), deadline == never ? nullptr : &left, nullptr) < 0;
   lock.lock();
-  signal.clear();
+  flag.clear();
+  return signalled;
 }
 
 }  // namespace tensorbus::detail

@@ -1,7 +1,6 @@
 #pragma once
 
 #include <chrono>
-#include <condition_variable>
 #include <map>
 #include <memory>
 #include <mutex>
@@ -11,6 +10,7 @@
 #include <thread>
 
 #include "client/src/arena.h"
+#include "client/src/changes.h"
 #include "client/src/endpoint.h"
 #include "client/src/ledger.h"
 #include "client/src/transport.h"
@@ -27,7 +27,8 @@ struct Wait {
   Wait(Timeout timeout, const bool& is_closed);
 
   Clock::time_point deadline;
-  bool blocks;             // False if the broker is to answer at once.
+  bool blocks;  // False if the broker is to answer at once.
+  bool ends_on_signal;
   const bool& closed;      // Ends the wait. The connection's lock guards it.
   bool cancelled = false;  // Set once the broker has been told to stop waiting.
 };
@@ -125,17 +126,23 @@ class Connection : public std::enable_shared_from_this<Connection> {
   bool receive_once();
   template <typename Condition>
   bool hear_from_broker(Lock& lock, const Wait& wait, const Condition& done);
-  void await_abandoned_calls(Lock& lock, const Wait& wait, const std::shared_ptr<Endpoint>& source);
+  void await_abandoned_calls(Lock& lock, Wait& wait, const std::shared_ptr<Endpoint>& source);
   wire::Reply take_reply(PendingCalls::iterator pending);
 
   // False at the deadline, and once the connection is lost.
   template <typename Condition>
   bool wait_until(Lock& lock, Clock::time_point deadline, const Condition& done);
-  // The same, but gives up only when the broker neither reads nor writes for that long.
+  // The same, but a signal may bring the wait's deadline forward.
+  template <typename Condition>
+  void wait_until(Lock& lock, Wait& wait, const Condition& done);
+  // Sleeps until something may have changed. Returns whether a signal handler ended that.
+  bool wait_once(Lock& lock, Clock::time_point deadline);
+  // As wait_until(), but gives up only when the broker neither reads nor writes for that long.
   template <typename Condition>
   bool wait_while_moving(Lock& lock, Clock::duration patience, const Condition& done);
-  // Sleeps, without the lock, until the signal, the deadline or, if `listening`, the socket.
-  void sleep(Lock& lock, SignalFd& signal, bool listening, Clock::time_point deadline);
+  // Sleeps, without the lock, until the flag, the deadline or, if `listening`, the socket. Returns whether a
+  // signal handler ended that.
+  bool sleep(Lock& lock, SignalFd& flag, bool listening, Clock::time_point deadline);
 
   void handle(wire::Event& event, proto::Fd descriptor);
   void handle_reply(wire::Reply& reply);
@@ -155,7 +162,7 @@ class Connection : public std::enable_shared_from_this<Connection> {
   static void describe_process(wire::Process& process);
 
   std::mutex mutex_;
-  std::condition_variable changed_;
+  Changes changes_;
   std::optional<Transport> transport_;  // Absent only once the connection is lost.
   std::optional<Error> lost_;
   std::uint64_t broker_id_ = 0;

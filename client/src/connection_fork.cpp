@@ -66,7 +66,7 @@ void Connection::after_fork_in_parent() noexcept {
 
 void Connection::after_fork_in_child() noexcept {
   // The other threads are gone: nobody waits, and there is no housekeeper to join.
-  std::construct_at(&changed_);
+  changes_.forget_sleepers();
   if (housekeeper_) std::construct_at(housekeeper_.get());
   housekeeper_.reset();
   has_poller_ = false;

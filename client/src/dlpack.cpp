@@ -1,6 +1,7 @@
 #include <dlpack/dlpack.h>
 #include <tensorbus/tensor.h>
 
+#include "client/src/connection.h"
 #include "proto/errors.h"
 
 namespace tensorbus {
@@ -61,10 +62,41 @@ DLDataType dlpack_type(DType dtype) {
   }
 }
 
+// One use of a sealed storage's copy-on-write bytes. The last one undoes all writes to them.
+class Scratch {
+ public:
+  explicit Scratch(detail::SharedStorage storage)
+      : storage_(std::move(storage)), data_(mapping().scratch() + storage_->spec.offset) {
+    const detail::Lock lock = storage_->connection->lock();
+    ++storage_->scratch_users;
+  }
+  Scratch(const Scratch&) = delete;
+  Scratch& operator=(const Scratch&) = delete;
+  ~Scratch() {
+    const detail::Lock lock = storage_->connection->lock();
+    if (--storage_->scratch_users == 0) mapping().reset_scratch(storage_->spec.offset, storage_->spec.bytes);
+  }
+
+  [[nodiscard]] void* in_place_of(const void* original) const {
+    return data_ + (static_cast<const std::byte*>(original) - storage_->data);
+  }
+
+ private:
+  [[nodiscard]] const detail::Mapping& mapping() const {
+    return *static_cast<const detail::Mapping*>(storage_->memory.get());
+  }
+
+  detail::SharedStorage storage_;
+  std::byte* data_;
+};
+
 struct Export {
+  explicit Export(const Tensor& view) : tensor(view), shape(view.shape()), strides(view.strides()) {}
+
   Tensor tensor;
   Dims shape;
   Dims strides;
+  std::optional<Scratch> scratch;
   DLManagedTensor managed{};
 };
 
@@ -75,9 +107,13 @@ DLManagedTensor* Tensor::to_dlpack() const {
     throw proto::invalid(
         "DLPack cannot carry the conjugate and negative flags, so its values would be wrong");
   }
-  auto exported = std::make_unique<Export>(Export{*this, shape(), strides()});
+  auto exported = std::make_unique<Export>(*this);
+  void* first = address(false);
+  const detail::SharedStorage& memory = detail::Access::state(storage());
+  if (first != nullptr && memory->readonly && memory->connection)
+    first = exported->scratch.emplace(memory).in_place_of(first);
   // Consumers differ on byte_offset, so the pointer is the view's own.
-  exported->managed.dl_tensor = {.data = address(false),
+  exported->managed.dl_tensor = {.data = first,
                                  .device = {kDLCPU, 0},
                                  .ndim = static_cast<int>(shape().size()),
                                  .dtype = dlpack_type(dtype()),

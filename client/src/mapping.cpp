@@ -3,6 +3,7 @@
 #include <sys/mman.h>
 
 #include <algorithm>
+#include <cstring>
 
 #include "proto/errors.h"
 
@@ -27,6 +28,23 @@ std::byte* reserve_addresses(std::uint64_t bytes) {
   return aligned;
 }
 
+std::byte* map_file(const proto::Fd& file, std::uint64_t bytes, proto::SegmentState state) {
+  std::byte* data = reserve_addresses(proto::round_up(bytes, page_bytes()));
+  // Older kernels refuse a shared mapping of a sealed file. A private one shares the pages just as well.
+  const bool sealed = state == proto::SegmentState::sealed;
+  const int protection = sealed ? PROT_READ : PROT_READ | PROT_WRITE;
+  const int sharing = sealed ? MAP_PRIVATE | MAP_NORESERVE : MAP_SHARED;
+  // A writable mapping in a child would make the seal fail. A core dump would fill every hole.
+  if (mmap(data, bytes, protection, sharing | MAP_FIXED, file.get(), 0) == MAP_FAILED ||
+      (state == proto::SegmentState::staged && madvise(data, bytes, MADV_DONTFORK) != 0) ||
+      madvise(data, bytes, MADV_DONTDUMP) != 0) {
+    const int reason = errno;
+    munmap(data, bytes);
+    throw proto::system_failure("map shared memory", reason);
+  }
+  return data;
+}
+
 }  // namespace
 
 std::uint64_t page_bytes() { return static_cast<std::uint64_t>(getpagesize()); }
@@ -38,21 +56,44 @@ std::uint64_t alignment_for(std::uint64_t bytes) {
 Mapping::Mapping(const proto::Fd& file, proto::SegmentState state)
     : bytes_(proto::check_segment_file(file, state)),
       readonly_(state == proto::SegmentState::sealed),
-      data_(reserve_addresses(proto::round_up(bytes_, page_bytes()))) {
-  // Older kernels refuse a shared mapping of a sealed file. A private one shares the pages just as well.
-  const int protection = readonly_ ? PROT_READ : PROT_READ | PROT_WRITE;
-  const int sharing = readonly_ ? MAP_PRIVATE : MAP_SHARED;
-  // A writable mapping in a child would make the seal fail. A core dump would fill every hole.
-  if (mmap(data_, bytes_, protection, sharing | MAP_FIXED, file.get(), 0) == MAP_FAILED ||
-      (state == proto::SegmentState::staged && madvise(data_, bytes_, MADV_DONTFORK) != 0) ||
-      madvise(data_, bytes_, MADV_DONTDUMP) != 0) {
-    const int reason = errno;
+      data_(map_file(file, bytes_, state)) {
+  try {
+    // Now, because the descriptor is about to be closed.
+    if (readonly_) scratch_ = map_file(file, bytes_, state);
+  } catch (const Error&) {
     munmap(data_, bytes_);
-    throw proto::system_failure("map shared memory", reason);
+    throw;
   }
 }
 
-Mapping::~Mapping() { munmap(data_, bytes_); }
+Mapping::~Mapping() {
+  munmap(data_, bytes_);
+  if (scratch_ != nullptr) munmap(scratch_, bytes_);
+}
+
+// It is writable only from its first use, since strict overcommit charges for all of it.
+std::byte* Mapping::scratch() const {
+  if (mprotect(scratch_, bytes_, PROT_READ | PROT_WRITE) != 0)
+    throw proto::system_failure("map shared memory");
+  return scratch_;
+}
+
+void Mapping::reset_scratch(std::uint64_t offset, std::uint64_t bytes) const {
+  const auto restore = [this](std::uint64_t begin, std::uint64_t end) {
+    if (std::memcmp(scratch_ + begin, data_ + begin, end - begin) != 0)
+      std::memcpy(scratch_ + begin, data_ + begin, end - begin);
+  };
+  // The first and the last page may have other storages in them. Locked pages cannot be dropped.
+  const std::uint64_t end = offset + bytes;
+  const std::uint64_t inner_begin = proto::round_up(offset, page_bytes());
+  const std::uint64_t inner_end = proto::round_down(end, page_bytes());
+  if (inner_begin >= inner_end ||
+      madvise(scratch_ + inner_begin, inner_end - inner_begin, MADV_DONTNEED) != 0) {
+    return restore(offset, end);
+  }
+  restore(offset, inner_begin);
+  restore(inner_end, end);
+}
 
 void Mapping::populate(proto::Pieces pieces) const {
   for (std::uint64_t piece = pieces.first; piece < pieces.end(); ++piece) {

@@ -28,10 +28,16 @@ class Mapping {
   // Gives the pieces' memory back to the system. They read as zeros afterwards. Returns false on failure.
   [[nodiscard]] bool punch(proto::Pieces pieces) const;
 
+  // Of a sealed segment: a second view of the same pages, in which a write changes a private copy.
+  [[nodiscard]] std::byte* scratch() const;
+  // Undoes the writes to these bytes of it.
+  void reset_scratch(std::uint64_t offset, std::uint64_t bytes) const;
+
  private:
   std::uint64_t bytes_;
   bool readonly_;
-  std::byte* data_ = nullptr;
+  std::byte* data_;
+  std::byte* scratch_ = nullptr;
 };
 
 std::uint64_t page_bytes();

@@ -166,11 +166,15 @@ class TreeWriter {
     const auto bit = [](bool is_set, std::uint32_t flag) { return is_set ? flag : 0; };
     node_.set_flags(bit(flags.conjugate, Node::CONJUGATE) | bit(flags.negative, Node::NEGATIVE) |
                     bit(flags.requires_grad, Node::REQUIRES_GRAD) | bit(flags.parameter, Node::PARAMETER));
+    node_.set_framework(static_cast<std::uint32_t>(flags.framework));
+    if (const auto label = survey_.labels.find(tensor.identity()); label != survey_.labels.end()) {
+      node_.set_label(label->second);
+    }
     emit(Node::TENSOR);
   }
 
   [[nodiscard]] std::uint32_t index_of(const Storage& storage) const {
-    return survey_.index_of.at(Access::state(storage).get());
+    return survey_.index_of(Access::state(storage).get());
   }
 
   const Survey& survey_;

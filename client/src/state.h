@@ -31,6 +31,7 @@ struct StorageState : std::enable_shared_from_this<StorageState> {
 
   // The connection's lock guards these.
   std::uint64_t holds = 0;                           // As the broker counts them. 0 until it is first sent.
+  std::size_t scratch_users = 0;                     // Exports of this readonly storage.
   std::vector<std::shared_ptr<StorageState>> twins;  // What stands for this meta storage at other brokers.
 };
 

@@ -1,6 +1,7 @@
 #include "client/src/survey.h"
 
 #include <algorithm>
+#include <unordered_set>
 
 #include "proto/errors.h"
 #include "proto/limits.h"
@@ -41,10 +42,9 @@ class Surveyor {
       case Value::Kind::bytes:
         return count_bytes(value.bytes().size());
       case Value::Kind::tensor:
-        return cover(value.tensor().storage(), Access::layout(value.tensor()).extent(),
-                     item_size(value.tensor().dtype()));
+        return visit_tensor(value.tensor());
       case Value::Kind::storage:
-        return cover(value.storage(), {0, value.storage().size_bytes()}, 1);
+        return cover(use_of(value.storage()), {0, value.storage().size_bytes()}, 1);
       case Value::Kind::list:
         return visit_items(value.list());
       case Value::Kind::tuple:
@@ -95,14 +95,31 @@ class Surveyor {
     }
   }
 
-  void cover(const Storage& storage, proto::Extent extent, std::uint64_t item_bytes) {
-    StorageState* state = Access::state(storage).get();
-    const auto [entry, is_new] = survey_.index_of.try_emplace(state, survey_.uses.size());
-    if (is_new) {
-      check_(*state);
-      survey_.uses.push_back({state});
+  void visit_tensor(const Tensor& tensor) {
+    StorageUse& use = use_of(tensor.storage());
+    cover(use, Access::layout(tensor).extent(), item_size(tensor.dtype()));
+    if (use.first_tensor == nullptr) {
+      use.first_tensor = tensor.identity();
+    } else if (use.first_tensor == tensor.identity() || !later_tensors_.insert(tensor.identity()).second) {
+      survey_.labels.try_emplace(tensor.identity(), survey_.labels.size() + 1);
     }
-    StorageUse& use = survey_.uses[entry->second];
+  }
+
+  StorageUse& use_of(const Storage& storage) {
+    constexpr std::size_t most_searched = 8;
+    StorageState* state = Access::state(storage).get();
+    std::vector<StorageUse>& uses = survey_.uses;
+    if (const std::uint32_t index = survey_.index_of(state); index < uses.size()) return uses[index];
+    check_(*state);
+    uses.push_back({state});
+    for (std::size_t next = survey_.indexes.size(); uses.size() > most_searched && next < uses.size();
+         ++next) {
+      survey_.indexes.emplace(uses[next].storage, next);
+    }
+    return uses.back();
+  }
+
+  static void cover(StorageUse& use, proto::Extent extent, std::uint64_t item_bytes) {
     use.widest_item = std::max(use.widest_item, item_bytes);
     if (extent.bytes() == 0) return;
     use.extent = use.extent.bytes() == 0 ? extent
@@ -128,12 +145,21 @@ class Surveyor {
 
   const std::function<void(const StorageState&)>& check_;
   Survey survey_;
+  std::unordered_set<const void*> later_tensors_;  // All but the first of each storage.
   std::vector<Step> path_;
   std::size_t nodes_ = 0;
   std::size_t inline_bytes_ = 0;
 };
 
 }  // namespace
+
+std::uint32_t Survey::index_of(const StorageState* storage) const {
+  if (indexes.empty()) {
+    return static_cast<std::uint32_t>(std::ranges::find(uses, storage, &StorageUse::storage) - uses.begin());
+  }
+  const auto found = indexes.find(storage);
+  return found == indexes.end() ? static_cast<std::uint32_t>(uses.size()) : found->second;
+}
 
 Survey survey(const Value& value, const std::function<void(const StorageState&)>& check) {
   return Surveyor(check).run(value);

@@ -44,20 +44,23 @@ std::uint64_t milliseconds_in(std::chrono::nanoseconds duration) {
 
 }  // namespace
 
+std::string Bus::reserve_ticket() const {
+  return fmt::format("{}{:016x}{:016x}{:016x}", prefix, state_->connection->broker_id(), proto::random_word(),
+                     proto::random_word());
+}
+
 std::string Bus::ticket(const Value& value, const TicketOptions& options) {
-  const proto::TicketToken token{proto::random_word(), proto::random_word()};
+  std::string text = options.reserved.empty() ? reserve_ticket() : options.reserved;
   wire::Request request;
   wire::Issue& issue = *request.mutable_issue();
-  issue.mutable_token()->set_high(token.high);
-  issue.mutable_token()->set_low(token.low);
+  read_ticket(text, state_->connection->broker_id(), *issue.mutable_token());
   issue.set_uses(options.uses);
   if (const auto ttl = options.ttl.duration()) issue.set_ttl_ms(milliseconds_in(*ttl));
   if (const auto linger = options.linger.duration()) issue.set_linger_ms(milliseconds_in(*linger));
   state_->check_open();
   state_->call(request,
                detail::pack(*state_->connection, value, {.copy = options.copy}, *issue.mutable_bundle()));
-  return fmt::format("{}{:016x}{:016x}{:016x}", prefix, state_->connection->broker_id(), token.high,
-                     token.low);
+  return text;
 }
 
 Value Bus::redeem(std::string_view ticket) {

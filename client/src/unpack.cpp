@@ -1,6 +1,7 @@
 #include "client/src/unpack.h"
 
 #include <bit>
+#include <unordered_map>
 
 #include "proto/bundle.h"
 
@@ -43,7 +44,8 @@ class TreeBuilder {
       case Node::STORAGE:
         return Access::storage(storages_[node.storage()]);
       case Node::TENSOR:
-        return build_tensor(node);
+        if (node.label() == 0) return build_tensor(node);
+        return labelled_.try_emplace(node.label(), build_tensor(node)).first->second;
       default:
         return {};
     }
@@ -69,16 +71,19 @@ class TreeBuilder {
 
   [[nodiscard]] Tensor build_tensor(const Node& node) const {
     const auto has = [&](std::uint32_t flag) { return (node.flags() & flag) != 0; };
+    const bool is_known = node.framework() <= static_cast<std::uint32_t>(Framework::torch);
     return {Access::storage(storages_[node.storage()]),
             static_cast<DType>(node.dtype()),
             Dims(node.shape().begin(), node.shape().end()),
             Dims(node.strides().begin(), node.strides().end()),
             node.offset(),
-            {has(Node::CONJUGATE), has(Node::NEGATIVE), has(Node::REQUIRES_GRAD), has(Node::PARAMETER)}};
+            {has(Node::CONJUGATE), has(Node::NEGATIVE), has(Node::REQUIRES_GRAD), has(Node::PARAMETER),
+             is_known ? static_cast<Framework>(node.framework()) : Framework::none}};
   }
 
   proto::TreeReader reader_;
   std::span<const SharedStorage> storages_;
+  std::unordered_map<std::uint32_t, Tensor> labelled_;
 };
 
 }  // namespace

@@ -33,6 +33,9 @@ struct Versioned {
 /// A call that takes a value can throw out_of_memory for a copy, and invalid_argument past a limit.
 class TENSORBUS_API Bus {
  public:
+  /// The absolute path at which connect() reaches the same broker.
+  [[nodiscard]] const std::filesystem::path& socket_path() const;
+
   /// A row-major tensor in a new storage, whose bytes may be anything.
   /// Throws out_of_memory, with the largest holders in the message, if the broker's quota is used up.
   Tensor empty(Dims shape, DType dtype, Device device = Device::cpu());
@@ -72,6 +75,9 @@ class TENSORBUS_API Bus {
 
   /// A URL-safe, unguessable string that stands for the value at this broker.
   std::string ticket(const Value& value, const TicketOptions& options = {});
+  /// A ticket that stands for nothing yet, for a message that must name it before its value is complete.
+  /// It holds nothing, and this does not ask the broker. Issue it with TicketOptions::reserved.
+  [[nodiscard]] std::string reserve_ticket() const;
   /// Throws not_found if the ticket is used up, cancelled, expired or another broker's.
   Value redeem(std::string_view ticket);
   /// False if the ticket had ended already.

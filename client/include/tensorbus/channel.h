@@ -31,6 +31,8 @@ class TENSORBUS_API Receiver {
   std::vector<Value> recv_many(std::size_t most, Timeout timeout = forever);
   /// Nothing if the queue is empty. A value whose send() had returned is never missed.
   std::optional<Value> try_recv();
+  /// Undoes one receive, or the end of one: the values go back to the front of the queue, in this order.
+  void put_back(const std::vector<Value>& values);
 
   /// A descriptor for poll or epoll, readable when try_recv() is worth calling. It belongs to the handle:
   /// do not read or close it.
@@ -75,11 +77,13 @@ class TENSORBUS_API Channel : public Receiver {
  public:
   /// Waits for room, and returns once the kernel has the whole value: then this process may exit or be
   /// killed. Throws timeout, out_of_memory for a copy, or invalid_argument for a value past a limit. If the
-  /// channel ended meanwhile, this handle's next call throws closed. After a timeout the value was not sent.
-  /// If a stopped broker takes part of it and no more, this throws unavailable, and it may yet arrive.
+  /// channel ended meanwhile, this handle's next call throws LateRefusal. After a timeout the value was not
+  /// sent. If a stopped broker takes part of it and no more, this throws unavailable, and it may yet arrive.
   void send(const Value& value, Timeout timeout = forever);
   void send(const Value& value, const SendOptions& options);
-  /// Returns once the broker has queued all that this handle sent. Throws closed if it refused any.
+  /// Returns once a send on this handle would not wait. Throws timeout.
+  void wait_for_room(Timeout timeout = forever);
+  /// Returns once the broker has queued all that this handle sent. Throws LateRefusal if it refused any.
   void flush();
   /// Ends the stream for everyone: receivers drain it and then get closed, and senders get closed.
   void finish();

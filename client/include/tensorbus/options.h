@@ -23,8 +23,18 @@ class Timeout {
     return std::chrono::nanoseconds(0);
   }
 
+  /// The same, but a wait in which a signal handler may have run in the waiting thread ends early, as if its
+  /// time were up. So a runtime that defers signals, as Python does, can handle them and wait again.
+  [[nodiscard]] constexpr Timeout or_signal() const {
+    Timeout shorter = *this;
+    shorter.ends_on_signal_ = true;
+    return shorter;
+  }
+  [[nodiscard]] constexpr bool ends_on_signal() const { return ends_on_signal_; }
+
  private:
   std::chrono::duration<double> seconds_;
+  bool ends_on_signal_ = false;
 };
 
 inline constexpr Timeout no_wait = std::chrono::seconds(0);
@@ -76,6 +86,7 @@ struct TicketOptions {
   Timeout ttl = forever;
   Timeout linger = std::chrono::seconds(300);  ///< How long it outlasts this process's connection.
   Copy copy = Copy::if_needed;
+  std::string reserved{};  ///< From Bus::reserve_ticket(). Empty for a new one.
 };
 
 }  // namespace tensorbus

@@ -39,12 +39,16 @@ constexpr std::optional<DType> dtype_of() {
 
 using Dims = std::vector<std::int64_t>;
 
-/// What torch knows about a view besides its layout. tensorbus carries these and never acts on them.
+/// The library that a tensor came from. A Python receiver gets the same kind of tensor.
+enum class Framework : std::uint8_t { none, numpy, torch };
+
+/// What a framework knows about a view besides its layout. tensorbus carries these and never acts on them.
 struct TensorFlags {
   bool conjugate = false;
   bool negative = false;
   bool requires_grad = false;
   bool parameter = false;
+  Framework framework = Framework::none;
 
   bool operator==(const TensorFlags&) const = default;
 };
@@ -70,6 +74,9 @@ class TENSORBUS_API Tensor {
   /// numel() times the size of an element.
   [[nodiscard]] std::uint64_t size_bytes() const;
   [[nodiscard]] bool is_contiguous() const;
+  /// The same for copies of one Tensor, and for no other that lives. A tensor that is in a value several
+  /// times, as a tied weight is, arrives with one identity.
+  [[nodiscard]] const void* identity() const { return state_.get(); }
 
   /// The address of the element whose indexes are all 0, or null if there are no elements. It is valid while
   /// any view of the storage lives in this process.
@@ -109,9 +116,9 @@ class TENSORBUS_API Tensor {
   [[nodiscard]] Tensor contiguous() const;
 
   /// For at::fromDLPack and the like. The result keeps the storage alive until its deleter is called.
-  /// DLPack cannot say that a storage is readonly, and a write to one is a segmentation fault.
-  /// Throws invalid_argument for a meta tensor, the conjugate and negative flags, and a dtype that DLPack
-  /// lacks.
+  /// Consumers ignore that a storage is readonly, so one on the bus is exported copy-on-write: a write is
+  /// seen only through this process's exports of that storage, and goes with the last of them. Throws
+  /// invalid_argument for a meta tensor, the conjugate and negative flags, and a dtype that DLPack lacks.
   [[nodiscard]] DLManagedTensor* to_dlpack() const;
 
  private:

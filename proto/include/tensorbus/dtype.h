@@ -50,6 +50,14 @@ enum class DType : std::uint8_t {
   uint5,
   uint6,
   uint7,
+  bcomplex32,  ///< Two bfloat16 values.
+  float8_e5m3fnu,
+  // torch's uninterpreted bits.
+  bits1x8,
+  bits2x4,
+  bits4x2,
+  bits8,
+  bits16,
 };
 
 /// The bytes that one element takes. Throws invalid_argument for a number that is no dtype.

@@ -20,7 +20,7 @@ enum class ErrorCode : std::uint8_t {
   unavailable = 8,        ///< The system refused something else, such as a file descriptor.
 };
 
-/// The one exception that tensorbus throws. what() says what was asked and what stood in the way.
+/// What tensorbus throws. what() says what was asked and what stood in the way.
 class TENSORBUS_API Error : public std::runtime_error {
  public:
   Error(ErrorCode code, const std::string& message) : std::runtime_error(message), code_(code) {}
@@ -29,6 +29,13 @@ class TENSORBUS_API Error : public std::runtime_error {
 
  private:
   ErrorCode code_;
+};
+
+/// An earlier send was refused, because its channel had ended. The code is `closed`, but the handle may still
+/// have values to receive, so iteration throws this instead of stopping.
+class TENSORBUS_API LateRefusal : public Error {
+ public:
+  explicit LateRefusal(const Error& reason) : Error(reason) {}
 };
 
 }  // namespace tensorbus

@@ -1,0 +1,17 @@
+#pragma once
+
+#include <nanobind/nanobind.h>
+
+// The native half of the Python package. It adds no policy: _native.pyi declares what it defines.
+namespace tensorbus::python {
+
+namespace nb = nanobind;
+
+void bind_errors();
+void bind_tensors(nb::module_& module);
+void bind_views(nb::module_& module);
+void bind_values(nb::module_& module);
+void bind_channels(nb::module_& module);
+void bind_bus(nb::module_& module);
+
+}  // namespace tensorbus::python

@@ -1,0 +1,135 @@
+#include <nanobind/stl/filesystem.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/string_view.h>
+#include <nanobind/stl/vector.h>
+#include <tensorbus/bus.h>
+
+#include "client/python/native/dtypes.h"
+#include "client/python/native/tensors.h"
+#include "client/python/native/values.h"
+#include "client/python/native/waits.h"
+
+namespace tensorbus::python {
+namespace {
+
+using namespace nb::literals;
+using Name = std::string_view;
+using CopyArgument = std::optional<bool>;
+
+PyTensor allocate(Bus& self, Dims shape, std::string_view dtype_name, bool is_meta, bool zeroed) {
+  const DType dtype = dtype_named(dtype_name);
+  const Device device = is_meta ? Device::meta() : Device::cpu();
+  const WithoutGil released;
+  return {zeroed ? self.zeros(std::move(shape), dtype, device) : self.empty(std::move(shape), dtype, device)};
+}
+
+PyTensor copy_bytes(Bus& self, Address address, std::int64_t bytes) {
+  // NOLINTNEXTLINE(performance-no-int-to-ptr)
+  return {self.copy_from(reinterpret_cast<const void*>(address), {bytes}, DType::uint8)};
+}
+
+PyValue share(Bus& self, const PyValue& value, CopyArgument copy) {
+  const WithoutGil released;
+  return {self.share(value.value, copy_policy(copy))};
+}
+
+std::uint64_t put(Bus& self, Name name, const PyValue& value, bool readonly, CopyArgument copy) {
+  return self.put(name, value.value, {.readonly = readonly, .copy = copy_policy(copy)});
+}
+
+std::pair<std::uint64_t, PyValue> get(Bus& self, Name name, std::uint64_t newer_than, double seconds) {
+  Versioned found =
+      wait_for(seconds, [&](Timeout timeout) { return self.get_versioned(name, newer_than, timeout); });
+  return {found.version, {std::move(found.value)}};
+}
+
+PyValue get_or_create(Bus& self, Name name, const nb::callable& make, const std::optional<std::string>& tag,
+                      bool readonly, double seconds) {
+  nb::object made;
+  const auto run_make = [&] {
+    const nb::gil_scoped_acquire held;
+    made = make();
+    return nb::cast<const PyValue&>(made).value;
+  };
+  return {wait_for(seconds, [&](Timeout timeout) {
+    return self.get_or_create(name, run_make, {tag, readonly, timeout});
+  })};
+}
+
+void publish(Bus& self, Name topic, const PyValue& value, double seconds, CopyArgument copy) {
+  // Any copy comes first, so that no attempt repeats it.
+  if (value.has_private_memory || copy.value_or(false))
+    return publish(self, topic, share(self, value, copy), seconds, false);
+  wait_for(seconds, [&](Timeout timeout) { self.publish(topic, value.value, {timeout, copy_policy(copy)}); });
+}
+
+Subscription subscribe(Bus& self, Name topic, std::size_t capacity, bool blocks) {
+  return self.subscribe(topic, {capacity, blocks ? Overflow::block : Overflow::drop_oldest});
+}
+
+std::string ticket(Bus& self, const PyValue& value, std::uint64_t uses, double ttl, double linger,
+                   CopyArgument copy, std::string reserved) {
+  return self.ticket(value.value,
+                     {uses, Seconds(ttl), Seconds(linger), copy_policy(copy), std::move(reserved)});
+}
+
+std::vector<std::string> names(Bus& self) {
+  std::vector<std::string> names;
+  for (NameInfo& info : self.names()) names.push_back(std::move(info.name));
+  return names;
+}
+
+nb::dict stats(Bus& self) {
+  const Stats stats = [&] {
+    const WithoutGil released;
+    return self.stats();
+  }();
+  const nb::handle dict(reinterpret_cast<PyObject*>(&PyDict_Type));
+  nb::list holders;
+  for (const Holder& holder : stats.largest_holders) {
+    holders.append(dict("description"_a = holder.description, "bytes"_a = holder.bytes));
+  }
+  return nb::borrow<nb::dict>(dict("clients"_a = stats.clients, "names"_a = stats.names,
+                                   "storages"_a = stats.storages, "segments"_a = stats.segments,
+                                   "tickets"_a = stats.tickets, "live_bytes"_a = stats.live_bytes,
+                                   "reserved_bytes"_a = stats.reserved_bytes,
+                                   "quota_bytes"_a = stats.quota_bytes, "largest_holders"_a = holders));
+}
+
+}  // namespace
+
+void bind_bus(nb::module_& module) {
+  nb::class_<Bus>(module, "Bus")
+      .def("socket", &Bus::socket_path)
+      .def("allocate", allocate)
+      .def("copy_bytes", copy_bytes, ReleasesGil())
+      .def("share", share, "value"_a, "copy"_a.none())
+      .def("put", put, "name"_a, "value"_a, "readonly"_a, "copy"_a.none(), ReleasesGil())
+      .def("get", get)
+      .def("get_or_create", get_or_create, "name"_a, "make"_a, "tag"_a.none(), "readonly"_a, "seconds"_a)
+      .def("delete", &Bus::delete_name, ReleasesGil())
+      .def("names", names, ReleasesGil())
+      .def("channel", &Bus::channel, "name"_a, "capacity"_a.none(), ReleasesGil())
+      .def("delete_channel", &Bus::delete_channel, ReleasesGil())
+      .def("subscribe", subscribe, ReleasesGil())
+      .def("publish", publish, "topic"_a, "value"_a, "seconds"_a, "copy"_a.none())
+      .def("reserve_ticket", &Bus::reserve_ticket)
+      .def("ticket", ticket, "value"_a, "uses"_a, "ttl"_a, "linger"_a, "copy"_a.none(), "reserved"_a = "",
+           ReleasesGil())
+      .def(
+          "redeem", [](Bus& self, std::string_view text) { return PyValue{self.redeem(text)}; },
+          ReleasesGil())
+      .def("cancel", &Bus::cancel, ReleasesGil())
+      .def("stats", stats)
+      .def("close", &Bus::close);
+  module.def(
+      "connect",
+      [](const std::optional<std::filesystem::path>& socket) {
+        return socket ? connect(*socket) : connect();
+      },
+      "socket"_a.none(), ReleasesGil());
+}
+
+}  // namespace tensorbus::python

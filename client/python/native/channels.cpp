@@ -1,0 +1,56 @@
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/vector.h>
+#include <tensorbus/channel.h>
+
+#include "client/python/native/values.h"
+#include "client/python/native/waits.h"
+
+namespace tensorbus::python {
+namespace {
+
+using namespace nb::literals;
+
+// A returned value would be lost to a KeyboardInterrupt that comes before the caller has stored it.
+void recv_into(Receiver& self, nb::list arrived, std::size_t most, double seconds) {
+  for (Value& value : wait_for(seconds, [&](Timeout timeout) { return self.recv_many(most, timeout); })) {
+    arrived.append(PyValue{std::move(value)});
+  }
+}
+
+void put_back(Receiver& self, const std::vector<const PyValue*>& received) {
+  std::vector<Value> values;
+  values.reserve(received.size());
+  for (const PyValue* value : received) values.push_back(value->value);
+  const WithoutGil released;
+  self.put_back(values);
+}
+
+void send(Channel& self, const PyValue& value, double seconds, std::optional<bool> copy) {
+  wait_for(seconds, [&](Timeout timeout) {
+    // Room comes first, so that no attempt copies in vain.
+    self.wait_for_room(timeout);
+    self.send(value.value, {timeout, copy_policy(copy)});
+  });
+}
+
+}  // namespace
+
+void bind_channels(nb::module_& module) {
+  nb::class_<Receiver>(module, "Receiver")
+      .def("recv_into", recv_into)
+      .def("put_back", put_back)
+      .def("fileno", &Receiver::native_handle)
+      .def("capacity", &Receiver::capacity)
+      .def("close", &Receiver::close);
+  nb::class_<Channel, Receiver>(module, "Channel")
+      .def("send", send, "value"_a, "seconds"_a, "copy"_a.none())
+      .def("wait_for_room",
+           [](Channel& self, double seconds) {
+             wait_for(seconds, [&](Timeout timeout) { self.wait_for_room(timeout); });
+           })
+      .def("flush", &Channel::flush, ReleasesGil())
+      .def("finish", &Channel::finish, ReleasesGil());
+  nb::class_<Subscription, Receiver>(module, "Subscription").def("dropped", &Subscription::dropped);
+}
+
+}  // namespace tensorbus::python

@@ -1,0 +1,32 @@
+#include "client/python/native/dtypes.h"
+
+#include <string>
+
+#include <tensorbus/error.h>
+
+namespace tensorbus::python {
+
+const std::vector<DType>& all_dtypes() {
+  static const auto* const all = [] {
+    auto* found = new std::vector<DType>;
+    // The numbers run from 1 with no gap.
+    for (std::uint8_t number = 1;; ++number) {
+      try {
+        item_size(DType{number});
+      } catch (const Error&) {
+        return found;
+      }
+      found->push_back(DType{number});
+    }
+  }();
+  return *all;
+}
+
+DType dtype_named(std::string_view name) {
+  for (const DType dtype : all_dtypes()) {
+    if (to_string(dtype) == name) return dtype;
+  }
+  throw Error(ErrorCode::invalid_argument, "there is no dtype \"" + std::string(name) + "\"");
+}
+
+}  // namespace tensorbus::python

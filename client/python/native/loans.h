@@ -1,0 +1,40 @@
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <optional>
+
+#include <tensorbus/tensor.h>
+
+namespace tensorbus::python {
+
+using Address = std::uintptr_t;
+
+// Where an address lies on a bus.
+struct Place {
+  Storage storage;
+  Address start;  // Of the storage.
+};
+
+// A storage whose address a framework has been given. Frameworks hand back nothing but addresses, and these
+// records turn one into its storage again. Thread-safe, and needs no GIL.
+class Loan {
+ public:
+  // `first` is where the framework sees the view's first element. A view with no elements lends nothing.
+  Loan(const Tensor& view, const void* first);
+  Loan(const Loan&) = delete;
+  Loan& operator=(const Loan&) = delete;
+  ~Loan();
+
+  static std::optional<Place> find(Address address);
+
+ private:
+  using Records = std::multimap<Address, const Storage*>;
+  struct Book;
+  static Book& book();
+
+  Storage storage_;
+  std::optional<Records::iterator> record_;
+};
+
+}  // namespace tensorbus::python

@@ -1,0 +1,15 @@
+#include "client/python/native/bindings.h"
+
+// NOLINTNEXTLINE(performance-unnecessary-value-param): the macro's own signature.
+NB_MODULE(_native, module) {
+  namespace python = tensorbus::python;
+  // A program may exit with live tensors.
+  nanobind::set_leak_warnings(false);
+  module.attr("VERSION") = TENSORBUS_VERSION;
+  python::bind_errors();
+  python::bind_tensors(module);
+  python::bind_views(module);
+  python::bind_values(module);
+  python::bind_channels(module);
+  python::bind_bus(module);
+}

@@ -1,0 +1,148 @@
+#include "client/python/native/tensors.h"
+
+#include <array>
+
+#include <nanobind/operators.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/string_view.h>
+#include <nanobind/stl/vector.h>
+#include <tensorbus/error.h>
+
+#include "client/python/native/dtypes.h"
+
+namespace tensorbus::python {
+namespace {
+
+using namespace nb::literals;
+using Pair = std::pair<int, int>;
+
+constexpr Pair dlpack_cpu{1, 0};
+
+nb::object as_tuple(const Dims& numbers) {
+  nb::object tuple = nb::steal(PyTuple_New(std::ssize(numbers)));
+  if (!tuple.is_valid()) throw nb::python_error();
+  Py_ssize_t index = 0;
+  for (const std::int64_t number : numbers)
+    PyTuple_SetItem(tuple.ptr(), index++, nb::int_(number).release().ptr());
+  return tuple;
+}
+
+std::string_view device_of(const Storage& storage) {
+  return storage.kind() == StorageKind::meta ? "meta" : "cpu";
+}
+
+Tensor all_bytes(const Storage& storage) {
+  return {storage, DType::uint8, {static_cast<std::int64_t>(storage.size_bytes())}, {1}};
+}
+
+nb::object export_dlpack(const PyTensor& self, nb::handle stream, std::optional<Pair> max_version,
+                         std::optional<Pair> device, std::optional<bool> copy) try {
+  if (!stream.is_none()) throw nb::value_error("a cpu tensor takes no stream");
+  if (device.value_or(dlpack_cpu) != dlpack_cpu) throw nb::buffer_error("the tensor is not on that device");
+  if (copy.value_or(false))
+    throw nb::buffer_error("tensorbus exports without a copy. Copy the result instead.");
+  return max_version && max_version->first >= 1 ? to_versioned_capsule(self.tensor) : to_capsule(self.tensor);
+} catch (const Error& refusal) {
+  throw nb::buffer_error(refusal.what());
+}
+
+void bind_storage(nb::module_& module) {
+  nb::class_<Storage>(module, "Storage", "Bytes with an identity. Two objects are equal if their ids are.")
+      .def_prop_ro("id", &Storage::id, "32 hexadecimal digits, the same in every process.")
+      .def_prop_ro("device", device_of, "'cpu' or 'meta'.")
+      .def_prop_ro("nbytes", &Storage::size_bytes)
+      .def_prop_ro("readonly", &Storage::readonly)
+      .def(nb::self == nb::self)  // NOLINT(misc-redundant-expression)
+      .def("__hash__", [](const Storage& self) { return std::hash<Storage>()(self); })
+      .def("__repr__", [](const Storage& self) {
+        return nb::str("<tensorbus.Storage {} {} bytes on {}>")
+            .format(self.id(), self.size_bytes(), device_of(self));
+      });
+}
+
+void bind_flags(nb::module_& module) {
+  nb::enum_<Framework>(module, "Framework")
+      .value("NONE", Framework::none)
+      .value("NUMPY", Framework::numpy)
+      .value("TORCH", Framework::torch);
+  nb::class_<TensorFlags>(module, "Flags")
+      .def(nb::init<bool, bool, bool, bool, Framework>(), "conjugate"_a = false, "negative"_a = false,
+           "requires_grad"_a = false, "parameter"_a = false, "framework"_a = Framework::none)
+      .def_ro("conjugate", &TensorFlags::conjugate)
+      .def_ro("negative", &TensorFlags::negative)
+      .def_ro("requires_grad", &TensorFlags::requires_grad)
+      .def_ro("parameter", &TensorFlags::parameter);
+}
+
+void bind_tensor(nb::module_& module) {
+  static const std::array<PyType_Slot, 3> slots{
+      {{Py_bf_getbuffer, reinterpret_cast<void*>(get_buffer)},
+       {Py_bf_releasebuffer, reinterpret_cast<void*>(release_buffer)},
+       {0, nullptr}}};
+  nb::class_<PyTensor>(module, "Tensor", nb::type_slots(slots.data()),
+                       "A view of a storage on the bus, which belongs to no framework.")
+      .def_prop_ro("shape", [](const PyTensor& self) { return as_tuple(self.tensor.shape()); })
+      .def_prop_ro(
+          "strides", [](const PyTensor& self) { return as_tuple(self.tensor.strides()); }, "In elements.")
+      .def_prop_ro(
+          "offset", [](const PyTensor& self) { return self.tensor.offset(); }, "In elements.")
+      .def_prop_ro("dtype", [](const PyTensor& self) { return to_string(self.tensor.dtype()); })
+      .def_prop_ro("device", [](const PyTensor& self) { return device_of(self.tensor.storage()); })
+      .def_prop_ro("nbytes", [](const PyTensor& self) { return self.tensor.size_bytes(); })
+      .def_prop_ro("storage", [](const PyTensor& self) { return self.tensor.storage(); })
+      .def(
+          "numpy",
+          [](nb::handle self) { return nb::module_::import_("tensorbus._numpy").attr("to_array")(self); },
+          "A NumPy array over the same memory.")
+      .def(
+          "torch",
+          [](nb::handle self) {
+            return nb::module_::import_("tensorbus._frameworks").attr("to_torch")(self);
+          },
+          "A torch tensor over the same memory.")
+      .def(
+          "__array__",
+          [](nb::handle self, nb::handle dtype, nb::handle copy) {
+            return self.attr("numpy")().attr("__array__")(dtype, "copy"_a = copy);
+          },
+          "dtype"_a = nb::none(), "copy"_a = nb::none())
+      .def("__dlpack__", export_dlpack, nb::kw_only(), "stream"_a = nb::none(), "max_version"_a = nb::none(),
+           "dl_device"_a = nb::none(), "copy"_a = nb::none())
+      .def("__dlpack_device__", [](const PyTensor& /*self*/) { return dlpack_cpu; })
+      .def("__repr__", [](nb::handle self) {
+        return nb::str("<tensorbus.Tensor {0.dtype} {0.shape} on {0.device}>").format(self);
+      });
+}
+
+}  // namespace
+
+void bind_tensors(nb::module_& module) {
+  bind_storage(module);
+  bind_flags(module);
+  bind_tensor(module);
+
+  nb::list names;
+  for (const DType dtype : all_dtypes()) names.append(to_string(dtype));
+  module.attr("DTYPES") = nb::tuple(names);
+
+  module.def("flags_of", [](const PyTensor& tensor) { return tensor.tensor.flags(); });
+  module.def("sent_as", [](const PyTensor& tensor) { return tensor.sent_as; });
+  module.def("all_bytes", [](const Storage& storage) { return PyTensor{all_bytes(storage)}; });
+  module.def("fills_storage", [](const PyTensor& view) {
+    return view.tensor.numel() > 0 && view.tensor.is_contiguous() &&
+           view.tensor.size_bytes() == view.tensor.storage().size_bytes();
+  });
+  module.def("capsule", [](const PyTensor& tensor) { return to_capsule(tensor.tensor.with_flags({})); });
+  module.def("storage_at", [](Address address) -> std::optional<Storage> {
+    if (std::optional<Place> place = Loan::find(address)) return std::move(place->storage);
+    return std::nullopt;
+  });
+  module.def("tensor_of", [](const Storage& storage, std::string_view dtype, Dims shape, Dims strides,
+                             std::int64_t offset, TensorFlags flags) {
+    return PyTensor{{storage, dtype_named(dtype), std::move(shape), std::move(strides), offset, flags}};
+  });
+}
+
+}  // namespace tensorbus::python

@@ -1,0 +1,47 @@
+"""Share tensors between processes without copying them. Start at `connect`."""
+
+from tensorbus import _native
+from tensorbus._bus import Bus, connect
+from tensorbus._channel import Channel, Subscription
+from tensorbus._classes import register
+from tensorbus._errors import (
+    BrokerLost,
+    Closed,
+    Error,
+    InvalidArgument,
+    NotFound,
+    OutOfMemory,
+    OwnerGone,
+    PermissionDenied,
+    Timeout,
+    Unavailable,
+)
+from tensorbus._frameworks import storage_id
+from tensorbus._native import Storage, Tensor
+
+__version__: str = _native.VERSION
+
+__all__ = [
+    "BrokerLost",
+    "Bus",
+    "Channel",
+    "Closed",
+    "Error",
+    "InvalidArgument",
+    "NotFound",
+    "OutOfMemory",
+    "OwnerGone",
+    "PermissionDenied",
+    "Storage",
+    "Subscription",
+    "Tensor",
+    "Timeout",
+    "Unavailable",
+    "connect",
+    "register",
+    "storage_id",
+]
+
+# Tracebacks and pickles then use the public names.
+for _name in __all__:
+    globals()[_name].__module__ = __name__

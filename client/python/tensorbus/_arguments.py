@@ -1,0 +1,88 @@
+"""Checks what callers pass, so that an error names the argument."""
+
+import math
+import numbers
+import operator
+from collections.abc import Iterable
+from typing import Any, Literal, SupportsIndex, get_args
+
+from tensorbus import _native, _numpy
+from tensorbus._errors import InvalidArgument, Unavailable
+
+Shape = SupportsIndex | Iterable[SupportsIndex]
+FrameworkName = Literal["torch", "numpy", "tensorbus"]
+
+_FRAMEWORKS = dict(
+    zip(
+        get_args(FrameworkName),
+        (_native.Framework.TORCH, _native.Framework.NUMPY, _native.Framework.NONE),
+        strict=True,
+    )
+)
+
+
+def text(value: str, argument: str) -> str:
+    if not isinstance(value, str):
+        raise TypeError(f"{argument} must be a str, not {type(value).__name__}")
+    try:
+        value.encode()
+    except UnicodeEncodeError:
+        raise InvalidArgument(f"{argument} is not valid Unicode: {value!r:.100}") from None
+    return value
+
+
+def count(value: SupportsIndex, argument: str, least: int) -> int:
+    if not isinstance(value, int) and not hasattr(value, "__index__"):
+        raise TypeError(f"{argument} must be an int, not {type(value).__name__}")
+    number = operator.index(value)
+    if not least <= number < 2**63:
+        raise InvalidArgument(f"{argument} must be from {least} to 2**63 - 1, not {number}")
+    return number
+
+
+def seconds(value: float | None, argument: str = "timeout") -> float:
+    """None is endless."""
+    if value is None:
+        return math.inf
+    if not isinstance(value, (float, int, numbers.Real)):
+        raise TypeError(f"{argument} must be a number of seconds or None, not {type(value).__name__}")
+    if math.isnan(value):
+        raise InvalidArgument(f"{argument} is NaN")
+    return float(value)
+
+
+def copy(value: bool | None) -> bool | None:
+    if value is None or isinstance(value, bool):
+        return value
+    raise TypeError(f"copy must be True, False or None, not {type(value).__name__}")
+
+
+def shape(value: Shape) -> list[int]:
+    sizes = value if isinstance(value, Iterable) else [value]
+    return [count(size, "each size of a shape", 0) for size in sizes]
+
+
+def dtype(value: Any) -> str:
+    """From a name, or from a dtype of torch or NumPy."""
+    name = str(value).removeprefix("torch.")
+    if name in _native.DTYPES:
+        return name
+    try:
+        return _numpy.name_of_dtype_like(value)
+    except TypeError:
+        raise InvalidArgument(f"the bus has no dtype {value!r:.100}") from None
+
+
+def is_meta(device: object) -> bool:
+    name = str(device)
+    if name.partition(":")[0] == "cuda":
+        raise Unavailable(f"the bus has cpu and meta storages, and none on {name!r}")
+    if name not in ("cpu", "meta"):
+        raise InvalidArgument(f"device must be 'cpu' or 'meta', not {name!r}")
+    return name == "meta"
+
+
+def framework(name: FrameworkName | None) -> _native.Framework | None:
+    if name is not None and name not in _FRAMEWORKS:
+        raise InvalidArgument(f"framework must be 'torch', 'numpy', 'tensorbus' or None, not {name!r}")
+    return _FRAMEWORKS.get(name)

@@ -1,0 +1,228 @@
+"""The handle to a broker."""
+
+import functools
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, Literal
+
+from tensorbus import _arguments, _classes, _native
+from tensorbus._arguments import FrameworkName, Shape, seconds, text
+from tensorbus._channel import Channel, Subscription
+from tensorbus._decode import decode
+from tensorbus._encode import Encoder, encode
+from tensorbus._errors import InvalidArgument, NotFound
+from tensorbus._native import Tensor
+from tensorbus._waits import Helpers
+
+
+class Bus:
+    """A handle to a broker. Get one from `connect`. It is thread-safe, and can be passed to a child process.
+
+    A timeout is in seconds, and None waits for ever. Waits release the GIL and end on Ctrl-C.
+
+    Sending calls share the tensors that are on the bus, and copy private ones once. With `copy=True` they
+    copy all, and with `copy=False` they raise instead of copying.
+
+    Receiving calls give each tensor as the kind that was sent, unless `framework` names one.
+    """
+
+    def __init__(self, handle: _native.Bus) -> None:
+        self._native = handle
+        self._helpers = Helpers()
+
+    @property
+    def socket(self) -> Path:
+        """Where the broker listens."""
+        return self._native.socket()
+
+    def empty(self, shape: Shape, dtype: Any = "float32", device: object = "cpu") -> Tensor:
+        """A row-major tensor in a new storage, whose bytes may be anything.
+
+        `dtype` is a name, or a dtype of NumPy or torch. `device` is "cpu" or "meta". Raises OutOfMemory.
+        """
+        return self._allocate(shape, dtype, device, zeroed=False)
+
+    def zeros(self, shape: Shape, dtype: Any = "float32", device: object = "cpu") -> Tensor:
+        """As `empty`, with every byte zero."""
+        return self._allocate(shape, dtype, device, zeroed=True)
+
+    def share(self, value: Any, *, copy: bool | None = None, framework: FrameworkName | None = None) -> Any:
+        """A new value of the same structure, with every tensor on the bus. The caller's is left alone."""
+        chosen = _arguments.framework(framework)
+        encoder = Encoder(self._native)
+        shared = self._native.share(encoder.encode(value), _arguments.copy(copy))
+        return decode(shared, chosen, _classes.rebuildable(encoder.classes))
+
+    def put(self, name: str, value: object, readonly: bool = False, *, copy: bool | None = None) -> int:
+        """Keeps the value under `name`, replacing any other at one stroke, and returns its version.
+
+        Readers of the old version keep it. `readonly` takes a snapshot that nobody can change.
+        """
+        return self._native.put(
+            text(name, "name"), encode(self._native, value), bool(readonly), _arguments.copy(copy)
+        )
+
+    def get(self, name: str, timeout: float | None = 0, *, framework: FrameworkName | None = None) -> Any:
+        """Waits up to `timeout` for the name to appear, and then raises NotFound."""
+        return self.get_versioned(name, 0, timeout, framework=framework)[1]
+
+    def get_versioned(
+        self,
+        name: str,
+        newer_than: int = 0,
+        timeout: float | None = 0,
+        *,
+        framework: FrameworkName | None = None,
+    ) -> tuple[int, Any]:
+        """The version and the value, once there is a version above `newer_than`.
+
+        Raises NotFound, or Timeout if there is only an older one.
+        """
+        chosen = _arguments.framework(framework)
+        newer_than = _arguments.count(newer_than, "newer_than", 0)
+        version, value = self._native.get(text(name, "name"), newer_than, seconds(timeout))
+        return version, decode(value, chosen)
+
+    async def aget(
+        self, name: str, timeout: float | None = 0, *, framework: FrameworkName | None = None
+    ) -> Any:
+        """`get` for asyncio."""
+        left = seconds(timeout)
+        try:
+            return self.get(name, framework=framework)
+        except NotFound:
+            if left <= 0:
+                raise
+        waiter = _native.connect(self.socket)
+        _, value = await self._helpers.wait(waiter, functools.partial(waiter.get, name, 0, left))
+        return decode(value, _arguments.framework(framework))
+
+    def get_or_create(
+        self,
+        name: str,
+        make: Callable[[], object],
+        tag: str | None = None,
+        readonly: bool = False,
+        timeout: float | None = None,
+        *,
+        framework: FrameworkName | None = None,
+    ) -> Any:
+        """Of all callers in all processes, one runs `make` and puts its result, and all return that value.
+
+        If `make` raises, or its process dies, a waiter takes over. A value that was made under another tag is
+        made anew. `timeout` bounds the wait for another caller's `make`.
+        """
+        chosen = _arguments.framework(framework)
+        if not callable(make):
+            raise TypeError(f"make must be a function that returns the value, not a {type(make).__name__}")
+        value = self._native.get_or_create(
+            text(name, "name"),
+            lambda: encode(self._native, make()),
+            None if tag is None else text(tag, "tag"),
+            bool(readonly),
+            seconds(timeout),
+        )
+        return decode(value, chosen)
+
+    def delete(self, name: str) -> None:
+        """Deletes the name. Whoever has its tensors keeps them. Raises NotFound."""
+        self._native.delete(text(name, "name"))
+
+    def names(self) -> list[str]:
+        """All names, sorted."""
+        return self._native.names()
+
+    def channel(self, name: str, capacity: int | None = None) -> Channel:
+        """Opens the channel, and makes it if it is new, with a capacity of 64 unless one is given.
+
+        Raises InvalidArgument if it exists with another capacity than the one given.
+        """
+        if capacity is not None:
+            capacity = _arguments.count(capacity, "capacity", 1)
+        return Channel(self, name, self._native.channel(text(name, "name"), capacity))
+
+    def delete_channel(self, name: str) -> None:
+        """Drops the channel's values, and its handles get Closed. Raises NotFound."""
+        self._native.delete_channel(text(name, "name"))
+
+    def subscribe(
+        self, topic: str, capacity: int = 4, overflow: Literal["drop_oldest", "block"] = "drop_oldest"
+    ) -> Subscription:
+        """A queue of what is published from now on. With "block", publishers wait while it is full."""
+        if overflow not in ("drop_oldest", "block"):
+            raise InvalidArgument(f"overflow must be 'drop_oldest' or 'block', not {overflow!r}")
+        capacity = _arguments.count(capacity, "capacity", 1)
+        return Subscription(
+            topic, self._native.subscribe(text(topic, "topic"), capacity, overflow == "block")
+        )
+
+    def publish(
+        self, topic: str, value: object, timeout: float | None = None, *, copy: bool | None = None
+    ) -> None:
+        """Gives the value to every subscriber. It waits only for a full one that asked to block."""
+        self._native.publish(
+            text(topic, "topic"), encode(self._native, value), seconds(timeout), _arguments.copy(copy)
+        )
+
+    def ticket(
+        self,
+        value: object,
+        uses: int = 1,
+        ttl: float | None = None,
+        linger: float | None = 300,
+        *,
+        copy: bool | None = None,
+    ) -> str:
+        """A URL-safe, unguessable string that stands for the value at this broker.
+
+        It lasts until it is used up or cancelled, for `ttl` seconds, or `linger` seconds after this process has
+        gone.
+        """
+        terms = _arguments.count(uses, "uses", 1), seconds(ttl, "ttl"), seconds(linger, "linger")
+        return self._native.ticket(encode(self._native, value), *terms, _arguments.copy(copy))
+
+    def redeem(self, ticket: str, *, framework: FrameworkName | None = None) -> Any:
+        """The ticket's value. Raises NotFound if it is used up, cancelled, expired or another broker's."""
+        chosen = _arguments.framework(framework)
+        return decode(self._native.redeem(text(ticket, "ticket")), chosen)
+
+    def cancel(self, ticket: str) -> bool:
+        """Ends the ticket. False if it had ended already."""
+        return self._native.cancel(text(ticket, "ticket"))
+
+    def stats(self) -> dict[str, Any]:
+        """What `tensorbus stats --json` prints."""
+        return self._native.stats()
+
+    def close(self) -> None:
+        """Ends this handle, its waits, and the channels and subscriptions that it opened. It ends no tensor."""
+        self._native.close()
+        self._helpers.close()
+
+    def __enter__(self) -> "Bus":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return connect, (str(self.socket),)
+
+    def __repr__(self) -> str:
+        return f"<tensorbus.Bus {str(self.socket)!r}>"
+
+    def _allocate(self, shape: Shape, dtype: Any, device: object, *, zeroed: bool) -> Tensor:
+        return self._native.allocate(
+            _arguments.shape(shape), _arguments.dtype(dtype), _arguments.is_meta(device), zeroed
+        )
+
+
+def connect(socket: str | os.PathLike[str] | None = None) -> Bus:
+    """Connects to the broker at `socket`, or at $TENSORBUS_SOCKET, or else to this user's default broker.
+
+    Only the default broker is started on demand. Raises BrokerLost or PermissionDenied.
+    """
+    if socket is not None and "\0" in os.fsdecode(socket):
+        raise InvalidArgument(f"a socket's path cannot have a zero byte: {socket!r}")
+    return Bus(_native.connect(socket))

@@ -1,0 +1,58 @@
+"""Reaches torch, which is optional, and is imported only for a value that needs it."""
+
+import functools
+import sys
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from tensorbus import _native, _numpy
+from tensorbus._errors import Unavailable
+from tensorbus._native import Storage, Tensor
+
+if TYPE_CHECKING:
+    import torch
+
+
+def is_torch(value: object, class_name: str = "Tensor") -> bool:
+    """Nothing is a torch object until torch has been imported."""
+    return isinstance(value, getattr(sys.modules.get("torch"), class_name, ()))
+
+
+@functools.cache
+def torch_support() -> Any:
+    try:
+        from tensorbus.torch import _values  # noqa: PLC0415
+    except ImportError as error:
+        raise Unavailable(f"it needs torch, which cannot be imported ({error})") from error
+    return _values
+
+
+def to_torch(tensor: Tensor) -> "torch.Tensor":
+    converted: torch.Tensor = torch_support().from_leaf(tensor)
+    return converted
+
+
+def _storage_of(value: object) -> Storage | None:
+    if isinstance(value, Storage):
+        return value
+    if isinstance(value, Tensor):
+        return value.storage
+    if isinstance(value, np.ndarray):
+        return _numpy.storage_of(value)
+    if is_torch(value) or is_torch(value, "UntypedStorage"):
+        storage: Storage | None = torch_support().storage_of(value)
+        return storage
+    if hasattr(value, "__dlpack__"):
+        leaf = _native.leaf_from_dlpack(value)
+        return leaf.storage if isinstance(leaf, Tensor) else None
+    raise TypeError(f"a {type(value).__name__} is not a tensor or a storage")
+
+
+def storage_id(tensor: object) -> str | None:
+    """The id of the storage under a tensor of any framework, or None if its memory is private.
+
+    The id is the same in every process, and is never used again.
+    """
+    storage = _storage_of(tensor)
+    return None if storage is None else storage.id

@@ -1,0 +1,103 @@
+"""NumPy arrays and scalars, to the bus and back."""
+
+import functools
+from typing import Any
+
+import numpy as np
+from numpy.lib.array_utils import byte_bounds
+
+from tensorbus import _native
+from tensorbus._errors import InvalidArgument
+from tensorbus._native import PrivateView, Storage, Tensor
+
+Array = np.ndarray[Any, np.dtype[Any]]
+
+SCALAR = "numpy.scalar"
+
+_FLAGS = _native.Flags(framework=_native.Framework.NUMPY)
+_PORTABLE_NAMES = {np.longdouble: "longdouble", np.clongdouble: "clongdouble"}
+
+
+@functools.cache
+def _name_of(dtype: np.dtype[Any]) -> str:
+    name = _PORTABLE_NAMES.get(dtype.type, dtype.name)
+    if name not in _native.DTYPES or not dtype.isnative:
+        raise TypeError(f"its dtype is {dtype}, and the bus takes native-endian numbers and booleans")
+    return name
+
+
+def name_of_dtype_like(dtype: Any) -> str:
+    if dtype is None:
+        raise TypeError("None is no dtype")
+    return _name_of(np.dtype(dtype))
+
+
+def _dtype_named(name: str) -> np.dtype[Any]:
+    try:
+        return np.dtype(name)
+    except TypeError:
+        raise InvalidArgument(f"NumPy has no {name}, unless ml_dtypes has it and is imported") from None
+
+
+def _root_of(array: Array) -> Array:
+    """The array that all its views were taken from."""
+    # as_strided puts an object that is no array into the chain.
+    link: Any = array
+    while (link := getattr(link, "base", None)) is not None:
+        if isinstance(link, np.ndarray):
+            array = link
+    return array
+
+
+def _empty_storage_under(root: Array) -> Storage | None:
+    """A storage of no bytes has no address to be found by."""
+    return root.base.storage if isinstance(root.base, Tensor) and root.size == 0 else None
+
+
+def storage_of(array: Array) -> Storage | None:
+    root = _root_of(array)
+    return _native.storage_at(byte_bounds(root)[0]) if root.size else _empty_storage_under(root)
+
+
+def to_leaf(array: Array) -> Tensor | PrivateView:
+    if type(array) not in (np.ndarray, np.memmap):
+        raise TypeError(f"a {type(array).__name__} is more than its elements. Send np.asarray() of it.")
+    dtype = _name_of(array.dtype)
+    item = array.itemsize
+    if any(stride % item and size > 1 for size, stride in zip(array.shape, array.strides, strict=True)):
+        raise InvalidArgument(
+            f"its strides {array.strides} are not whole {dtype} elements. Send a copy of it."
+        )
+    strides = [stride // item for stride in array.strides]
+    root = _root_of(array)
+    if storage := _empty_storage_under(root):
+        return _native.tensor_of(storage, dtype, array.shape, strides, 0, _FLAGS)
+    begin, end = byte_bounds(root) if root.size else (0, 0)
+    return _native.leaf_at(array, begin, end - begin, array.ctypes.data, dtype, array.shape, strides, _FLAGS)
+
+
+def to_array(tensor: Tensor, bases: dict[Storage, Tensor] | None = None) -> Array:
+    """Arrays that are made with the same `bases` have one base object for each storage."""
+    flags = _native.flags_of(tensor)
+    if tensor.device == "meta":
+        raise InvalidArgument("NumPy has no meta arrays")
+    if flags.conjugate or flags.negative:
+        raise InvalidArgument("NumPy has no conjugate or negative bit. The sender can resolve it first.")
+    dtype = _dtype_named(tensor.dtype)
+    storage = tensor.storage
+    base: Any = _native.all_bytes(storage)
+    if bases is not None:
+        base = bases.setdefault(storage, base)
+    strides = [stride * dtype.itemsize for stride in tensor.strides]
+    if tensor.nbytes == 0:
+        # NumPy checks an empty view's reach against the buffer, so the strides come afterwards.
+        return np.lib.stride_tricks.as_strided(np.ndarray(0, dtype, base), tensor.shape, strides)
+    return np.ndarray(tensor.shape, dtype, base, tensor.offset * dtype.itemsize, strides)
+
+
+def scalar_fields(scalar: np.generic) -> dict[str, Any]:
+    return {"dtype": _name_of(scalar.dtype), "bytes": scalar.tobytes()}
+
+
+def to_scalar(fields: dict[Any, Any]) -> Any:
+    return np.frombuffer(fields["bytes"], _dtype_named(fields["dtype"]))[0]

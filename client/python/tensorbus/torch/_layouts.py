@@ -1,0 +1,80 @@
+"""Sparse and nested tensors, as a tag and fields whose tensors are all strided."""
+
+from typing import Any
+
+import torch
+from torch.nn import Parameter
+
+from tensorbus._errors import InvalidArgument
+from tensorbus.torch import _private
+
+_NESTED = "torch.nested"
+_JAGGED = "torch.jagged"
+_COO = "torch.sparse_coo"
+_BY_ROWS = {"torch.sparse_csr": torch.sparse_csr, "torch.sparse_bsr": torch.sparse_bsr}
+_BY_COLUMNS = {"torch.sparse_csc": torch.sparse_csc, "torch.sparse_bsc": torch.sparse_bsc}
+_COMPRESSED = _BY_ROWS | _BY_COLUMNS
+
+
+def is_strided(tensor: torch.Tensor) -> bool:
+    return tensor.layout is torch.strided and not tensor.is_nested
+
+
+def with_autograd(tensor: torch.Tensor, requires_grad: bool, parameter: bool) -> torch.Tensor:
+    if parameter:
+        return Parameter(tensor, requires_grad)
+    return tensor.requires_grad_() if requires_grad else tensor
+
+
+def _parts(tag: str, tensor: torch.Tensor) -> dict[str, Any]:
+    if tag == _NESTED:
+        return {"values": tensor.values(), **_private.nested_geometry(tensor)}
+    if tag == _JAGGED:
+        return _private.jagged_parts(tensor)
+    shape = tuple(tensor.shape)
+    if tag == _COO:
+        indices, values = _private.coo_parts(tensor)
+        return {"shape": shape, "indices": indices, "values": values, "coalesced": tensor.is_coalesced()}
+    if tag in _BY_ROWS:
+        compressed, plain = tensor.crow_indices(), tensor.col_indices()
+    elif tag in _BY_COLUMNS:
+        compressed, plain = tensor.ccol_indices(), tensor.row_indices()
+    else:
+        raise TypeError(f"the bus does not take the layout {tag}")
+    return {
+        "shape": shape,
+        "compressed_indices": compressed,
+        "plain_indices": plain,
+        "values": tensor.values(),
+    }
+
+
+def take_apart(tensor: torch.Tensor) -> tuple[str, dict[str, Any]]:
+    """The fields alias the tensor."""
+    tag = _NESTED if tensor.layout is torch.strided else str(tensor.layout)
+    autograd = {"requires_grad": tensor.requires_grad, "parameter": isinstance(tensor, Parameter)}
+    return tag, _parts(tag, tensor.detach()) | autograd
+
+
+def _whole(tag: str, parts: dict[str, Any]) -> torch.Tensor:
+    values = parts["values"]
+    if tag == _JAGGED:
+        return _private.jagged_view(parts).detach()
+    if tag == _NESTED:
+        if parts["offsets"].numel() == 0:
+            return torch.nested.nested_tensor([], dtype=values.dtype, device=values.device)
+        return _private.nested_view(values, parts["sizes"], parts["strides"], parts["offsets"]).detach()
+    # A check would read every index, and would refuse tensors that torch lets the sender use.
+    options: dict[str, Any] = {"size": parts["shape"], "device": values.device, "check_invariants": False}
+    if tag == _COO:
+        return torch.sparse_coo_tensor(parts["indices"], values, is_coalesced=parts["coalesced"], **options)
+    if tag not in _COMPRESSED:
+        raise InvalidArgument(f"{tag!r} is no kind of tensor that this release knows")
+    indices = parts["compressed_indices"], parts["plain_indices"]
+    return torch.sparse_compressed_tensor(*indices, values, layout=_COMPRESSED[tag], **options)
+
+
+def assemble(tag: str, fields: dict[str, Any]) -> torch.Tensor:
+    return with_autograd(
+        _whole(tag, fields), fields.get("requires_grad", False), fields.get("parameter", False)
+    )

@@ -1,0 +1,99 @@
+"""torch tensors as the leaves of values."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.nn import Parameter
+
+from tensorbus import _native
+from tensorbus._errors import InvalidArgument, Unavailable
+from tensorbus._native import Composite, PrivateView, Storage, Tensor
+from tensorbus.torch import _layouts, _private, _storages
+from tensorbus.torch._layouts import assemble
+
+__all__ = ["assemble", "from_leaf", "storage_of", "to_node"]
+
+_DTYPES: dict[str, torch.dtype] = {
+    name: getattr(torch, name) for name in _native.DTYPES if hasattr(torch, name)
+}
+_NAMES = {dtype: name for name, dtype in _DTYPES.items()}
+# Every release of torch takes these through DLPack.
+_DLPACK_DTYPES = frozenset(
+    {"bool", "uint8", "int8", "int16", "int32", "int64", "float16", "bfloat16", "float32", "float64"}
+)
+_CLASSES = (torch.Tensor, Parameter, _private.JaggedTensor)
+
+
+@functools.cache
+def _flags(conjugate: bool, negative: bool, requires_grad: bool, parameter: bool) -> _native.Flags:
+    return _native.Flags(conjugate, negative, requires_grad, parameter, _native.Framework.TORCH)
+
+
+def _to_leaf(tensor: torch.Tensor, bus: _native.Bus) -> Tensor | PrivateView:
+    dtype = _NAMES.get(tensor.dtype)
+    if dtype is None:
+        raise TypeError(f"the bus does not take the dtype {tensor.dtype}")
+    flags = _flags(tensor.is_conj(), tensor.is_neg(), tensor.requires_grad, type(tensor) is Parameter)
+    storage = tensor.untyped_storage()
+    offset = int(tensor.storage_offset())
+    if tensor.is_cpu:
+        base, nbytes = storage.data_ptr(), storage.nbytes()
+        twin = None if nbytes else _storages.twin_of(storage)
+    elif tensor.is_meta:
+        twin = _storages.identify_meta(storage, bus)
+    else:
+        raise Unavailable(f"it is on {tensor.device}, and the bus has cpu and meta storages")
+    if twin is not None:
+        return _native.tensor_of(twin, dtype, tensor.shape, tensor.stride(), offset, flags)
+    first = base + offset * tensor.element_size()
+    return _native.leaf_at(storage, base, nbytes, first, dtype, tensor.shape, tensor.stride(), flags)
+
+
+def to_node(
+    tensor: torch.Tensor, bus: _native.Bus, encode_fields: Callable[[dict[str, Any]], dict[Any, Any]]
+) -> Tensor | PrivateView | Composite:
+    if type(tensor) not in _CLASSES:
+        raise TypeError(f"a {type(tensor).__qualname__} is a subclass of Tensor, which the bus does not take")
+    if tensor.requires_grad and not tensor.is_leaf:
+        raise InvalidArgument(
+            "it requires grad and is no leaf, and autograd cannot cross processes. Send detach() of it."
+        )
+    if _layouts.is_strided(tensor):
+        return _to_leaf(tensor, bus)
+    tag, fields = _layouts.take_apart(tensor)
+    return Composite(tag, encode_fields(fields))
+
+
+def _plain_view(leaf: Tensor) -> torch.Tensor:
+    name, storage = leaf.dtype, leaf.storage
+    # A new storage that is just this tensor takes one call of torch, in place of three.
+    if name in _DLPACK_DTYPES and _native.fills_storage(leaf) and leaf.device == "cpu":
+        tensor: torch.Tensor = _private.from_capsule(_native.capsule(leaf))
+        candidate = tensor.untyped_storage()
+        if _storages.adopt(storage, candidate) is candidate:
+            return tensor
+    if name not in _DTYPES:
+        raise InvalidArgument(f"torch {torch.__version__} has no {name}")
+    strides = leaf.strides
+    if min(strides, default=0) < 0:
+        raise InvalidArgument(f"its strides are {strides}, and torch has no negative strides")
+    return _storages.view_of(_storages.to_torch(storage), _DTYPES[name], leaf.offset, leaf.shape, strides)
+
+
+def from_leaf(leaf: Tensor) -> torch.Tensor:
+    tensor = _plain_view(leaf)
+    flags = _native.flags_of(leaf)
+    if flags.conjugate or flags.negative:
+        _private.set_lazy_bits(tensor, flags.conjugate, flags.negative)
+    return _layouts.with_autograd(tensor, flags.requires_grad, flags.parameter)
+
+
+def storage_of(value: torch.Tensor | torch.UntypedStorage) -> Storage | None:
+    """For a sparse or nested tensor, that of its values."""
+    if isinstance(value, torch.UntypedStorage):
+        return _storages.find(value)
+    if not _layouts.is_strided(value):
+        value = _layouts.take_apart(value)[1]["values"]
+    return _storages.find(value.untyped_storage())

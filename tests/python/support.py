@@ -1,0 +1,97 @@
+"""Real brokers and real processes."""
+
+import multiprocessing
+import pickle
+import subprocess
+import sys
+import textwrap
+import time
+import traceback
+from pathlib import Path
+
+import tensorbus
+
+MIB = 1 << 20
+PATIENCE = 60
+START_METHODS = ["fork", "spawn", "forkserver"]
+
+
+class Broker:
+    def __init__(self, socket, quota):
+        self.socket = socket
+        command = ["tensorbusd", "--socket", socket, "--quota", quota]
+        self.process = subprocess.Popen(command, stderr=subprocess.PIPE, text=True)
+        assert "listening at" in self.process.stderr.readline()
+
+    def kill(self):
+        self.process.kill()
+        self.process.wait()
+        self.process.stderr.close()
+
+
+class Child:
+    """Runs a function in a forked process. Its result comes by plain pickle, never by the bus."""
+
+    def __init__(self, function):
+        self._results, sender = multiprocessing.Pipe(duplex=False)
+
+        def run():
+            try:
+                sender.send_bytes(pickle.dumps((function(), None)))
+            except BaseException:
+                sender.send_bytes(pickle.dumps((None, traceback.format_exc())))
+
+        self.process = multiprocessing.get_context("fork").Process(target=run)
+        self.process.start()
+        sender.close()
+
+    def result(self):
+        assert self._results.poll(PATIENCE), "the child hangs"
+        result, failure = pickle.loads(self._results.recv_bytes())
+        self.process.join()
+        assert failure is None, failure
+        return result
+
+    def kill(self):
+        self.process.kill()
+        self.process.join()
+
+
+def eventually(condition):
+    """For a state that announces itself with no event."""
+    deadline = time.monotonic() + PATIENCE
+    while not condition():
+        if time.monotonic() > deadline:
+            return False
+        time.sleep(0.005)
+    return True
+
+
+def becomes_empty(bus):
+    return eventually(lambda: not any(bus.stats()[count] for count in ("storages", "tickets", "live_bytes")))
+
+
+def await_sleep(thread_id):
+    """Returns once the thread, or the process's first thread, is asleep."""
+    stat = Path(f"/proc/{thread_id}/stat")
+    assert eventually(lambda: stat.read_text().rpartition(")")[2].split()[0] == "S")
+
+
+def start_python(source, *arguments):
+    command = [sys.executable, "-c", textwrap.dedent(source), *map(str, arguments)]
+    return subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
+
+
+def run_python(source, *arguments):
+    """The output of a program that must succeed, and write no error."""
+    with start_python(source, *arguments) as program:
+        try:
+            output, errors = program.communicate(timeout=2 * PATIENCE)
+        finally:
+            program.kill()
+    assert (program.returncode, errors) == (0, "")
+    return output
+
+
+def on_bus(tensor):
+    return tensorbus.storage_id(tensor) is not None

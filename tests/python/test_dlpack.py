@@ -1,0 +1,63 @@
+import numpy as np
+import pytest
+import torch
+
+from support import becomes_empty, run_python
+from tensorbus import storage_id
+
+
+@pytest.mark.parametrize("consumer", [np, torch])
+def test_an_export_shares_memory_and_holds_it(bus, consumer):
+    tensor = bus.zeros((2, 3), "int32")
+    imported = consumer.from_dlpack(tensor)
+    imported[1, 2] = 5
+    assert tensor.numpy()[1, 2] == 5
+    assert storage_id(imported) == tensor.storage.id
+    del tensor
+    assert imported.tolist() == [[0, 0, 0], [0, 0, 5]]
+    del imported
+    assert becomes_empty(bus)
+
+
+def test_an_unused_capsule_leaks_nothing(bus):
+    bus.put("name", np.ones(2))
+    for version in (None, (1, 0)):
+        bus.get("name", framework="tensorbus").__dlpack__(max_version=version)
+    bus.delete("name")
+    assert becomes_empty(bus)
+
+
+def test_numpy_is_told_of_a_readonly_tensor(bus):
+    bus.put("name", np.ones(2), readonly=True)
+    assert not np.from_dlpack(bus.get("name", framework="tensorbus")).flags.writeable
+
+
+@pytest.mark.parametrize(
+    ("value", "cause"),
+    [
+        (torch.tensor([1j]).conj(), "conjugate"),
+        (torch.empty(2, device="meta"), "meta"),
+        (np.arange(3)[::-1], "negative strides"),
+    ],
+    ids=["conjugate", "meta", "reversed"],
+)
+def test_what_would_be_wrong_or_abort_in_a_consumer_is_not_exported(bus, value, cause):
+    with pytest.raises(BufferError, match=cause):
+        torch.from_dlpack(bus.share(value, framework="tensorbus"))
+
+
+def test_jax_arrays_go_in_and_out():
+    # JAX starts threads that the other tests' forks must not meet.
+    output = run_python("""
+        import os
+        os.environ["JAX_PLATFORMS"] = "cpu"
+        import jax.numpy as jnp, tensorbus
+        bus = tensorbus.connect()
+        for dtype in (jnp.float32, jnp.bfloat16, jnp.bool):
+            sent = jnp.arange(6).reshape(2, 3).astype(dtype)
+            bus.put("name", sent, readonly=dtype is jnp.bool)
+            tensor = bus.get("name")
+            back = jnp.from_dlpack(tensor, copy=False)
+            print(back.dtype, (back == sent).all(), tensorbus.storage_id(back) == tensor.storage.id)
+    """)
+    assert output.split("\n") == ["float32 True True", "bfloat16 True True", "bool True True", ""]

@@ -1,0 +1,93 @@
+"""What the bus cannot take goes torch's own way."""
+
+import pytest
+import torch
+import torch.multiprocessing as mp
+from torch.utils.data import DataLoader
+
+from support import MIB, PATIENCE, Child, on_bus, run_python
+
+pytestmark = pytest.mark.usefixtures("installed")
+
+
+class Subclass(torch.Tensor):
+    pass
+
+
+def through_a_child(value, change=None):
+    ours, theirs = mp.Pipe()
+
+    def echo():
+        received = theirs.recv()
+        theirs.send(change(received) if change else received)
+        theirs.recv()
+
+    child = Child(echo)
+    ours.send(value)
+    assert ours.poll(PATIENCE)
+    answer = ours.recv()
+    ours.send("done")
+    child.result()
+    return answer
+
+
+@pytest.mark.filterwarnings("ignore:.*(quantize|TypedStorage)")
+def test_quantized_tensors_and_subclasses_arrive():
+    quantized = torch.quantize_per_tensor(torch.tensor([0.5, 1.0]), 0.5, 3, torch.quint8)
+    answer = through_a_child([quantized, torch.arange(2).as_subclass(Subclass)])
+    assert torch.equal(answer[0], quantized)
+    assert (type(answer[1]), answer[1].tolist()) == (Subclass, [0, 1])
+
+
+def test_a_storage_that_torch_has_shared_stays_where_it_is():
+    tensor = torch.zeros(2)
+    tensor.untyped_storage()._share_fd_cpu_()
+    address = tensor.data_ptr()
+    through_a_child([tensor.share_memory_(), torch.ones(2)], lambda both: both[0].add_(both[1]))
+    assert (tensor.tolist(), tensor.data_ptr(), tensor.is_shared()) == ([1, 1], address, True)
+
+
+@pytest.mark.quota("8MiB")
+def test_past_a_full_quota_sharing_goes_on_with_one_warning():
+    source = """
+        import warnings, torch, torch.multiprocessing as mp, tensorbus.torch
+        tensorbus.torch.install()
+        warnings.simplefilter("always")
+        warnings.showwarning = lambda message, *_: "tensorbus" in str(message) and print(message)
+        tensors = [torch.zeros(1 << 20) for _ in range(5)]
+        with mp.get_context("fork").Pool(1) as pool:
+            pool.apply(torch._foreach_add_, (tensors, 1))
+        print([(tensor.min().item(), tensorbus.storage_id(tensor) is None) for tensor in tensors[::4]])
+    """
+    warning, outcome = run_python(source).splitlines()
+    assert "leaves some tensors to torch" in warning
+    assert "--quota" in warning
+    assert outcome == "[(1.0, False), (1.0, True)]"
+
+
+@pytest.mark.quota("8MiB")
+def test_a_loader_goes_on_past_a_full_quota():
+    rows = torch.arange(24.0).unsqueeze(1).expand(24, MIB // 4)
+    batches = list(DataLoader(rows, batch_size=2, num_workers=2))
+    assert torch.equal(torch.cat(batches), rows)
+    assert {on_bus(batch) for batch in batches} == {True, False}
+
+
+def test_a_torch_that_cannot_move_a_storage_shares_in_its_own_way():
+    source = """
+        import warnings, torch, torch.multiprocessing as mp, tensorbus.torch
+        def absent(*_):
+            raise AttributeError
+        torch.UntypedStorage._swap_data_ptr_ = type("Absent", (), {"__get__": absent})()
+        warnings.showwarning = lambda message, *_: "tensorbus" in str(message) and print("warned")
+        tensorbus.torch.install()
+        tensors = [torch.zeros(2), torch.zeros(2)]
+        with mp.get_context("fork").Pool(1) as pool:
+            pool.apply(torch._foreach_add_, (tensors, 1))
+        print(tensors[1].tolist(), tensorbus.storage_id(tensors[1]))
+        try:
+            tensorbus.torch.share_(torch.ones(2))
+        except tensorbus.Unavailable:
+            print("unavailable")
+    """
+    assert run_python(source).splitlines() == ["warned", "[1.0, 1.0] None", "unavailable"]

@@ -1,0 +1,69 @@
+import multiprocessing
+
+import numpy as np
+import pytest
+
+from support import MIB, PATIENCE, START_METHODS, Child, becomes_empty, run_python
+
+
+def double(bus, jobs):
+    array = jobs.recv(PATIENCE)
+    array *= 2
+    bus.put("capacity", jobs.capacity)
+
+
+@pytest.mark.parametrize("method", START_METHODS)
+def test_a_bus_and_a_channel_can_be_passed_to_a_child(bus, method, monkeypatch):
+    monkeypatch.setenv("TENSORBUS_SOCKET", f"{bus.socket}.absent")
+    jobs, array = bus.channel("jobs", capacity=3), bus.share(np.arange(3))
+    child = multiprocessing.get_context(method).Process(target=double, args=(bus, jobs))
+    child.start()
+    jobs.send(array)
+    child.join()
+    assert (child.exitcode, array.tolist(), bus.get("capacity")) == (0, [0, 2, 4], 3)
+
+
+def test_a_parent_never_reuses_what_its_forked_child_holds(bus):
+    held = [bus.share(np.ones(MIB))]
+    child = Child(lambda: bus.get("scribbled", timeout=PATIENCE) and held[0].min())
+    held.clear()
+    for _ in range(20):
+        bus.zeros(MIB, "float64")
+        bus.stats()
+    bus.put("scribbled", True)
+    assert child.result() == 1
+
+
+def test_exit_is_clean_with_live_tensors_and_busy_threads(bus):
+    source = """
+        import threading, torch, tensorbus, tensorbus.torch
+        tensorbus.torch.install()
+        bus = tensorbus.connect()
+        tensor = bus.zeros(3)
+        cycle = [tensor, tensor.numpy(), tensor.torch(), tensor.__dlpack__(), memoryview(tensor)]
+        cycle += [torch.ones(2).share_memory_(), bus.subscribe("topic"), cycle]
+        def churn():
+            while True:
+                bus.share(cycle[1], copy=True)
+        for target in (bus.channel("empty").recv, churn, lambda: bus.get_or_create("name", churn)):
+            threading.Thread(target=target, daemon=True).start()
+        print(bus.stats()["clients"])
+    """
+    assert run_python(source) == "2\n"
+    assert becomes_empty(bus)
+
+
+def test_torch_is_imported_only_when_it_is_needed():
+    source = """
+        import sys, numpy, tensorbus
+        bus = tensorbus.connect()
+        bus.put("name", {"array": numpy.ones(2)})
+        bus.get("name")
+        print("torch" in sys.modules)
+        sys.modules["torch"] = None
+        try:
+            bus.get("name", framework="torch")
+        except tensorbus.Unavailable as error:
+            print(error.value["array"].shape, error)
+    """
+    assert run_python(source).startswith("False\n(2,) cannot receive value['array']: it needs torch")

@@ -1,0 +1,89 @@
+import concurrent.futures
+import signal
+import threading
+
+import numpy as np
+import pytest
+
+import tensorbus
+from support import PATIENCE, await_sleep, start_python
+
+WAITS = {
+    "recv": "bus.channel('empty').recv()",
+    "iteration": "list(bus.subscribe('quiet'))",
+    "send": "full = bus.channel('full', 1); full.send(0); full.send(1)",
+    "publish": "slow = bus.subscribe('slow', 1, 'block'); [bus.publish('slow', n) for n in range(3)]",
+    "get": "bus.get('absent', timeout=None)",
+    "get_or_create": "bus.get_or_create('in the making', list)",
+    "asyncio": "asyncio.run(bus.aget('absent', timeout=None))",
+}
+
+
+@pytest.mark.parametrize("wait", WAITS)
+@pytest.mark.parametrize("beside_a_thread", [False, True])
+def test_ctrl_c_ends_a_wait_and_the_bus_stays_usable(bus, wait, beside_a_thread):
+    source = f"""
+        import asyncio, threading, tensorbus
+        bus = tensorbus.connect()
+        if {beside_a_thread}:
+            threading.Thread(target=bus.channel("other").recv, daemon=True).start()
+        try:
+            print("ready", flush=True)
+            {WAITS[wait]}
+        except KeyboardInterrupt:
+            print("interrupted", bus.get("name"))
+    """
+
+    def interrupt_a_program():
+        with start_python(source) as program:
+            try:
+                assert program.stdout.readline() == "ready\n"
+                await_sleep(program.pid)
+                program.send_signal(signal.SIGINT)
+                return program.communicate(timeout=PATIENCE)
+            finally:
+                program.kill()
+
+    bus.put("name", 7)
+    assert bus.get_or_create("in the making", interrupt_a_program) == ("interrupted 7\n", "")
+
+
+def test_a_signal_handler_that_returns_does_not_end_a_wait(bus):
+    jobs = bus.channel("jobs")
+    main = threading.main_thread()
+
+    def signal_the_waiter():
+        await_sleep(main.native_id)
+        signal.pthread_kill(main.ident, signal.SIGUSR1)
+
+    previous = signal.signal(signal.SIGUSR1, lambda *_: jobs.send("from the handler"))
+    threading.Thread(target=signal_the_waiter).start()
+    assert jobs.recv(PATIENCE) == "from the handler"
+    signal.signal(signal.SIGUSR1, previous)
+
+
+def test_an_interrupt_while_values_are_converted_consumes_nothing(bus, monkeypatch):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    jobs = bus.channel("jobs")
+    for value in (0, np.arange(2), 2):
+        jobs.send(value)
+    with monkeypatch.context() as patch:
+        patch.setattr(np, "dtype", interrupt)
+        with pytest.raises(KeyboardInterrupt):
+            jobs.recv_many(2)
+    assert repr(jobs.recv_many(9)) == "[0, array([0, 1]), 2]"
+
+
+def test_other_threads_run_while_one_waits_and_close_ends_its_wait(bus):
+    jobs = bus.channel("jobs")
+    with concurrent.futures.ThreadPoolExecutor(1) as pool:
+        thread = pool.submit(threading.get_native_id).result()
+        first, second = pool.submit(jobs.recv), pool.submit(jobs.recv)
+        await_sleep(thread)
+        jobs.send(1)
+        assert first.result() == 1
+        await_sleep(thread)
+        bus.close()
+        assert isinstance(second.exception(), tensorbus.Closed)
