@@ -237,5 +237,31 @@ TEST_F(Channels, WaitsAndEventLoopsNoticeADeadBroker) {
   EXPECT_FAILS(jobs.send(1), broker_lost, "stopped");
 }
 
+TEST_F(Channels, ValuesThatArePutBackComeFirstAndInOrder) {
+  Channel jobs = bus.channel("jobs");
+  for (std::int64_t job = 0; job < 3; ++job) jobs.send(counting(bus, 64, job));
+  jobs.finish();
+  jobs.put_back(jobs.recv_many(2));
+  Child receiver = Child::spawn([](Link& /*parent*/) {
+    std::int64_t count = 0;
+    for (const Value& job : connect().channel("jobs")) EXPECT_TRUE(counts_from(job.tensor(), count++));
+    EXPECT_EQ(count, 3);
+  });
+  EXPECT_EQ(receiver.wait(), 0);
+  EXPECT_TRUE(storages_become(0));
+}
+
+TEST_F(Channels, ASenderCanWaitForRoomWithoutSending) {
+  Channel jobs = bus.channel("jobs", 1);
+  jobs.send(1);
+  EXPECT_FAILS(jobs.wait_for_room(10ms), timeout, "");
+  {
+    const WaitingThread sender(bus, [&] { jobs.wait_for_room(); });
+    EXPECT_EQ(jobs.recv().integer(), 1);
+  }
+  EXPECT_FALSE(jobs.try_recv());
+  jobs.send(2, no_wait);
+}
+
 }  // namespace
 }  // namespace tensorbus::testing

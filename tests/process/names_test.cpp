@@ -1,3 +1,6 @@
+#include <dlpack/dlpack.h>
+
+#include <cstring>
 #include <sys/mman.h>
 #include <csignal>
 #include <stdexcept>
@@ -134,6 +137,21 @@ TEST_F(Names, AnotherTagMakesTheValueAnew) {
   EXPECT_EQ(bus.get_or_create("model", never_called, {.tag = "v1"}).integer(), 1);
   EXPECT_EQ(bus.get_or_create("model", [] { return 2; }, {.tag = "v2"}).integer(), 2);
   EXPECT_EQ(bus.get_or_create("model", never_called).integer(), 2);
+}
+
+TEST_F(Names, AWriteThroughDLPackToAReadonlyTensorIsPrivateAndGoesWithTheLastExport) {
+  using Export = std::unique_ptr<DLManagedTensor, void (*)(DLManagedTensor*)>;
+  bus.put("name", counting(bus, mib + 8, 5), {.readonly = true});
+  const Tensor sealed = bus.get("name").tensor();
+  const auto exported = [&] { return Export(sealed.to_dlpack(), [](DLManagedTensor* self) { self->deleter(self); }); };
+  const auto numbers = [&](const Export& view) { return wrap(view->dl_tensor.data, sealed.shape(), DType::int64); };
+  {
+    const Export first = exported();
+    std::memset(first->dl_tensor.data, 0, sealed.size_bytes());
+    EXPECT_EQ(numbers(exported()).data<std::int64_t>()[0], 0);
+    EXPECT_TRUE(counts_from(sealed, 5));
+  }
+  EXPECT_TRUE(counts_from(numbers(exported()), 5));
 }
 
 }  // namespace

@@ -1,5 +1,6 @@
 #include <atomic>
 #include <csignal>
+#include <future>
 
 #include "tests/support/fixture.h"
 
@@ -93,6 +94,29 @@ TEST_F(Threads, ASignalDoesNotEndAWait) {
   await_waiting(bus, receiver.pid());
   jobs.send(1);
   EXPECT_EQ(receiver.wait(), 0);
+}
+
+TEST_F(Threads, ASignalEndsAWaitThatAsksForThatWhicheverThreadReadsTheSocket) {
+  struct sigaction action {};
+  action.sa_handler = [](int /*signal*/) {};
+  sigaction(SIGUSR1, &action, nullptr);
+  Channel jobs = bus.channel("jobs");
+  const auto interrupt_a_wait = [&] {
+    std::promise<pthread_t> waiter;
+    std::atomic<bool> has_ended = false;
+    const WaitingThread thread(bus, [&] {
+      waiter.set_value(pthread_self());
+      EXPECT_FAILS(jobs.recv(forever.or_signal()), timeout, "");
+      has_ended = true;
+    });
+    const pthread_t target = waiter.get_future().get();
+    // A signal that comes between two sleeps is allowed to go unnoticed.
+    EXPECT_TRUE(eventually([&] { return has_ended || pthread_kill(target, SIGUSR1) != 0; }));
+  };
+  interrupt_a_wait();
+  const WaitingThread poller(bus, [&] { EXPECT_EQ(jobs.recv().integer(), 1); });
+  interrupt_a_wait();
+  jobs.send(1);
 }
 
 }  // namespace

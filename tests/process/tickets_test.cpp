@@ -42,6 +42,15 @@ TEST_F(Tickets, LingerAfterTheirIssuerIsKilled) {
   EXPECT_TRUE(counts_from(bus.redeem(lasting).tensor()));
 }
 
+TEST_F(Tickets, CanBeNamedBeforeTheirValueExists) {
+  const std::string reserved = bus.reserve_ticket();
+  EXPECT_FAILS(bus.redeem(reserved), not_found, "");
+  EXPECT_EQ(bus.ticket(1, {.reserved = reserved}), reserved);
+  EXPECT_FAILS(bus.ticket(2, {.reserved = reserved}), invalid_argument, "exists already");
+  EXPECT_FAILS(bus.ticket(3, {.reserved = Broker().connect().reserve_ticket()}), not_found, "another broker");
+  EXPECT_EQ(connect(bus.socket_path()).redeem(reserved).integer(), 1);
+}
+
 TEST_F(Tickets, NameTheirBrokerAndCannotBeGuessed) {
   std::string ticket = bus.ticket(1);
   EXPECT_FAILS(Broker().connect().redeem(ticket), not_found, "another broker");

@@ -1,5 +1,6 @@
 import gc
 import multiprocessing
+import os
 import tempfile
 
 import pytest
@@ -11,6 +12,7 @@ from support import PATIENCE, Broker, Child
 
 # OpenMP's threads do not survive a fork.
 torch.set_num_threads(1)
+os.environ["OMP_NUM_THREADS"] = "1"
 
 
 @pytest.fixture(autouse=True)

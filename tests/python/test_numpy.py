@@ -90,6 +90,7 @@ def test_a_bus_tensor_is_a_buffer(bus):
     ("make", "framework", "cause"),
     [
         (lambda: np.arange(3)[::-1], "torch", "negative strides"),
+        (lambda: np.arange(1)[::-1], "torch", "negative strides"),
         (lambda: np.ones(2, np.longdouble), "torch", "longdouble"),
         (lambda: torch.empty(2, device="meta"), "numpy", "meta"),
         (lambda: torch.tensor([1j]).conj(), "numpy", "conjugate"),

@@ -99,9 +99,10 @@ def test_what_would_lose_its_meaning_is_refused(bus, make, error, cause):
         bus.put("name", [make()])
 
 
-def test_a_tensor_whose_storage_has_been_freed_is_refused(bus):
+@pytest.mark.parametrize("nbytes", [0, 3999])
+def test_a_tensor_whose_storage_has_shrunk_is_refused(bus, nbytes):
     tensor = torch.ones(1000)
-    tensor.untyped_storage().resize_(0)
+    tensor.untyped_storage().resize_(nbytes)
     with pytest.raises(tensorbus.InvalidArgument, match="outside its storage"):
         bus.put("name", tensor)
 

@@ -1,5 +1,6 @@
 #include "client/python/native/tensors.h"
 
+#include <algorithm>
 #include <array>
 
 #include <nanobind/operators.h>
@@ -37,12 +38,18 @@ Tensor all_bytes(const Storage& storage) {
   return {storage, DType::uint8, {static_cast<std::int64_t>(storage.size_bytes())}, {1}};
 }
 
+bool runs_backwards(const Tensor& tensor) {
+  return std::ranges::any_of(tensor.strides(), [](std::int64_t stride) { return stride < 0; });
+}
+
 nb::object export_dlpack(const PyTensor& self, nb::handle stream, std::optional<Pair> max_version,
                          std::optional<Pair> device, std::optional<bool> copy) try {
   if (!stream.is_none()) throw nb::value_error("a cpu tensor takes no stream");
   if (device.value_or(dlpack_cpu) != dlpack_cpu) throw nb::buffer_error("the tensor is not on that device");
   if (copy.value_or(false))
     throw nb::buffer_error("tensorbus exports without a copy. Copy the result instead.");
+  if (runs_backwards(self.tensor))
+    throw nb::buffer_error("it has negative strides, on which some consumers abort. Use numpy().");
   return max_version && max_version->first >= 1 ? to_versioned_capsule(self.tensor) : to_capsule(self.tensor);
 } catch (const Error& refusal) {
   throw nb::buffer_error(refusal.what());
@@ -131,7 +138,7 @@ void bind_tensors(nb::module_& module) {
   module.def("sent_as", [](const PyTensor& tensor) { return tensor.sent_as; });
   module.def("all_bytes", [](const Storage& storage) { return PyTensor{all_bytes(storage)}; });
   module.def("fills_storage", [](const PyTensor& view) {
-    return view.tensor.numel() > 0 && view.tensor.is_contiguous() &&
+    return view.tensor.numel() > 0 && view.tensor.is_contiguous() && !runs_backwards(view.tensor) &&
            view.tensor.size_bytes() == view.tensor.storage().size_bytes();
   });
   module.def("capsule", [](const PyTensor& tensor) { return to_capsule(tensor.tensor.with_flags({})); });

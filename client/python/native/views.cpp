@@ -65,8 +65,9 @@ void wrap_group(std::span<PrivateView*> group) {
 // A Tensor if the memory is on a bus.
 nb::object leaf_for(PrivateView view) {
   view.covered = covered_by(view.first, item_size(view.dtype), view.shape, view.strides);
-  if (!is_empty(view)) {
-    view.base = {std::min(view.base.begin, view.covered.begin), std::max(view.base.end, view.covered.end)};
+  if (!is_empty(view) && (view.covered.begin < view.base.begin || view.covered.end > view.base.end)) {
+    throw Error(ErrorCode::invalid_argument,
+                "it reaches outside its storage of " + std::to_string(view.base.end - view.base.begin) + " bytes");
   }
   const std::optional<Place> place =
       view.base.begin < view.base.end ? Loan::find(view.base.begin) : std::nullopt;
@@ -93,15 +94,18 @@ nb::object import_dlpack(nb::handle producer) {
   if (!nb::try_cast(producer, array, false)) throw nb::type_error("it refuses to be exported through DLPack");
   if (array.device_type() != kDLCPU) throw Error(ErrorCode::unavailable, "it is not in cpu memory");
   const auto first = reinterpret_cast<Address>(array.data());
+  const DType dtype = dtype_from_dlpack(array.dtype());
+  Dims shape(array.shape_ptr(), array.shape_ptr() + array.ndim());
+  Dims strides(array.stride_ptr(), array.stride_ptr() + array.ndim());
   using Kept = nb::ndarray<nb::ro>;
   return leaf_for(
       {.owner = nb::capsule(new Kept(array), [](void* kept) noexcept { delete static_cast<Kept*>(kept); }),
-       .base = {first, first},
+       .base = covered_by(first, item_size(dtype), shape, strides),
        .covered = {},
        .first = first,
-       .dtype = dtype_from_dlpack(array.dtype()),
-       .shape = Dims(array.shape_ptr(), array.shape_ptr() + array.ndim()),
-       .strides = Dims(array.stride_ptr(), array.stride_ptr() + array.ndim()),
+       .dtype = dtype,
+       .shape = std::move(shape),
+       .strides = std::move(strides),
        .flags = {}});
 }
 

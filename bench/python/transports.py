@@ -1,0 +1,113 @@
+"""Ways to have another process run a function on a value. A process uses one, since they have global state."""
+
+import os
+import tempfile
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.multiprocessing as mp
+
+import tensorbus
+import tensorbus.torch
+
+CHANNEL = "channel"
+INSTALL = "install()"
+TORCH_DEFAULT = "torch file_descriptor"
+TORCH_FILES = "torch file_system"
+RAY = "Ray"
+
+Reply = Callable[[Any], Any]
+
+
+def echo(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor
+
+
+def read(tensor: torch.Tensor) -> float:
+    """Reads every byte."""
+    return tensor.max().item()
+
+
+def read_each(tensors: dict[int, torch.Tensor]) -> float:
+    return min(read(tensor) for tensor in tensors.values())
+
+
+REPLIES: list[Reply] = [echo, read, read_each]
+
+
+class Peer:
+    """A forked process at the end of two queues."""
+
+    def __init__(self, there: tuple[Callable, Callable], back: tuple[Callable, Callable]) -> None:
+        (self._send, receive), (answer, self._receive) = there, back
+
+        def serve() -> None:
+            while request := receive():
+                reply = REPLIES[request[0]](request[1])
+                del request
+                answer(reply)
+
+        self._process = mp.get_context("fork").Process(target=serve, daemon=True)
+        self._process.start()
+
+    def ask(self, reply: Reply, value: object) -> Any:
+        self._send((REPLIES.index(reply), value))
+        return self._receive()
+
+    def share(self, tensor: torch.Tensor) -> object:
+        return self.ask(echo, tensor)
+
+    def close(self) -> None:
+        self._send(None)
+        self._process.join()
+
+
+class RayPeer:
+    """An actor. Run it only where there is no network but loopback: Ray probes an outside address."""
+
+    def __init__(self) -> None:
+        os.environ |= {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_ZERO_COPY_TORCH_TENSORS": "1"}
+        import ray  # noqa: PLC0415
+
+        class Actor:
+            def run(self, reply: int, value: object) -> Any:
+                return REPLIES[reply](value)
+
+        self._ray = ray
+        self._folder = tempfile.TemporaryDirectory()
+        ray.init(
+            address="local",
+            num_cpus=1,
+            include_dashboard=False,
+            object_store_memory=4 << 30,
+            logging_level="error",
+            log_to_driver=False,
+            _temp_dir=self._folder.name,
+        )
+        self._actor = ray.remote(Actor).remote()
+
+    def ask(self, reply: Reply, value: object) -> Any:
+        return self._ray.get(self._actor.run.remote(REPLIES.index(reply), value))
+
+    def share(self, tensor: torch.Tensor) -> object:
+        return self._ray.put(tensor)
+
+    def close(self) -> None:
+        self._ray.shutdown()
+        self._folder.cleanup()
+
+
+def start(name: str) -> Peer | RayPeer:
+    if name == RAY:
+        return RayPeer()
+    if name == CHANNEL:
+        bus = tensorbus.connect()
+        there, back = bus.channel("there"), bus.channel("back")
+        return Peer((there.send, there.recv), (back.send, back.recv))
+    if name == INSTALL:
+        tensorbus.torch.install()
+    else:
+        mp.set_sharing_strategy(name.removeprefix("torch "))
+    there, back = mp.get_context("fork").Queue(), mp.get_context("fork").Queue()
+    return Peer((there.put, there.get), (back.put, back.get))
