@@ -42,25 +42,41 @@ std::uint64_t milliseconds_in(std::chrono::nanoseconds duration) {
   return static_cast<std::uint64_t>(std::chrono::ceil<std::chrono::milliseconds>(duration).count());
 }
 
-}  // namespace
-
-std::string Bus::reserve_ticket() const {
-  return fmt::format("{}{:016x}{:016x}{:016x}", prefix, state_->connection->broker_id(), proto::random_word(),
-                     proto::random_word());
-}
-
-std::string Bus::ticket(const Value& value, const TicketOptions& options) {
-  std::string text = options.reserved.empty() ? reserve_ticket() : options.reserved;
-  wire::Request request;
-  wire::Issue& issue = *request.mutable_issue();
-  read_ticket(text, state_->connection->broker_id(), *issue.mutable_token());
+// Returns the storages that the request mentions.
+std::vector<detail::SharedStorage> write_issue(const detail::BusState& bus, const ReservedTicket& ticket,
+                                               const Value& value, const TicketOptions& options,
+                                               wire::Issue& issue) {
+  if (options.uses == 0) throw proto::invalid("a ticket needs at least one use");
+  read_ticket(ticket.text(), bus.connection->broker_id(), *issue.mutable_token());
   issue.set_uses(options.uses);
   if (const auto ttl = options.ttl.duration()) issue.set_ttl_ms(milliseconds_in(*ttl));
   if (const auto linger = options.linger.duration()) issue.set_linger_ms(milliseconds_in(*linger));
-  state_->check_open();
-  state_->call(request,
-               detail::pack(*state_->connection, value, {.copy = options.copy}, *issue.mutable_bundle()));
-  return text;
+  bus.check_open();
+  return detail::pack(*bus.connection, value, {.copy = options.copy}, *issue.mutable_bundle());
+}
+
+}  // namespace
+
+ReservedTicket Bus::reserve_ticket() const {
+  return ReservedTicket(fmt::format("{}{:016x}{:016x}{:016x}", prefix, state_->connection->broker_id(),
+                                    proto::random_word(), proto::random_word()));
+}
+
+std::string Bus::ticket(const Value& value, const TicketOptions& options) {
+  const ReservedTicket ticket = reserve_ticket();
+  wire::Request request;
+  state_->call(request, write_issue(*state_, ticket, value, options, *request.mutable_issue()));
+  return ticket.text();
+}
+
+// NOLINTNEXTLINE(performance-unnecessary-value-param): the caller must give it up.
+void Bus::issue(ReservedTicket ticket, const Value& value, const TicketOptions& options) {
+  wire::Request request;
+  const auto storages = write_issue(*state_, ticket, value, options, *request.mutable_issue());
+  detail::Lock lock = state_->lock_for_call();
+  // If the broker has gone, the sender can still report that. A receiver might have no way to.
+  state_->connection->catch_up();
+  state_->connection->send(lock, request, storages, detail::Wait(forever, state_->closed));
 }
 
 Value Bus::redeem(std::string_view ticket) {

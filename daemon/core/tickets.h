@@ -30,6 +30,7 @@ class Tickets {
   void advance(Time now);
   [[nodiscard]] std::optional<Time> next_deadline() const;
 
+  [[nodiscard]] bool contains(proto::TicketToken token) const { return tickets_.contains(token); }
   [[nodiscard]] std::size_t count() const { return tickets_.size(); }
   void visit(const BundleVisitor& visitor) const;
 

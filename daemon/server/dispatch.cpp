@@ -17,6 +17,8 @@ void handle_notice(const Context& context, Request& request) {
     case Request::kSend:
       return registry.channels().send(context.key(request.send().handle()),
                                       admit(context, *request.mutable_send()->mutable_bundle()));
+    case Request::kIssue:
+      return issue(context, *request.mutable_issue());
     case Request::kRelease:
       return release(context, request.release());
     case Request::kGiveBack:
@@ -79,7 +81,8 @@ void handle_call(const Context& context, Request& request) {
       registry.channels().remove(proto::checked_name(request.delete_channel()));
       return context.answer();
     case Request::kIssue:
-      return issue(context, *request.mutable_issue());
+      issue(context, *request.mutable_issue());
+      return context.answer();
     case Request::kRedeem:
       return registry.tickets().redeem(context.call, token_of(request.redeem()));
     case Request::kRevoke:
@@ -108,6 +111,10 @@ bool must_catch_up(Broker& broker, core::PeerId peer, const Request& request) {
              !broker.registry.channels().has_values({peer, request.receive().handle()});
     case Request::kGet:
       return request.get().create() && !request.get().wait();  // The maker may have died.
+    case Request::kRedeem:
+      return !broker.registry.tickets().contains(token_of(request.redeem()));
+    case Request::kRevoke:
+      return !broker.registry.tickets().contains(token_of(request.revoke()));
     case Request::kOpen:
     case Request::kFinish:
     case Request::kDeleteChannel:

@@ -61,7 +61,6 @@ void issue(const Context& context, wire::Issue& issue) {
                                    duration_of(issue.has_linger_ms(), issue.linger_ms())};
   context.registry().tickets().issue(context.call.peer, {issue.token().high(), issue.token().low()},
                                      admit(context, *issue.mutable_bundle()), terms, context.now);
-  context.answer();
 }
 
 }  // namespace tensorbus::server

@@ -105,7 +105,8 @@ TEST_F(Identity, ATensorThatIsInAValueTwiceArrivesAsOne) {
 TEST_F(Fidelity, EveryDTypeLayoutAndFlagArrivesAsSent) {
   List views;
   for (int number = 1; number <= static_cast<int>(DType::bits16); ++number) {
-    const TensorFlags flags{number % 2 == 0, number % 3 == 0, number % 5 == 0, number % 7 == 0, static_cast<Framework>(number % 3)};
+    const TensorFlags flags{number % 2 == 0, number % 3 == 0, number % 5 == 0, number % 7 == 0,
+                            static_cast<Framework>(number % 3)};
     const Tensor cube = bus.zeros({2, 3, 4}, static_cast<DType>(number)).with_flags(flags);
     views.insert(views.end(), {cube, cube.permute({2, 0, 1}), cube.slice(1, 2, 0, -1), cube.slice(2, 3, 3),
                                cube.as_strided({}, {}, 23), cube.select(0, 1).expand({5, 3, 4})});

@@ -1,8 +1,8 @@
 #include <dlpack/dlpack.h>
 
-#include <cstring>
 #include <sys/mman.h>
 #include <csignal>
+#include <cstring>
 #include <stdexcept>
 
 #include "tests/support/fixture.h"
@@ -143,8 +143,12 @@ TEST_F(Names, AWriteThroughDLPackToAReadonlyTensorIsPrivateAndGoesWithTheLastExp
   using Export = std::unique_ptr<DLManagedTensor, void (*)(DLManagedTensor*)>;
   bus.put("name", counting(bus, mib + 8, 5), {.readonly = true});
   const Tensor sealed = bus.get("name").tensor();
-  const auto exported = [&] { return Export(sealed.to_dlpack(), [](DLManagedTensor* self) { self->deleter(self); }); };
-  const auto numbers = [&](const Export& view) { return wrap(view->dl_tensor.data, sealed.shape(), DType::int64); };
+  const auto exported = [&] {
+    return Export(sealed.to_dlpack(), [](DLManagedTensor* self) { self->deleter(self); });
+  };
+  const auto numbers = [&](const Export& view) {
+    return wrap(view->dl_tensor.data, sealed.shape(), DType::int64);
+  };
   {
     const Export first = exported();
     std::memset(first->dl_tensor.data, 0, sealed.size_bytes());

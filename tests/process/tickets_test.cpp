@@ -43,12 +43,31 @@ TEST_F(Tickets, LingerAfterTheirIssuerIsKilled) {
 }
 
 TEST_F(Tickets, CanBeNamedBeforeTheirValueExists) {
-  const std::string reserved = bus.reserve_ticket();
-  EXPECT_FAILS(bus.redeem(reserved), not_found, "");
-  EXPECT_EQ(bus.ticket(1, {.reserved = reserved}), reserved);
-  EXPECT_FAILS(bus.ticket(2, {.reserved = reserved}), invalid_argument, "exists already");
-  EXPECT_FAILS(bus.ticket(3, {.reserved = Broker().connect().reserve_ticket()}), not_found, "another broker");
-  EXPECT_EQ(connect(bus.socket_path()).redeem(reserved).integer(), 1);
+  ReservedTicket reserved = bus.reserve_ticket();
+  const std::string text = reserved.text();
+  EXPECT_FAILS(bus.redeem(text), not_found, "");
+  bus.issue(std::move(reserved), 1);
+  EXPECT_FAILS(bus.issue(bus.reserve_ticket(), 2, {.uses = 0}), invalid_argument, "at least one use");
+  EXPECT_FAILS(bus.issue(Broker().connect().reserve_ticket(), 3), not_found, "another broker");
+  EXPECT_EQ(connect(bus.socket_path()).redeem(text).integer(), 1);
+}
+
+TEST_F(Tickets, AreFoundThoughTheBrokerHasNotReadThemYet) {
+  Child issuer = Child::spawn([](Link& parent) {
+    Bus own = connect();
+    for (int round = 0; round < 20; ++round) {
+      // The broker reads a client's bytes a part at a time, so these keep the ticket unread.
+      ReservedTicket ticket = own.reserve_ticket();
+      const std::string text = ticket.text();
+      own.issue(std::move(ticket), Bytes(4 * mib));
+      parent.say(text);
+    }
+  });
+  for (int round = 0; round < 20; round += 2) {
+    EXPECT_EQ(bus.redeem(issuer.hear()).bytes().size(), 4 * mib);
+    EXPECT_TRUE(bus.cancel(issuer.hear()));
+  }
+  EXPECT_EQ(issuer.wait(), 0);
 }
 
 TEST_F(Tickets, NameTheirBrokerAndCannotBeGuessed) {

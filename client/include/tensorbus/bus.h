@@ -7,6 +7,7 @@
 #include <optional>
 #include <string>
 #include <string_view>
+#include <utility>
 #include <vector>
 
 #include <tensorbus/channel.h>
@@ -24,6 +25,20 @@ struct Versioned {
   std::uint64_t version = 0;
   Value value;
   std::string metadata;
+};
+
+/// A ticket that stands for nothing yet, and holds nothing. It can be issued once.
+class ReservedTicket {
+ public:
+  ReservedTicket(ReservedTicket&& other) noexcept : text_(std::exchange(other.text_, {})) {}
+
+  [[nodiscard]] const std::string& text() const { return text_; }
+
+ private:
+  friend class Bus;
+  explicit ReservedTicket(std::string text) : text_(std::move(text)) {}
+
+  std::string text_;
 };
 
 /// A handle to a broker. Copies are one handle. All of a process's handles to one broker share a connection.
@@ -75,9 +90,10 @@ class TENSORBUS_API Bus {
 
   /// A URL-safe, unguessable string that stands for the value at this broker.
   std::string ticket(const Value& value, const TicketOptions& options = {});
-  /// A ticket that stands for nothing yet, for a message that must name it before its value is complete.
-  /// It holds nothing, and this does not ask the broker. Issue it with TicketOptions::reserved.
-  [[nodiscard]] std::string reserve_ticket() const;
+  /// For a message that must name a ticket before its value is complete. It does not ask the broker.
+  [[nodiscard]] ReservedTicket reserve_ticket() const;
+  /// Makes the ticket stand for the value. As Channel::send(), it returns once the kernel has the value.
+  void issue(ReservedTicket ticket, const Value& value, const TicketOptions& options = {});
   /// Throws not_found if the ticket is used up, cancelled, expired or another broker's.
   Value redeem(std::string_view ticket);
   /// False if the ticket had ended already.

@@ -86,7 +86,6 @@ struct TicketOptions {
   Timeout ttl = forever;
   Timeout linger = std::chrono::seconds(300);  ///< How long it outlasts this process's connection.
   Copy copy = Copy::if_needed;
-  std::string reserved{};  ///< From Bus::reserve_ticket(). Empty for a new one.
 };
 
 }  // namespace tensorbus
