@@ -7,13 +7,15 @@ nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS
   native/buffer.cpp
   native/bus.cpp
   native/channels.cpp
+  native/decode.cpp
   native/dlpack.cpp
   native/dtypes.cpp
+  native/encode.cpp
   native/errors.cpp
   native/loans.cpp
   native/module.cpp
   native/tensors.cpp
-  native/values.cpp
+  native/torch_storages.cpp
   native/views.cpp)
 set_target_properties(nanobind-static PROPERTIES CXX_CLANG_TIDY "")
 target_compile_options(nanobind-static PRIVATE -w)

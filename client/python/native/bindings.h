@@ -10,7 +10,9 @@ namespace nb = nanobind;
 void bind_errors();
 void bind_tensors(nb::module_& module);
 void bind_views(nb::module_& module);
-void bind_values(nb::module_& module);
+void bind_torch_storages(nb::module_& module);
+void bind_encoding(nb::module_& module);
+void bind_decoding(nb::module_& module);
 void bind_channels(nb::module_& module);
 void bind_bus(nb::module_& module);
 

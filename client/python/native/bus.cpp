@@ -70,9 +70,12 @@ Subscription subscribe(Bus& self, Name topic, std::size_t capacity, bool blocks)
 }
 
 std::string ticket(Bus& self, const PyValue& value, std::uint64_t uses, double ttl, double linger,
-                   CopyArgument copy, std::string reserved) {
-  return self.ticket(value.value,
-                     {uses, Seconds(ttl), Seconds(linger), copy_policy(copy), std::move(reserved)});
+                   CopyArgument copy) {
+  return self.ticket(value.value, {uses, Seconds(ttl), Seconds(linger), copy_policy(copy)});
+}
+
+void issue(Bus& self, ReservedTicket& ticket, const PyValue& value, double linger) {
+  self.issue(std::move(ticket), value.value, {.linger = Seconds(linger)});
 }
 
 std::vector<std::string> names(Bus& self) {
@@ -101,6 +104,7 @@ nb::dict stats(Bus& self) {
 }  // namespace
 
 void bind_bus(nb::module_& module) {
+  nb::class_<ReservedTicket>(module, "ReservedTicket").def_prop_ro("text", &ReservedTicket::text);
   nb::class_<Bus>(module, "Bus")
       .def("socket", &Bus::socket_path)
       .def("allocate", allocate)
@@ -116,8 +120,8 @@ void bind_bus(nb::module_& module) {
       .def("subscribe", subscribe, ReleasesGil())
       .def("publish", publish, "topic"_a, "value"_a, "seconds"_a, "copy"_a.none())
       .def("reserve_ticket", &Bus::reserve_ticket)
-      .def("ticket", ticket, "value"_a, "uses"_a, "ttl"_a, "linger"_a, "copy"_a.none(), "reserved"_a = "",
-           ReleasesGil())
+      .def("ticket", ticket, "value"_a, "uses"_a, "ttl"_a, "linger"_a, "copy"_a.none(), ReleasesGil())
+      .def("issue", issue, ReleasesGil())
       .def(
           "redeem", [](Bus& self, std::string_view text) { return PyValue{self.redeem(text)}; },
           ReleasesGil())

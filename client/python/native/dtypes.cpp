@@ -1,6 +1,7 @@
 #include "client/python/native/dtypes.h"
 
 #include <string>
+#include <unordered_map>
 
 #include <tensorbus/error.h>
 
@@ -23,9 +24,12 @@ const std::vector<DType>& all_dtypes() {
 }
 
 DType dtype_named(std::string_view name) {
-  for (const DType dtype : all_dtypes()) {
-    if (to_string(dtype) == name) return dtype;
-  }
+  static const auto* const by_name = [] {
+    auto* table = new std::unordered_map<std::string_view, DType>;
+    for (const DType dtype : all_dtypes()) table->emplace(to_string(dtype), dtype);
+    return table;
+  }();
+  if (const auto found = by_name->find(name); found != by_name->end()) return found->second;
   throw Error(ErrorCode::invalid_argument, "there is no dtype \"" + std::string(name) + "\"");
 }
 

@@ -9,7 +9,9 @@ NB_MODULE(_native, module) {
   python::bind_errors();
   python::bind_tensors(module);
   python::bind_views(module);
-  python::bind_values(module);
+  python::bind_torch_storages(module);
+  python::bind_encoding(module);
+  python::bind_decoding(module);
   python::bind_channels(module);
   python::bind_bus(module);
 }

@@ -1,6 +1,5 @@
 #include "client/python/native/tensors.h"
 
-#include <algorithm>
 #include <array>
 
 #include <nanobind/operators.h>
@@ -36,10 +35,6 @@ std::string_view device_of(const Storage& storage) {
 
 Tensor all_bytes(const Storage& storage) {
   return {storage, DType::uint8, {static_cast<std::int64_t>(storage.size_bytes())}, {1}};
-}
-
-bool runs_backwards(const Tensor& tensor) {
-  return std::ranges::any_of(tensor.strides(), [](std::int64_t stride) { return stride < 0; });
 }
 
 nb::object export_dlpack(const PyTensor& self, nb::handle stream, std::optional<Pair> max_version,
@@ -134,13 +129,12 @@ void bind_tensors(nb::module_& module) {
   for (const DType dtype : all_dtypes()) names.append(to_string(dtype));
   module.attr("DTYPES") = nb::tuple(names);
 
-  module.def("flags_of", [](const PyTensor& tensor) { return tensor.tensor.flags(); });
-  module.def("sent_as", [](const PyTensor& tensor) { return tensor.sent_as; });
-  module.def("all_bytes", [](const Storage& storage) { return PyTensor{all_bytes(storage)}; });
-  module.def("fills_storage", [](const PyTensor& view) {
-    return view.tensor.numel() > 0 && view.tensor.is_contiguous() && !runs_backwards(view.tensor) &&
-           view.tensor.size_bytes() == view.tensor.storage().size_bytes();
+  module.def("flags_of", [](const PyTensor& tensor) -> std::optional<TensorFlags> {
+    const TensorFlags& flags = tensor.tensor.flags();
+    if (flags == TensorFlags{.framework = flags.framework}) return std::nullopt;
+    return flags;
   });
+  module.def("all_bytes", [](const Storage& storage) { return PyTensor{all_bytes(storage)}; });
   module.def("capsule", [](const PyTensor& tensor) { return to_capsule(tensor.tensor.with_flags({})); });
   module.def("storage_at", [](Address address) -> std::optional<Storage> {
     if (std::optional<Place> place = Loan::find(address)) return std::move(place->storage);

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <memory>
 
 #include <tensorbus/tensor.h>
@@ -12,10 +13,13 @@ namespace tensorbus::python {
 // tensorbus.Tensor.
 struct PyTensor {
   Tensor tensor;
-  Framework sent_as = Framework::none;
   // From its first use as a buffer. NumPy keeps the object and releases the buffer at once.
   std::shared_ptr<Loan> loan{};
 };
+
+inline bool runs_backwards(const Tensor& tensor) {
+  return std::ranges::any_of(tensor.strides(), [](std::int64_t stride) { return stride < 0; });
+}
 
 // buffer.cpp: the buffer protocol.
 int get_buffer(PyObject* exporter, Py_buffer* buffer, int request) noexcept;

@@ -15,6 +15,19 @@ struct PyValue {
   bool has_private_memory = false;
 };
 
+// The keys from a value's root to where a walk is. After an exception they lead to the fault.
+class Path {
+ public:
+  explicit Path(nb::list keys) : keys_(std::move(keys)) {}
+
+  [[nodiscard]] std::size_t depth() const { return keys_.size(); }
+  void enter(nb::handle key) { keys_.append(key); }
+  void leave() { nb::del(keys_[depth() - 1]); }
+
+ private:
+  nb::list keys_;
+};
+
 inline Copy copy_policy(std::optional<bool> copy) {
   if (!copy) return Copy::if_needed;
   return *copy ? Copy::always : Copy::never;

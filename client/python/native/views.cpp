@@ -66,8 +66,8 @@ void wrap_group(std::span<PrivateView*> group) {
 nb::object leaf_for(PrivateView view) {
   view.covered = covered_by(view.first, item_size(view.dtype), view.shape, view.strides);
   if (!is_empty(view) && (view.covered.begin < view.base.begin || view.covered.end > view.base.end)) {
-    throw Error(ErrorCode::invalid_argument,
-                "it reaches outside its storage of " + std::to_string(view.base.end - view.base.begin) + " bytes");
+    throw Error(ErrorCode::invalid_argument, "it reaches outside its storage of " +
+                                                 std::to_string(view.base.end - view.base.begin) + " bytes");
   }
   const std::optional<Place> place =
       view.base.begin < view.base.end ? Loan::find(view.base.begin) : std::nullopt;

@@ -10,7 +10,7 @@ from tensorbus import _arguments, _classes, _native
 from tensorbus._arguments import FrameworkName, Shape, seconds, text
 from tensorbus._channel import Channel, Subscription
 from tensorbus._decode import decode
-from tensorbus._encode import Encoder, encode
+from tensorbus._encode import encode, encode_with_classes
 from tensorbus._errors import InvalidArgument, NotFound
 from tensorbus._native import Tensor
 from tensorbus._waits import Helpers
@@ -50,9 +50,9 @@ class Bus:
     def share(self, value: Any, *, copy: bool | None = None, framework: FrameworkName | None = None) -> Any:
         """A new value of the same structure, with every tensor on the bus. The caller's is left alone."""
         chosen = _arguments.framework(framework)
-        encoder = Encoder(self._native)
-        shared = self._native.share(encoder.encode(value), _arguments.copy(copy))
-        return decode(shared, chosen, _classes.rebuildable(encoder.classes))
+        encoded, classes = encode_with_classes(self._native, value)
+        shared = self._native.share(encoded, _arguments.copy(copy))
+        return decode(shared, chosen, _classes.rebuildable(classes))
 
     def put(self, name: str, value: object, readonly: bool = False, *, copy: bool | None = None) -> int:
         """Keeps the value under `name`, replacing any other at one stroke, and returns its version.
@@ -176,8 +176,8 @@ class Bus:
     ) -> str:
         """A URL-safe, unguessable string that stands for the value at this broker.
 
-        It lasts until it is used up or cancelled, for `ttl` seconds, or `linger` seconds after this process has
-        gone.
+        It lasts until it is used up or cancelled, for `ttl` seconds, or `linger` seconds after this process
+        has gone.
         """
         terms = _arguments.count(uses, "uses", 1), seconds(ttl, "ttl"), seconds(linger, "linger")
         return self._native.ticket(encode(self._native, value), *terms, _arguments.copy(copy))
@@ -196,7 +196,7 @@ class Bus:
         return self._native.stats()
 
     def close(self) -> None:
-        """Ends this handle, its waits, and the channels and subscriptions that it opened. It ends no tensor."""
+        """Ends this handle, its waits, its channels and subscriptions. It ends no tensor."""
         self._native.close()
         self._helpers.close()
 

@@ -50,11 +50,8 @@ def register(cls: Class) -> Class:
     return cls
 
 
-def take_apart(value: Any) -> tuple[str, Mapping[Any, Any]] | None:
-    """The tag and the fields, or None for any other kind of object."""
-    tag = tag_of(type(value))
-    if tag is None:
-        return None
+def take_apart(value: Any, tag: str) -> tuple[str, Fields]:
+    """From the tag of its class, a composite's own tag and its fields."""
     if tag.startswith(_NAMEDTUPLE):
         return tag, dict(zip(value._fields, value, strict=True))
     if tag.startswith(_DATACLASS):
@@ -63,7 +60,7 @@ def take_apart(value: Any) -> tuple[str, Mapping[Any, Any]] | None:
         if METADATA in value:
             raise InvalidArgument(f"a state dict cannot have the key {METADATA!r}")
         return STATE_DICT, {**value, METADATA: getattr(value, METADATA)}
-    return tag, value
+    return tag, dict(value.items())
 
 
 def assemble(tag: str, fields: Fields, cls: Any) -> Any:

@@ -14,9 +14,9 @@ if TYPE_CHECKING:
     import torch
 
 
-def is_torch(value: object, class_name: str = "Tensor") -> bool:
-    """Nothing is a torch object until torch has been imported."""
-    return isinstance(value, getattr(sys.modules.get("torch"), class_name, ()))
+def is_torch(cls: type, base: str = "Tensor") -> bool:
+    """No class is one of torch's until torch has been imported."""
+    return issubclass(cls, getattr(sys.modules.get("torch"), base, ()))
 
 
 @functools.cache
@@ -40,7 +40,7 @@ def _storage_of(value: object) -> Storage | None:
         return value.storage
     if isinstance(value, np.ndarray):
         return _numpy.storage_of(value)
-    if is_torch(value) or is_torch(value, "UntypedStorage"):
+    if is_torch(type(value)) or is_torch(type(value), "UntypedStorage"):
         storage: Storage | None = torch_support().storage_of(value)
         return storage
     if hasattr(value, "__dlpack__"):

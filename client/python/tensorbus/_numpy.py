@@ -81,7 +81,7 @@ def to_array(tensor: Tensor, bases: dict[Storage, Tensor] | None = None) -> Arra
     flags = _native.flags_of(tensor)
     if tensor.device == "meta":
         raise InvalidArgument("NumPy has no meta arrays")
-    if flags.conjugate or flags.negative:
+    if flags and (flags.conjugate or flags.negative):
         raise InvalidArgument("NumPy has no conjugate or negative bit. The sender can resolve it first.")
     dtype = _dtype_named(tensor.dtype)
     storage = tensor.storage

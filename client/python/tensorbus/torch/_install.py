@@ -35,14 +35,14 @@ def _inherit(socket: str | None) -> _Heirloom:
     return _Heirloom()
 
 
-def _redeem(socket: str, ticket: str) -> list[UntypedStorage]:
+def _redeem(socket: str, ticket: str) -> object:
     with _lock:
         # This process may be older than its sender's install(). If it sent these storages on in torch's way,
         # that would move them off the bus, and the sender would no longer see its writes.
         if _link.installed is None and not _was_uninstalled:
             _install(Link(socket))
         link = _link.installed
-    return _pickling.redeem_storages(link if link and link.socket == socket else Link(socket), ticket)
+    return _pickling.redeem_tensors(link if link and link.socket == socket else Link(socket), ticket)
 
 
 def _patch_storages(link: Link) -> None:
@@ -88,8 +88,8 @@ def _install(link: Link) -> None:
 def install(bus: Bus | None = None) -> None:
     """Makes `torch.multiprocessing` and `DataLoader` go through the bus, here and in child processes.
 
-    Queues, pipes, pools, process arguments, `share_memory_()` and `is_shared()` keep their meaning. What the bus
-    cannot take goes torch's own way. So does everything past a full quota, with one warning.
+    Queues, pipes, pools, process arguments, `share_memory_()` and `is_shared()` keep their meaning. What the
+    bus cannot take goes torch's own way. So does everything past a full quota, with one warning.
 
     `bus` names the broker, and defaults to `connect()`. Calling this again changes nothing but the broker.
     """
@@ -98,7 +98,7 @@ def install(bus: Bus | None = None) -> None:
     handle = _native.connect(None) if bus is None else bus._native
     link = Link(str(handle.socket()))
     # A handle of its own keeps a default broker running, and outlasts the caller's close().
-    link.call(lambda _connected: None)
+    link.bus()
     _install(link)
 
 

@@ -23,11 +23,13 @@ class Link:
         self._refused_bytes = 0
         self._refused_until = 0.0
 
+    def bus(self) -> _native.Bus:
+        bus = self._bus = self._bus or _native.connect(self.socket)
+        return bus
+
     def call(self, action: Callable[[_native.Bus], Result]) -> Result:
-        bus = self._bus or _native.connect(self.socket)
-        self._bus = bus
         try:
-            return action(bus)
+            return action(self._bus or self.bus())
         except BrokerLost:
             self._bus = None
             raise
@@ -50,7 +52,7 @@ _has_warned = False
 
 
 def installed_bus() -> _native.Bus | None:
-    return None if installed is None else installed.call(lambda bus: bus)
+    return None if installed is None else installed.bus()
 
 
 def warn_once(reason: str) -> None:

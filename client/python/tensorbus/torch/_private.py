@@ -22,7 +22,7 @@ def can_move_storages() -> bool:
 
 def swap_bytes(first: torch.UntypedStorage, second: torch.UntypedStorage) -> None:
     """Existing views follow their storage."""
-    first._swap_data_ptr_(second)
+    first._swap_data_ptr_(second)  # type: ignore[attr-defined]
 
 
 def is_shared_by_torch(storage: torch.UntypedStorage) -> bool:

@@ -24,8 +24,8 @@ def _tensors_in(value: object) -> Iterator[torch.Tensor]:
         items = [*value.parameters(), *value.buffers()]
     elif isinstance(value, (list, tuple)):
         items = value
-    elif parts := _classes.take_apart(value):
-        items = parts[1].values()
+    elif tag := _classes.tag_of(type(value)):
+        items = _classes.take_apart(value, tag)[1].values()
     for item in items:
         yield from _tensors_in(item)
 

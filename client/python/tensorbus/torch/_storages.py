@@ -2,7 +2,6 @@
 
 import os
 import threading
-import weakref
 
 import torch
 from torch import UntypedStorage
@@ -15,18 +14,16 @@ from tensorbus.torch import _private
 _TWIN = "_tensorbus_storage"
 _NO_FLAGS = _native.Flags()
 
-_by_id: "weakref.WeakValueDictionary[str, UntypedStorage]" = weakref.WeakValueDictionary()
-# Reentrant, because a signal handler or a finalizer may receive a tensor too.
-_lock = threading.RLock()
+# Reentrant, because a signal handler or a finalizer may send a tensor too.
 _moving = threading.RLock()
 
 
-def _renew_locks() -> None:
-    global _lock, _moving  # noqa: PLW0603
-    _lock, _moving = threading.RLock(), threading.RLock()
+def _renew_lock() -> None:
+    global _moving  # noqa: PLW0603
+    _moving = threading.RLock()
 
 
-os.register_at_fork(after_in_child=_renew_locks)
+os.register_at_fork(after_in_child=_renew_lock)
 
 
 def twin_of(storage: UntypedStorage) -> Storage | None:
@@ -42,36 +39,20 @@ def find(storage: UntypedStorage) -> Storage | None:
     return twin_of(storage)
 
 
-def known(storage: Storage) -> UntypedStorage | None:
-    found = _by_id.get(storage.id)
-    # torch may have moved its bytes elsewhere.
-    return found if found is not None and find(found) == storage else None
-
-
-def adopt(storage: Storage, candidate: UntypedStorage) -> UntypedStorage:
-    """Makes `candidate` the torch storage of `storage`, unless another thread was first. Returns the one."""
-    with _lock:
-        first = known(storage)
-        if first is not None:
-            return first
-        _by_id[storage.id] = candidate
-        return candidate
-
-
 def _over(view: Tensor) -> UntypedStorage:
     storage: UntypedStorage = _private.from_capsule(_native.capsule(view)).untyped_storage()
     return storage
 
 
 def to_torch(storage: Storage) -> UntypedStorage:
-    found = known(storage)
+    found = _native.torch_storage_of(storage)
     if found is not None:
         return found
     if storage.device == "cpu" and storage.nbytes > 0:
-        return adopt(storage, _over(_native.all_bytes(storage)))
+        return _native.adopt_torch_storage(storage, _over(_native.all_bytes(storage)))
     byteless = UntypedStorage(storage.nbytes, device=storage.device)
     setattr(byteless, _TWIN, storage)
-    return adopt(storage, byteless)
+    return _native.adopt_torch_storage(storage, byteless)
 
 
 def identify_meta(storage: UntypedStorage, bus: _native.Bus) -> Storage:
@@ -81,12 +62,12 @@ def identify_meta(storage: UntypedStorage, bus: _native.Bus) -> Storage:
         if twin is None:
             twin = bus.allocate([storage.nbytes()], "uint8", True, False).storage
             setattr(storage, _TWIN, twin)
-            adopt(twin, storage)
+            _native.adopt_torch_storage(twin, storage)
         return twin
 
 
 def as_bytes(storage: UntypedStorage) -> Tensor | None:
-    """The bytes of a cpu storage that lies on a bus. After `torch.from_numpy` they can be part of one there."""
+    """The bytes of a cpu storage that is on a bus. After `torch.from_numpy` they may be part of one there."""
     address, nbytes = storage.data_ptr(), storage.nbytes()
     leaf = _native.leaf_at(storage, address, nbytes, address, "uint8", (nbytes,), (1,), _NO_FLAGS)
     return None if isinstance(leaf, PrivateView) else leaf
@@ -102,15 +83,17 @@ def is_movable(storage: UntypedStorage) -> bool:
     return storage.device.type == "cpu" and storage.nbytes() > 0 and not _private.is_shared_by_torch(storage)
 
 
-def move(storage: UntypedStorage, bus: _native.Bus) -> Tensor:
-    """Puts a movable storage on the bus in place, unless it is on one. Returns its bytes."""
+def move(storage: UntypedStorage, bus: _native.Bus) -> Storage:
+    """Puts a movable storage on the bus in place, unless it is on one."""
     with _moving:
-        view = as_bytes(storage)
-        if view is None:
-            view = bus.copy_bytes(storage.data_ptr(), storage.nbytes())
+        address = storage.data_ptr()
+        shared = _native.storage_at(address)
+        if shared is None:
+            view = bus.copy_bytes(address, storage.nbytes())
+            shared = view.storage
             _private.swap_bytes(storage, _over(view))
-            _by_id[view.storage.id] = storage
-        return view
+            _native.adopt_torch_storage(shared, storage)
+        return shared
 
 
 def allocate(nbytes: int, bus: _native.Bus) -> UntypedStorage:

@@ -1,7 +1,6 @@
 """torch tensors as the leaves of values."""
 
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -11,9 +10,6 @@ from tensorbus import _native
 from tensorbus._errors import InvalidArgument, Unavailable
 from tensorbus._native import Composite, PrivateView, Storage, Tensor
 from tensorbus.torch import _layouts, _private, _storages
-from tensorbus.torch._layouts import assemble
-
-__all__ = ["assemble", "from_leaf", "storage_of", "to_node"]
 
 _DTYPES: dict[str, torch.dtype] = {
     name: getattr(torch, name) for name in _native.DTYPES if hasattr(torch, name)
@@ -31,7 +27,12 @@ def _flags(conjugate: bool, negative: bool, requires_grad: bool, parameter: bool
     return _native.Flags(conjugate, negative, requires_grad, parameter, _native.Framework.TORCH)
 
 
-def _to_leaf(tensor: torch.Tensor, bus: _native.Bus) -> Tensor | PrivateView:
+def has_bus_dtype(tensor: torch.Tensor) -> bool:
+    return tensor.dtype in _NAMES
+
+
+def to_leaf(tensor: torch.Tensor, bus: _native.Bus) -> Tensor | PrivateView:
+    """For a strided tensor."""
     dtype = _NAMES.get(tensor.dtype)
     if dtype is None:
         raise TypeError(f"the bus does not take the dtype {tensor.dtype}")
@@ -51,9 +52,7 @@ def _to_leaf(tensor: torch.Tensor, bus: _native.Bus) -> Tensor | PrivateView:
     return _native.leaf_at(storage, base, nbytes, first, dtype, tensor.shape, tensor.stride(), flags)
 
 
-def to_node(
-    tensor: torch.Tensor, bus: _native.Bus, encode_fields: Callable[[dict[str, Any]], dict[Any, Any]]
-) -> Tensor | PrivateView | Composite:
+def to_node(tensor: torch.Tensor, bus: _native.Bus) -> Tensor | PrivateView | Composite:
     if type(tensor) not in _CLASSES:
         raise TypeError(f"a {type(tensor).__qualname__} is a subclass of Tensor, which the bus does not take")
     if tensor.requires_grad and not tensor.is_leaf:
@@ -61,33 +60,34 @@ def to_node(
             "it requires grad and is no leaf, and autograd cannot cross processes. Send detach() of it."
         )
     if _layouts.is_strided(tensor):
-        return _to_leaf(tensor, bus)
-    tag, fields = _layouts.take_apart(tensor)
-    return Composite(tag, encode_fields(fields))
+        return to_leaf(tensor, bus)
+    return Composite(*_layouts.take_apart(tensor))
 
 
-def _plain_view(leaf: Tensor) -> torch.Tensor:
-    name, storage = leaf.dtype, leaf.storage
-    # A new storage that is just this tensor takes one call of torch, in place of three.
-    if name in _DLPACK_DTYPES and _native.fills_storage(leaf) and leaf.device == "cpu":
-        tensor: torch.Tensor = _private.from_capsule(_native.capsule(leaf))
-        candidate = tensor.untyped_storage()
-        if _storages.adopt(storage, candidate) is candidate:
-            return tensor
-    if name not in _DTYPES:
-        raise InvalidArgument(f"torch {torch.__version__} has no {name}")
-    strides = leaf.strides
-    if min(strides, default=0) < 0:
+def _view_of_storage(leaf: Tensor) -> torch.Tensor:
+    dtype, strides = _DTYPES.get(leaf.dtype), leaf.strides
+    if dtype is None:
+        raise InvalidArgument(f"torch {torch.__version__} has no {leaf.dtype}")
+    if strides and min(strides) < 0:
         raise InvalidArgument(f"its strides are {strides}, and torch has no negative strides")
-    return _storages.view_of(_storages.to_torch(storage), _DTYPES[name], leaf.offset, leaf.shape, strides)
+    return _storages.view_of(_storages.to_torch(leaf.storage), dtype, leaf.offset, leaf.shape, strides)
 
 
 def from_leaf(leaf: Tensor) -> torch.Tensor:
-    tensor = _plain_view(leaf)
+    tensor = _native.first_torch_view(leaf, _private.from_capsule) if leaf.dtype in _DLPACK_DTYPES else None
+    if tensor is None:
+        tensor = _view_of_storage(leaf)
     flags = _native.flags_of(leaf)
-    if flags.conjugate or flags.negative:
-        _private.set_lazy_bits(tensor, flags.conjugate, flags.negative)
+    if flags is None:
+        return tensor
+    _private.set_lazy_bits(tensor, flags.conjugate, flags.negative)
     return _layouts.with_autograd(tensor, flags.requires_grad, flags.parameter)
+
+
+def assemble(tag: str, fields: dict[str, Any]) -> torch.Tensor:
+    # C++ marks its tensors with no framework.
+    converted = {name: from_leaf(field) for name, field in fields.items() if isinstance(field, Tensor)}
+    return _layouts.assemble(tag, fields | converted)
 
 
 def storage_of(value: torch.Tensor | torch.UntypedStorage) -> Storage | None:

@@ -1,0 +1,73 @@
+// In one process, one torch.UntypedStorage for each storage id.
+#include <string>
+#include <unordered_map>
+
+#include "client/python/native/tensors.h"
+
+namespace tensorbus::python {
+namespace {
+
+// The GIL guards it. Never destroyed, because torch may free a storage at any point of the exit.
+auto& weak_references() {
+  static auto* const by_id = new std::unordered_map<std::string, nb::object>;
+  return *by_id;
+}
+
+std::string id_of(const Storage& storage) { return storage.id().value_or(""); }
+
+// Since it was recorded, torch may have resized it or moved its bytes elsewhere.
+bool stands_for(nb::handle candidate, const Storage& storage) {
+  if (storage.kind() == StorageKind::meta || storage.size_bytes() == 0)
+    return nb::cast<std::uint64_t>(candidate.attr("nbytes")()) == storage.size_bytes();
+  const std::optional<Place> place = Loan::find(nb::cast<Address>(candidate.attr("data_ptr")()));
+  return place && place->storage == storage;
+}
+
+nb::object recorded(const Storage& storage, const std::string& id) {
+  const auto found = weak_references().find(id);
+  if (found == weak_references().end()) return nb::none();
+  nb::object candidate = found->second();
+  return candidate.is_none() || stands_for(candidate, storage) ? candidate : nb::none();
+}
+
+PyObject* forget(PyObject* id, PyObject* reference) {
+  const auto found = weak_references().find(PyBytes_AsString(id));
+  if (found != weak_references().end() && found->second.is(reference)) weak_references().erase(found);
+  return nb::none().release().ptr();
+}
+
+nb::object adopt(const Storage& storage, nb::object candidate) {
+  static PyMethodDef callback{"forget", forget, METH_O, nullptr};
+  std::string id = id_of(storage);
+  const nb::object on_death = nb::steal(PyCFunction_New(&callback, nb::bytes(id.c_str()).ptr()));
+  if (!on_death.is_valid()) throw nb::python_error();
+  // This comes before the look-up, since making an object can start the collector, and so another thread.
+  nb::weakref reference(candidate, on_death);
+  if (nb::object first = recorded(storage, id); !first.is_none()) return first;
+  weak_references().insert_or_assign(std::move(id), std::move(reference));
+  return candidate;
+}
+
+// A new storage that is just this tensor takes one call of torch, in place of three.
+nb::object first_view(const PyTensor& leaf, nb::handle from_capsule) {
+  const Tensor& view = leaf.tensor;
+  const Storage& storage = view.storage();
+  const bool fills_storage = storage.kind() == StorageKind::cpu && view.numel() > 0 && view.is_contiguous() &&
+                             !runs_backwards(view) && view.size_bytes() == storage.size_bytes();
+  if (!fills_storage || view.flags().conjugate || view.flags().negative ||
+      weak_references().contains(id_of(storage)))
+    return nb::none();
+  nb::object tensor = from_capsule(to_capsule(view));
+  const nb::object candidate = tensor.attr("untyped_storage")();
+  return adopt(storage, candidate).is(candidate) ? tensor : nb::none();
+}
+
+}  // namespace
+
+void bind_torch_storages(nb::module_& module) {
+  module.def("torch_storage_of", [](const Storage& storage) { return recorded(storage, id_of(storage)); });
+  module.def("adopt_torch_storage", adopt);
+  module.def("first_torch_view", first_view);
+}
+
+}  // namespace tensorbus::python
