@@ -48,7 +48,8 @@ bench:
 	@deploy/make-venv bench
 	@$(call compile,dev,$(WITH_PYTHON),--target tensorbus_bench _native)
 	@build/dev/bench/tensorbus_bench
-	@$(DEV_PYTHON) bench/python/main.py
+	@$(DEV_PYTHON) bench/python/main.py --sizes build/sizes.json
+	@$(DEV_PYTHON) bench/python/plot.py build/sizes.json build/sizes.png
 
 lint:
 	@deploy/install-packages build test python lint

@@ -61,7 +61,9 @@ def test_a_cancelled_send_was_not_sent(bus):
     turns = random.Random(2)
 
     async def main():
-        return [index for index in range(300) if await cancel_after_turns(jobs.asend(index), turns.randrange(6))]
+        return [
+            index for index in range(300) if await cancel_after_turns(jobs.asend(index), turns.randrange(6))
+        ]
 
     sent = run(main())
     jobs.finish()

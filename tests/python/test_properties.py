@@ -87,7 +87,9 @@ def describe(views):
         (
             str(view.dtype),
             tuple(view.shape),
-            (view.stride(), view.is_conj(), view.is_neg()) if isinstance(view, torch.Tensor) else view.strides,
+            (view.stride(), view.is_conj(), view.is_neg())
+            if isinstance(view, torch.Tensor)
+            else view.strides,
             view.tolist(),
             [numbers.setdefault(address, len(numbers)) for address in addresses(view)],
         )
