@@ -57,6 +57,12 @@ ROWS = [
     loader_row("DataLoader from memory, a batch", workloads.InMemory, {INSTALL: 4}),
     loader_row("DataLoader that decodes JPEGs, a batch", workloads.Jpegs, {}),
     *(size_row(label, nbytes) for label, nbytes in SIZES.items()),
+    Row(
+        "64 MiB, private, sent and each page touched",
+        functools.partial(workloads.private_tensor, nbytes=64 << 20, reply=transports.touch),
+        7,
+        {},
+    ),
 ]
 
 peer_of = functools.cache(transports.start)
@@ -112,7 +118,8 @@ def cell(row: Row, medians: dict[str, float], name: str) -> str:
     speedup = min(medians[TORCH_DEFAULT], medians[TORCH_FILES]) / seconds
     if name not in row.targets:
         return f"{text}, **{speedup:.2f}**"
-    return f"{text}, **{speedup:.2f}** (≥ {row.targets[name]}: {'met' if speedup >= row.targets[name] else 'MISSED'})"
+    target = row.targets[name]
+    return f"{text}, **{speedup:.2f}** (≥ {target}: {'met' if speedup >= target else 'MISSED'})"
 
 
 def leave_the_network() -> bool:
@@ -120,9 +127,9 @@ def leave_the_network() -> bool:
     if [name for _, name in socket.if_nameindex()] == ["lo"]:
         return True
     unshare = ["unshare", "--net"] + ["--map-root-user"] * (os.getuid() != 0)
-    if subprocess.run([*unshare, "true"], check=False).returncode != 0:
-        return False
-    os.execvp("unshare", [*unshare, "sh", "-c", 'ip link set lo up && exec "$@"', "sh", *sys.orig_argv])
+    if subprocess.run([*unshare, "true"], check=False).returncode == 0:
+        os.execvp("unshare", [*unshare, "sh", "-c", 'ip link set lo up && exec "$@"', "sh", *sys.orig_argv])
+    return False
 
 
 def main() -> None:
@@ -145,7 +152,9 @@ def main() -> None:
         drivers = {name: stack.enter_context(driver(name)) for name in contenders}
         for row in (row for row in ROWS if arguments.work in row.work):
             medians = measure(row, drivers)
-            print(f"| {row.work} | {' | '.join(cell(row, medians, name) for name in contenders)} |", flush=True)
+            print(
+                f"| {row.work} | {' | '.join(cell(row, medians, name) for name in contenders)} |", flush=True
+            )
             if row.nbytes:
                 by_size[row.nbytes] = medians
     if arguments.sizes:

@@ -1,4 +1,4 @@
-"""Ways to have another process run a function on a value. A process uses one, since they have global state."""
+"""Ways to have another process run a function on a value. A process uses one: they have global state."""
 
 import os
 import tempfile
@@ -17,6 +17,8 @@ TORCH_DEFAULT = "torch file_descriptor"
 TORCH_FILES = "torch file_system"
 RAY = "Ray"
 
+FLOATS_IN_A_PAGE = 1024
+
 Reply = Callable[[Any], Any]
 
 
@@ -29,11 +31,16 @@ def read(tensor: torch.Tensor) -> float:
     return tensor.max().item()
 
 
+def touch(tensor: torch.Tensor) -> float:
+    """Reads one element of each page."""
+    return read(tensor[::FLOATS_IN_A_PAGE])
+
+
 def read_each(tensors: dict[int, torch.Tensor]) -> float:
     return min(read(tensor) for tensor in tensors.values())
 
 
-REPLIES: list[Reply] = [echo, read, read_each]
+REPLIES: list[Reply] = [echo, read, touch, read_each]
 
 
 class Peer:
@@ -67,7 +74,10 @@ class RayPeer:
     """An actor. Run it only where there is no network but loopback: Ray probes an outside address."""
 
     def __init__(self) -> None:
+        self._folder = tempfile.TemporaryDirectory()
         os.environ |= {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_ZERO_COPY_TORCH_TENSORS": "1"}
+        # Ray writes a token there.
+        os.environ["HOME"] = self._folder.name
         import ray  # noqa: PLC0415
 
         class Actor:
@@ -75,7 +85,6 @@ class RayPeer:
                 return REPLIES[reply](value)
 
         self._ray = ray
-        self._folder = tempfile.TemporaryDirectory()
         ray.init(
             address="local",
             num_cpus=1,

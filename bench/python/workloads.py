@@ -10,11 +10,10 @@ import torch
 from PIL import Image
 from torch.utils.data import DataLoader, Dataset
 
-from transports import Peer, Reply, echo, read, read_each
+from transports import FLOATS_IN_A_PAGE, Peer, Reply, echo, read, read_each
 
 BATCH = 64
 SIDE = 224
-FLOATS_IN_A_PAGE = 1024
 
 
 def _timed(peer: Peer, reply: Reply, make: Callable[[float], Any], times: int) -> list[float]:
@@ -35,9 +34,9 @@ def round_trip(peer: Peer) -> list[float]:
     return _timed(peer, echo, lambda _: shared, 100)
 
 
-def private_tensor(peer: Peer, nbytes: int) -> list[float]:
+def private_tensor(peer: Peer, nbytes: int, reply: Reply = read) -> list[float]:
     times = min(max((128 << 20) // nbytes, 1), 50)
-    return _timed(peer, read, lambda number: torch.full((nbytes // 4,), number), times)
+    return _timed(peer, reply, lambda number: torch.full((nbytes // 4,), number), times)
 
 
 def private_dict(peer: Peer) -> list[float]:
