@@ -75,7 +75,7 @@ void Bus::close() {
   const detail::Lock lock = connection.lock();
   state_->closed = true;
   connection.close_endpoints_of(lock, *state_);
-  connection.wake_waiters();
+  connection.end_closed_waits(lock);
 }
 
 }  // namespace tensorbus

@@ -87,10 +87,10 @@ wire::Reply Connection::call(Lock& lock, wire::Request& request, Wait& wait,
   const auto answered = [&] { return pending->second.reply.has_value(); };
   post(request);
   if (wait.blocks) {
+    wait.cancelled = false;
+    pending->second.wait = &wait;
     wait_until(lock, wait, [&] { return answered() || wait.closed; });
-    // The broker decides between the answer and the cancellation, so nothing is lost between the two.
-    wait.cancelled = !answered();
-    if (wait.cancelled) cancel(request.id());
+    end_wait(*pending);
   }
   const bool heard = hear_from_broker(lock, wait, answered);
   if (!heard) {
@@ -105,6 +105,21 @@ wire::Reply Connection::call(Lock& lock, wire::Request& request, Wait& wait,
   }
   if (!heard) throw silent_broker();
   return take_reply(pending);
+}
+
+// The broker decides between the answer and the cancellation, so nothing is lost between the two.
+void Connection::end_wait(PendingCalls::value_type& pending) {
+  Wait* const wait = std::exchange(pending.second.wait, nullptr);
+  if (wait == nullptr || pending.second.reply) return;
+  wait->cancelled = true;
+  cancel(pending.first);
+}
+
+void Connection::end_closed_waits(const Lock& /*held*/) {
+  for (auto& pending : calls_) {
+    if (pending.second.wait != nullptr && pending.second.wait->closed) end_wait(pending);
+  }
+  wake_waiters();
 }
 
 // False if the broker stays silent. If it has gone, the caller finds that out next.

@@ -92,6 +92,8 @@ class Connection : public std::enable_shared_from_this<Connection> {
   int watch_endpoint(Endpoint& endpoint);
   void close_endpoint(const Lock& held, Endpoint& endpoint);
   void close_endpoints_of(const Lock& held, const BusState& opener);
+  // The broker hears of it before the closer's next request, which must not satisfy such a wait.
+  void end_closed_waits(const Lock& held);
   void end_call_on(Endpoint& endpoint);
 
   // Every call fails from now on.
@@ -115,6 +117,7 @@ class Connection : public std::enable_shared_from_this<Connection> {
     std::optional<wire::Reply> reply;
     bool abandoned = false;  // Its caller has left.
     std::shared_ptr<Endpoint> source;
+    Wait* wait = nullptr;  // While its caller waits, and has not cancelled it.
   };
   using PendingCalls = std::map<proto::RequestId, PendingCall>;
 
@@ -126,6 +129,7 @@ class Connection : public std::enable_shared_from_this<Connection> {
   bool receive_once();
   template <typename Condition>
   bool hear_from_broker(Lock& lock, const Wait& wait, const Condition& done);
+  void end_wait(PendingCalls::value_type& pending);
   void await_abandoned_calls(Lock& lock, Wait& wait, const std::shared_ptr<Endpoint>& source);
   wire::Reply take_reply(PendingCalls::iterator pending);
 

@@ -154,13 +154,13 @@ int Connection::watch_endpoint(Endpoint& endpoint) {
   return descriptor;
 }
 
-void Connection::close_endpoint(const Lock& /*held*/, Endpoint& endpoint) {
+void Connection::close_endpoint(const Lock& held, Endpoint& endpoint) {
   if (std::exchange(endpoint.closed, true)) return;
   if (endpoint.readable) {
     endpoint.readable->raise();
     --watched_endpoints_;
   }
-  if (endpoint.calls_in_flight > 0) wake_waiters();
+  if (endpoint.calls_in_flight > 0) end_closed_waits(held);
   ++endpoint.calls_in_flight;
   end_call_on(endpoint);
 }

@@ -63,6 +63,19 @@ TEST_F(Threads, ClosingAHandleEndsItsWaitsAndNoOthers) {
   staying.send(1);
 }
 
+TEST_F(Threads, AWaitThatWasClosedTakesNothingThatIsSentAfterwards) {
+  Channel staying = bus.channel("jobs");
+  for (int round = 0; round < 200; ++round) {
+    Channel closing = bus.channel("jobs");
+    {
+      const WaitingThread ended(bus, [&] { EXPECT_FAILS(closing.recv(), closed, "closed"); });
+      closing.close();
+      staying.send(round);
+    }
+    ASSERT_TRUE(staying.try_recv());
+  }
+}
+
 TEST_F(Threads, ClosingABusEndsItsWaitsAndSubscriptionsAndNoView) {
   Bus closing = connect();
   const Tensor view = counting(closing, 64);
