@@ -189,8 +189,12 @@ std::vector<SharedStorage> pack(Connection& connection, const Value& value, cons
                                 wire::Bundle& bundle) {
   const Survey surveyed = survey(value, [&](const StorageState& storage) {
     if (options.copy != Copy::never || !must_copy(storage, connection, options)) return;
-    throw proto::invalid("its storage is {}, and Copy::never forbids a copy",
-                         storage.connection.get() == &connection ? "not sealed" : "not on this bus");
+    if (storage.connection && storage.connection.get() != &connection) {
+      throw proto::invalid(
+          "its storage belongs to another broker, or to one that has stopped. Send a copy of it.");
+    }
+    throw proto::invalid("its storage is {}, and the call forbids a copy",
+                         storage.connection ? "not sealed" : "not on this bus");
   });
   std::vector<SharedStorage> storages = bring_to_bus(connection, surveyed.uses, options);
   for (const SharedStorage& storage : storages)

@@ -53,6 +53,24 @@ def test_exit_is_clean_with_live_tensors_and_busy_threads(bus):
     assert becomes_empty(bus)
 
 
+@pytest.mark.parametrize("call", ["bus.get('name')", "bus.put('name', arrays)"])
+def test_exit_is_clean_while_a_thread_converts_a_large_value(call):
+    source = f"""
+        import threading, numpy, tensorbus
+        bus = tensorbus.connect()
+        arrays = [numpy.zeros(4) for _ in range(20000)]
+        bus.put("name", arrays)
+        started = threading.Event()
+        def churn():
+            while True:
+                {call}
+                started.set()
+        threading.Thread(target=churn, daemon=True).start()
+        started.wait()
+    """
+    assert {run_python(source) for _ in range(5)} == {""}
+
+
 def test_torch_is_imported_only_when_it_is_needed():
     source = """
         import sys, numpy, tensorbus

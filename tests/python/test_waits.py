@@ -62,18 +62,36 @@ def test_a_signal_handler_that_returns_does_not_end_a_wait(bus):
     signal.signal(signal.SIGUSR1, previous)
 
 
-def test_an_interrupt_while_values_are_converted_consumes_nothing(bus, monkeypatch):
-    def interrupt(*_):
-        raise KeyboardInterrupt
+class Alarm(Exception):
+    pass
 
+
+def fail_once(monkeypatch, owner, name, error):
+    """As a signal handler does that raises."""
+
+    def interrupt(*_):
+        setattr(owner, name, stock)
+        raise error
+
+    stock = getattr(owner, name)
+    monkeypatch.setattr(owner, name, interrupt)
+
+
+@pytest.mark.parametrize("error", [KeyboardInterrupt, Alarm])
+def test_an_interrupt_while_values_are_converted_consumes_nothing(bus, monkeypatch, error):
     jobs = bus.channel("jobs")
     for value in (0, np.arange(2), 2):
         jobs.send(value)
-    with monkeypatch.context() as patch:
-        patch.setattr(np, "dtype", interrupt)
-        with pytest.raises(KeyboardInterrupt):
-            jobs.recv_many(2)
+    fail_once(monkeypatch, np, "dtype", error)
+    with pytest.raises(error):
+        jobs.recv_many(2)
     assert repr(jobs.recv_many(9)) == "[0, array([0, 1]), 2]"
+
+
+def test_a_handlers_exception_comes_out_of_send_unchanged(bus, monkeypatch):
+    fail_once(monkeypatch, tensorbus._numpy, "to_leaf", Alarm)
+    with pytest.raises(Alarm):
+        bus.channel("jobs").send(np.arange(2))
 
 
 def test_other_threads_run_while_one_waits_and_close_ends_its_wait(bus):

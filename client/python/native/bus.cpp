@@ -50,7 +50,7 @@ PyValue get_or_create(Bus& self, Name name, const nb::callable& make, const std:
   nb::object made;
   const auto run_make = [&] {
     const nb::gil_scoped_acquire held;
-    made = make();
+    made = call(make);
     return nb::cast<const PyValue&>(made).value;
   };
   return {wait_for(seconds, [&](Timeout timeout) {
@@ -75,7 +75,7 @@ std::string ticket(Bus& self, const PyValue& value, std::uint64_t uses, double t
 }
 
 void issue(Bus& self, ReservedTicket& ticket, const PyValue& value, double linger) {
-  self.issue(std::move(ticket), value.value, {.linger = Seconds(linger)});
+  self.issue(std::move(ticket), value.value, {.linger = Seconds(linger), .copy = Copy::never});
 }
 
 std::vector<std::string> names(Bus& self) {

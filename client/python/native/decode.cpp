@@ -3,6 +3,7 @@
 
 #include <nanobind/stl/optional.h>
 
+#include "client/python/native/gil.h"
 #include "client/python/native/tensors.h"
 #include "client/python/native/values.h"
 
@@ -45,7 +46,7 @@ class Decoder {
       case Value::Kind::dict:
         return make_dict(value.dict());
       case Value::Kind::composite:
-        return makers_.composite(make_leaf(value.composite().tag), make_dict(value.composite().fields));
+        return call(makers_.composite, make_leaf(value.composite().tag), make_dict(value.composite().fields));
     }
     return nb::none();
   }
@@ -61,9 +62,9 @@ class Decoder {
     const Framework sent_as = std::exchange(flags.framework, Framework::none);
     switch (framework_.value_or(sent_as)) {
       case Framework::numpy:
-        return made = makers_.numpy(PyTensor{tensor});
+        return made = call(makers_.numpy, nb::cast(PyTensor{tensor}));
       case Framework::torch:
-        return made = makers_.torch(PyTensor{tensor});
+        return made = call(makers_.torch, nb::cast(PyTensor{tensor}));
       default:
         // If this object is sent on, it must arrive as a tensorbus.Tensor.
         return made = nb::cast(PyTensor{tensor.with_flags(flags)});

@@ -3,6 +3,7 @@
 
 #include <tensorbus/error.h>
 
+#include "client/python/native/gil.h"
 #include "client/python/native/values.h"
 #include "client/python/native/views.h"
 
@@ -34,7 +35,7 @@ class Simplifier {
     }
     if (const auto found = converted_.find(node.ptr()); found != converted_.end())
       return found->second.result;
-    nb::object result = simplify_converted(converter_for_(node.type())(node, bus_));
+    nb::object result = simplify_converted(call(call(converter_for_, node.type()), node, bus_));
     converted_.emplace(node.ptr(), Conversion{nb::borrow(node), result});
     return result;
   }
@@ -88,7 +89,7 @@ class Simplifier {
     nb::dict simple;
     for (const auto [key, item] : snapshot) {
       const nb::object plain_key =
-          is(key, PyUnicode_Type) || is(key, PyLong_Type) ? nb::borrow(key) : convert_key_(key);
+          is(key, PyUnicode_Type) || is(key, PyLong_Type) ? nb::borrow(key) : call(convert_key_, key);
       simple[is(plain_key, PyLong_Type) ? checked_integer(plain_key) : plain_key] = simplify_at(key, item);
     }
     return simple;

@@ -11,6 +11,7 @@
 #include <tensorbus/error.h>
 
 #include "client/python/native/dtypes.h"
+#include "client/python/native/gil.h"
 
 namespace tensorbus::python {
 namespace {
@@ -78,6 +79,10 @@ void bind_flags(nb::module_& module) {
       .def_ro("parameter", &TensorFlags::parameter);
 }
 
+nb::object imported(const char* module, const char* name) {
+  return nb::getattr(nb::module_::import_(module), name);
+}
+
 void bind_tensor(nb::module_& module) {
   static const std::array<PyType_Slot, 3> slots{
       {{Py_bf_getbuffer, reinterpret_cast<void*>(get_buffer)},
@@ -95,19 +100,15 @@ void bind_tensor(nb::module_& module) {
       .def_prop_ro("nbytes", [](const PyTensor& self) { return self.tensor.size_bytes(); })
       .def_prop_ro("storage", [](const PyTensor& self) { return self.tensor.storage(); })
       .def(
-          "numpy",
-          [](nb::handle self) { return nb::module_::import_("tensorbus._numpy").attr("to_array")(self); },
+          "numpy", [](nb::handle self) { return call(imported("tensorbus._numpy", "to_array"), self); },
           "A NumPy array over the same memory.")
       .def(
-          "torch",
-          [](nb::handle self) {
-            return nb::module_::import_("tensorbus._frameworks").attr("to_torch")(self);
-          },
+          "torch", [](nb::handle self) { return call(imported("tensorbus._frameworks", "to_torch"), self); },
           "A torch tensor over the same memory.")
       .def(
           "__array__",
           [](nb::handle self, nb::handle dtype, nb::handle copy) {
-            return self.attr("numpy")().attr("__array__")(dtype, "copy"_a = copy);
+            return call(imported("tensorbus._numpy", "as_array"), self, dtype, copy);
           },
           "dtype"_a = nb::none(), "copy"_a = nb::none())
       .def("__dlpack__", export_dlpack, nb::kw_only(), "stream"_a = nb::none(), "max_version"_a = nb::none(),

@@ -2,6 +2,7 @@
 #include <string>
 #include <unordered_map>
 
+#include "client/python/native/gil.h"
 #include "client/python/native/tensors.h"
 
 namespace tensorbus::python {
@@ -18,8 +19,8 @@ std::string id_of(const Storage& storage) { return storage.id().value_or(""); }
 // Since it was recorded, torch may have resized it or moved its bytes elsewhere.
 bool stands_for(nb::handle candidate, const Storage& storage) {
   if (storage.kind() == StorageKind::meta || storage.size_bytes() == 0)
-    return nb::cast<std::uint64_t>(candidate.attr("nbytes")()) == storage.size_bytes();
-  const std::optional<Place> place = Loan::find(nb::cast<Address>(candidate.attr("data_ptr")()));
+    return nb::cast<std::uint64_t>(call(nb::getattr(candidate, "nbytes"))) == storage.size_bytes();
+  const std::optional<Place> place = Loan::find(nb::cast<Address>(call(nb::getattr(candidate, "data_ptr"))));
   return place && place->storage == storage;
 }
 
@@ -57,8 +58,8 @@ nb::object first_view(const PyTensor& leaf, nb::handle from_capsule) {
   if (!fills_storage || view.flags().conjugate || view.flags().negative ||
       weak_references().contains(id_of(storage)))
     return nb::none();
-  nb::object tensor = from_capsule(to_capsule(view));
-  const nb::object candidate = tensor.attr("untyped_storage")();
+  nb::object tensor = call(from_capsule, to_capsule(view));
+  const nb::object candidate = call(nb::getattr(tensor, "untyped_storage"));
   return adopt(storage, candidate).is(candidate) ? tensor : nb::none();
 }
 

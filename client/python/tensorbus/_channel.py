@@ -96,14 +96,14 @@ class Receiver:
             for value in arrived:
                 values.append(decode(value, framework))  # noqa: PERF401
             return values
-        except Exception:
+        except BaseException as error:
+            if not isinstance(error, Error) or error.value is None:
+                self._put_back(arrived)
+                raise
             # A value that cannot be converted is raised by a call of its own, with the value in the error.
             self._put_back(arrived[len(values) or 1 :])
             if values:
                 return values
-            raise
-        except BaseException:
-            self._put_back(arrived)
             raise
 
     def _put_back(self, values: list[_native.Value]) -> None:
@@ -140,9 +140,11 @@ class Channel(Receiver):
 
         After Timeout it was not sent. If the channel ended meanwhile, this handle's next call raises Closed.
         """
-        self._sender.send(
-            encode(self._bus._native, value), _arguments.seconds(timeout), _arguments.copy(copy)
-        )
+        seconds, policy = _arguments.seconds(timeout), _arguments.copy(copy)
+        deadline = time.monotonic() + seconds
+        # An encoded value has addresses, and torch may move a storage during a wait.
+        self._sender.wait_for_room(seconds)
+        self._sender.send(encode(self._bus._native, value), deadline - time.monotonic(), policy)
 
     async def asend(self, value: object, timeout: float | None = None, *, copy: bool | None = None) -> None:
         """`send` for asyncio. If it is cancelled, the value was not sent."""

@@ -6,7 +6,7 @@ from typing import Any
 from tensorbus import _classes, _frameworks, _native, _numpy
 from tensorbus._errors import Error, InvalidArgument
 from tensorbus._native import Framework, Storage, Tensor
-from tensorbus._paths import with_path
+from tensorbus._paths import locate_fault
 
 _TORCH_TAGS = "torch."
 
@@ -39,12 +39,16 @@ def _decode(
 def decode(
     value: _native.Value, framework: Framework | None, classes: Mapping[str, type] = _classes.registered
 ) -> Any:
-    """Each tensor is of `framework`, or else of the one that it was sent from."""
-    keys: list[object] = []
+    """Each tensor is of `framework`, or else of the one that it was sent from.
+
+    If the value is at fault, the error has it.
+    """
     try:
-        return _decode(value, framework, classes, keys)
-    except Exception as error:
-        located = with_path("receive", keys, error)
+        return _decode(value, framework, classes, [])
+    except Exception:
+        located = locate_fault("receive", lambda keys: _decode(value, framework, classes, keys))
+        if located is None:
+            raise
     if not isinstance(located, Error):
         located = InvalidArgument(*located.args)
     located.value = _decode(value, Framework.NONE, {}, [])

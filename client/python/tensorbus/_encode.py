@@ -8,7 +8,7 @@ import numpy as np
 
 from tensorbus import _classes, _frameworks, _native, _numpy
 from tensorbus._native import Composite
-from tensorbus._paths import with_path
+from tensorbus._paths import locate_fault
 
 # It takes the bus that gives new meta storages their identity. Its result is walked in turn.
 Converter = Callable[[Any, _native.Bus], object]
@@ -45,11 +45,11 @@ def converter_for(cls: type) -> Converter:
 def encode(
     bus: _native.Bus, value: object, converters: Callable[[type], Converter] = converter_for
 ) -> _native.Value:
-    keys: list[object] = []
+    walk = functools.partial(_native.encode, value, bus, converters, _plain_key)
     try:
-        return _native.encode(value, bus, converters, _plain_key, keys)
+        return walk([])
     except Exception as error:
-        raise with_path("send", keys, error)  # noqa: B904
+        raise locate_fault("send", walk) or error  # noqa: B904
 
 
 def encode_with_classes(bus: _native.Bus, value: object) -> tuple[_native.Value, dict[str, type]]:

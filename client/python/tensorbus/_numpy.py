@@ -95,6 +95,10 @@ def to_array(tensor: Tensor, bases: dict[Storage, Tensor] | None = None) -> Arra
     return np.ndarray(tensor.shape, dtype, base, tensor.offset * dtype.itemsize, strides)
 
 
+def as_array(tensor: Tensor, dtype: Any, copy: bool | None) -> Array:
+    return np.asarray(to_array(tensor), dtype, copy=copy)
+
+
 def scalar_fields(scalar: np.generic) -> dict[str, Any]:
     return {"dtype": _name_of(scalar.dtype), "bytes": scalar.tobytes()}
 

@@ -1,15 +1,29 @@
 """Says where in a value a fault lies."""
 
+from collections.abc import Callable
+
 from tensorbus._errors import Error, InvalidArgument
 
 _MOST_STEPS = 8
 
 
-def with_path(verb: str, keys: list[object], cause: Exception) -> Exception:
-    """The error to raise for a fault. It is an InvalidArgument unless it was one of ours or a TypeError."""
-    path = "".join(f"[{key!r:.100}]" for key in keys[:_MOST_STEPS]) + "..." * (len(keys) > _MOST_STEPS)
-    message = f"cannot {verb} value{path}: {cause}"
+def locate_fault(verb: str, walk: Callable[[list[object]], object]) -> Exception | None:
+    """Repeats a walk that failed, and gives the error to raise. `walk` leaves the keys that lead to a fault.
+
+    None if it passes this time. Then the value was not at fault: a signal handler raised, for example.
+    """
+    keys: list[object] = []
+    try:
+        walk(keys)
+    except Exception as cause:
+        path = "".join(f"[{key!r:.100}]" for key in keys[:_MOST_STEPS]) + "..." * (len(keys) > _MOST_STEPS)
+        return _restate(f"cannot {verb} value{path}: {cause}", cause)
+    return None
+
+
+def _restate(message: str, cause: Exception) -> Exception:
+    """An InvalidArgument, unless the cause was one of ours or a TypeError."""
     is_ours = isinstance(cause, Error) or type(cause) is TypeError
-    located = type(cause)(message) if is_ours else InvalidArgument(message)
-    located.__cause__ = None if is_ours else cause
-    return located
+    error = type(cause)(message) if is_ours else InvalidArgument(message)
+    error.__cause__ = None if is_ours else cause
+    return error

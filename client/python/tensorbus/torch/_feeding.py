@@ -3,6 +3,7 @@
 The stock thread prints the error and drops the item, and so whoever waits for that item waits for ever.
 """
 
+import logging
 import pickle
 import threading
 import traceback
@@ -58,6 +59,13 @@ def _worker_loop(*arguments: Any, **keywords: Any) -> None:
     _stock_worker_loop(*arguments, **keywords)
 
 
+def _wrap_worker_loop(current: Callable[..., None]) -> object:
+    """The result is pickled by name, so it cannot be a closure."""
+    global _stock_worker_loop  # noqa: PLW0603
+    _stock_worker_loop = current
+    return _worker_loop
+
+
 def _wrap_feed(stock_feed: Callable[..., None]) -> object:
     def feed(*arguments: Any) -> None:
         handlers = [argument for argument in arguments if callable(argument)]
@@ -78,7 +86,8 @@ def patch_queues(patches: Patches) -> None:
         try:
             return stock_dumps(cls, item, protocol)
         except Exception as error:
-            if not passes_errors_on:
+            # A QueueListener would die of the error, and a fault in logging must not stop a program.
+            if not passes_errors_on or isinstance(item, logging.LogRecord):
                 raise
             if _thread.feeds_a_loader:
                 return pickle.dumps(_private.failed_batch(item))
@@ -89,4 +98,4 @@ def patch_queues(patches: Patches) -> None:
 
     patches.set_attribute(ForkingPickler, "dumps", classmethod(dumps))
     patches.wrap(Queue, "_feed", _wrap_feed)
-    patches.wrap(*_private.WORKER_LOOP, lambda _stock: _worker_loop)
+    patches.wrap(*_private.WORKER_LOOP, _wrap_worker_loop)

@@ -31,7 +31,7 @@ class _Heirloom:
 
 def _inherit(socket: str | None) -> _Heirloom:
     if socket is not None:
-        _install(Link(socket))
+        _install(socket)
     return _Heirloom()
 
 
@@ -40,7 +40,7 @@ def _redeem(socket: str, ticket: str) -> object:
         # This process may be older than its sender's install(). If it sent these storages on in torch's way,
         # that would move them off the bus, and the sender would no longer see its writes.
         if _link.installed is None and not _was_uninstalled:
-            _install(Link(socket))
+            _install(socket)
         link = _link.installed
     return _pickling.redeem_tensors(link if link and link.socket == socket else Link(socket), ticket)
 
@@ -62,7 +62,8 @@ def _patch_storages(link: Link) -> None:
         def new_shared(size: int, *, device: Any = "cpu") -> UntypedStorage:
             storage = None
             if size > 0 and torch.device(device).type == "cpu":
-                storage = link.allocating(size, lambda bus: _storages.allocate(size, bus))
+                zeroed = not _private.serves_the_stock_collate()
+                storage = link.allocating(size, lambda bus: _storages.allocate(size, bus, zeroed=zeroed))
             return stock_new(size, device=device) if storage is None else storage
 
         return staticmethod(new_shared)
@@ -72,17 +73,18 @@ def _patch_storages(link: Link) -> None:
     _patches.wrap(*_private.NEW_SHARED, wrap_new_shared)
 
 
-def _install(link: Link) -> None:
+def _install(socket: str) -> Link:
     with _lock:
-        if _link.installed is not None and _link.installed.socket == link.socket:
-            return
+        if _link.installed is not None and _link.installed.socket == socket:
+            return _link.installed
         _patches.undo()
-        _link.installed = link
+        link = _link.installed = Link(socket)
         _patch_storages(link)
         _pickling.patch_pickler(_patches, link, _redeem)
         _feeding.patch_queues(_patches)
         process: Any = multiprocessing.current_process()
         _patches.set_item(process._config, "tensorbus", _Heirloom())
+        return link
 
 
 def install(bus: Bus | None = None) -> None:
@@ -96,10 +98,7 @@ def install(bus: Bus | None = None) -> None:
     if bus is not None and not isinstance(bus, Bus):
         raise TypeError(f"bus must be a tensorbus.Bus or None, not {type(bus).__name__}")
     handle = _native.connect(None) if bus is None else bus._native
-    link = Link(str(handle.socket()))
-    # A handle of its own keeps a default broker running, and outlasts the caller's close().
-    link.bus()
-    _install(link)
+    _install(str(handle.socket())).connect()
 
 
 def uninstall() -> None:

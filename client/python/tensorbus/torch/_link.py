@@ -23,13 +23,17 @@ class Link:
         self._refused_bytes = 0
         self._refused_until = 0.0
 
-    def bus(self) -> _native.Bus:
-        bus = self._bus = self._bus or _native.connect(self.socket)
+    def connect(self) -> _native.Bus:
+        """A handle of its own keeps a default broker running, and outlasts a caller's close()."""
+        bus = self._bus = _native.connect(self.socket)
         return bus
+
+    def bus(self) -> _native.Bus:
+        return self._bus or self.connect()
 
     def call(self, action: Callable[[_native.Bus], Result]) -> Result:
         try:
-            return action(self._bus or self.bus())
+            return action(self._bus or self.connect())
         except BrokerLost:
             self._bus = None
             raise

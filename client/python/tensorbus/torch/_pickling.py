@@ -1,5 +1,6 @@
 """Pickles tensors for multiprocessing. All that one pickle has on the bus goes under one ticket."""
 
+import io
 import operator
 import threading
 from collections.abc import Callable
@@ -15,6 +16,7 @@ from torch.utils.hooks import warn_if_has_hooks
 from tensorbus import _native
 from tensorbus._decode import decode
 from tensorbus._encode import encode
+from tensorbus._errors import NotFound
 from tensorbus._native import Storage, Tensor
 from tensorbus.torch import _feeding, _layouts, _link, _private, _storages, _values
 from tensorbus.torch._link import Link
@@ -35,6 +37,7 @@ class _Message:
         self._leaves: list[object] = []
         # The pickle needs the ticket before the rest of the message is known.
         self._ticket = link.call(_native.Bus.reserve_ticket)
+        self._text = self._ticket.text
 
     def add(self, leaf: object) -> Reduction:
         self._leaves.append(leaf)
@@ -47,11 +50,11 @@ class _Message:
         self._link.call(lambda bus: bus.issue(self._ticket, encode(bus, self._leaves), linger))
 
     def __reduce__(self) -> Reduction:
-        return self._redeem, (self._link.socket, self._ticket.text)
+        return self._redeem, (self._link.socket, self._text)
 
 
 class _ThreadState(threading.local):
-    is_pickling = False
+    gathers = False
     message: _Message | None = None
 
 
@@ -59,7 +62,12 @@ _thread = _ThreadState()
 
 
 def redeem_tensors(link: Link, ticket: str) -> object:
-    return decode(link.call(lambda bus: bus.redeem(ticket)), None)
+    try:
+        value = link.call(lambda bus: bus.redeem(ticket))
+    except NotFound as error:
+        rule = f"a pickle of tensors loads once, and until {_LINGER_SECONDS:.0f} s after its sender's exit"
+        raise NotFound(f"{error}: {rule}") from None
+    return decode(value, None)
 
 
 def bring_to_bus(storage: UntypedStorage, link: Link) -> Storage | None:
@@ -125,10 +133,10 @@ class _Reducers:
     def _add(self, leaf: object) -> Reduction:
         message = _thread.message or _Message(self._link, self._redeem)
         reduction = message.add(leaf)
-        if _thread.is_pickling:
+        if _thread.gathers:
             _thread.message = message
         else:
-            # Another pickler has borrowed these reducers, and will not say when it is done.
+            # The receiver may be reading already, or another pickler has borrowed these reducers.
             message.issue()
         return reduction
 
@@ -137,19 +145,24 @@ def patch_pickler(patches: Patches, link: Link, redeem: Callable[[str, str], obj
     """The receiver calls `redeem(socket, ticket)` for the list of a message's tensors."""
     pickler: Any = ForkingPickler
     reducers = _Reducers(link, redeem, dict(pickler._extra_reducers))
-    stock_dump = pickler.dump
+    stock_init, stock_dump = pickler.__init__, pickler.dump
 
-    def dump(self: ForkingPickler, value: object) -> None:
+    def init(self: Any, file: object, *arguments: Any, **keywords: Any) -> None:
+        stock_init(self, file, *arguments, **keywords)
+        self._writes_to_memory = isinstance(file, io.BytesIO)
+
+    def dump(self: Any, value: object) -> None:
         # An item's own __reduce__ may pickle something too.
-        outer = _thread.is_pickling, _thread.message
-        _thread.is_pickling, _thread.message = True, None
+        outer = _thread.gathers, _thread.message
+        _thread.gathers, _thread.message = getattr(self, "_writes_to_memory", False), None
         try:
             stock_dump(self, value)
             if _thread.message is not None:
                 _thread.message.issue()
         finally:
-            _thread.is_pickling, _thread.message = outer
+            _thread.gathers, _thread.message = outer
 
+    patches.set_attribute(pickler, "__init__", init)
     patches.set_attribute(pickler, "dump", dump)
     patches.set_item(pickler._extra_reducers, UntypedStorage, reducers.storage)
     for cls in (torch.Tensor, Parameter):

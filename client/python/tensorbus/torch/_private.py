@@ -1,11 +1,12 @@
 """Every use of a private name of torch. When a release of torch breaks tensorbus, look here."""
 
+import sys
 from typing import Any
 
 import torch
 from torch._utils import ExceptionWrapper
 from torch.nested._internal.nested_tensor import NestedTensor, nested_view_from_values_offsets_lengths
-from torch.utils.data._utils import worker
+from torch.utils.data._utils import collate, worker
 
 JaggedTensor = NestedTensor
 
@@ -33,6 +34,13 @@ def is_shared_by_torch(storage: torch.UntypedStorage) -> bool:
 def set_lazy_bits(tensor: torch.Tensor, conjugate: bool, negative: bool) -> None:
     torch._C._set_conj(tensor, conjugate)
     torch._C._set_neg(tensor, negative)
+
+
+def serves_the_stock_collate() -> bool:
+    """For a replacement of `NEW_SHARED` to call. That collate writes every byte, and others may not."""
+    # The frames between are the replacement's, and TypedStorage's.
+    caller = sys._getframe(2).f_back
+    return caller is not None and caller.f_globals is vars(collate)
 
 
 def results_queue(worker_loop_arguments: tuple[Any, ...]) -> Any:

@@ -12,6 +12,7 @@ from tensorbus.torch import _private
 
 # A storage with no bytes has no address to be found by, so it carries its bus storage in this attribute.
 _TWIN = "_tensorbus_storage"
+_OLD_BYTES = "_tensorbus_old_bytes"
 _NO_FLAGS = _native.Flags()
 
 # Reentrant, because a signal handler or a finalizer may send a tensor too.
@@ -83,6 +84,11 @@ def is_movable(storage: UntypedStorage) -> bool:
     return storage.device.type == "cpu" and storage.nbytes() > 0 and not _private.is_shared_by_torch(storage)
 
 
+def keep_bytes(storage: UntypedStorage) -> object:
+    """While the result lives, an address that is read after this call stays valid, even through `move`."""
+    return storage, vars(storage).setdefault(_OLD_BYTES, [])
+
+
 def move(storage: UntypedStorage, bus: _native.Bus) -> Storage:
     """Puts a movable storage on the bus in place, unless it is on one."""
     with _moving:
@@ -91,13 +97,15 @@ def move(storage: UntypedStorage, bus: _native.Bus) -> Storage:
         if shared is None:
             view = bus.copy_bytes(address, storage.nbytes())
             shared = view.storage
-            _private.swap_bytes(storage, _over(view))
+            other = _over(view)
+            _private.swap_bytes(storage, other)
+            vars(storage).pop(_OLD_BYTES, []).append(other)
             _native.adopt_torch_storage(shared, storage)
         return shared
 
 
-def allocate(nbytes: int, bus: _native.Bus) -> UntypedStorage:
-    return to_torch(bus.allocate([nbytes], "uint8", False, False).storage)
+def allocate(nbytes: int, bus: _native.Bus, *, zeroed: bool) -> UntypedStorage:
+    return to_torch(bus.allocate([nbytes], "uint8", False, zeroed).storage)
 
 
 def view_of(

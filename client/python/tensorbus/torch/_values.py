@@ -40,6 +40,7 @@ def to_leaf(tensor: torch.Tensor, bus: _native.Bus) -> Tensor | PrivateView:
     storage = tensor.untyped_storage()
     offset = int(tensor.storage_offset())
     if tensor.is_cpu:
+        owner = _storages.keep_bytes(storage)
         base, nbytes = storage.data_ptr(), storage.nbytes()
         twin = None if nbytes else _storages.twin_of(storage)
     elif tensor.is_meta:
@@ -49,7 +50,7 @@ def to_leaf(tensor: torch.Tensor, bus: _native.Bus) -> Tensor | PrivateView:
     if twin is not None:
         return _native.tensor_of(twin, dtype, tensor.shape, tensor.stride(), offset, flags)
     first = base + offset * tensor.element_size()
-    return _native.leaf_at(storage, base, nbytes, first, dtype, tensor.shape, tensor.stride(), flags)
+    return _native.leaf_at(owner, base, nbytes, first, dtype, tensor.shape, tensor.stride(), flags)
 
 
 def to_node(tensor: torch.Tensor, bus: _native.Bus) -> Tensor | PrivateView | Composite:
