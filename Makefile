@@ -6,7 +6,9 @@ JOBS ?= $(shell nproc)
 SOURCES = $(shell find bench client daemon examples proto tests -name '*.cpp' -o -name '*.h' -o -name '*.proto')
 VENV = $(CURDIR)/build/venv/bin
 WITH_PYTHON = -DTENSORBUS_BUILD_PYTHON=ON -DPython_EXECUTABLE="$(VENV)/python"
-DEV_PYTHON = PYTHONPATH="$(CURDIR)/build/dev/python" PATH="$(CURDIR)/build/dev/bin:$$PATH" "$(VENV)/python"
+# Without cached bytecode, each process that a test starts would compile torch anew.
+DEV_PYTHON = PYTHONDONTWRITEBYTECODE= PYTHONPYCACHEPREFIX="$(CURDIR)/build/pycache" \
+  PYTHONPATH="$(CURDIR)/build/dev/python" PATH="$(CURDIR)/build/dev/bin:$$PATH" "$(VENV)/python"
 
 # $(call compile,PRESET,CONFIGURE_OPTIONS,BUILD_OPTIONS)
 compile = cmake --preset $(1) --log-level=WARNING $(2) >/dev/null && cmake --build --preset $(1) --parallel $(JOBS) $(3)

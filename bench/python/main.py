@@ -48,7 +48,7 @@ def size_row(label: str, nbytes: int) -> Row:
 
 
 def loader_row(work: str, dataset: type, targets: dict[str, float]) -> Row:
-    return Row(work, functools.partial(workloads.epoch, dataset_class=dataset), 3, targets, LOADERS)
+    return Row(work, functools.partial(workloads.epoch, dataset_class=dataset), 5, targets, LOADERS)
 
 
 ROWS = [
@@ -72,6 +72,10 @@ def take_turn(contender: str, turn: Turn) -> list[float]:
     return turn(peer_of(contender))
 
 
+def start_peer(contender: str) -> None:
+    peer_of(contender)
+
+
 def close_peer(contender: str) -> None:
     peer_of(contender).close()
 
@@ -80,6 +84,7 @@ def close_peer(contender: str) -> None:
 def driver(contender: str) -> Iterator[Callable[[Turn], list[float]]]:
     """A process that takes this contender's turns."""
     with concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        pool.submit(start_peer, contender).result()
         try:
             yield lambda turn: pool.submit(take_turn, contender, turn).result()
         finally:
@@ -146,10 +151,10 @@ def main() -> None:
     # torch's default takes a descriptor for each tensor.
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
 
-    print(f"\n| Work | {' | '.join(contenders)} |\n|---|{'---:|' * len(contenders)}")
     by_size = {}
     with own_broker(), contextlib.ExitStack() as stack:
         drivers = {name: stack.enter_context(driver(name)) for name in contenders}
+        print(f"\n| Work | {' | '.join(contenders)} |\n|---|{'---:|' * len(contenders)}")
         for row in (row for row in ROWS if arguments.work in row.work):
             medians = measure(row, drivers)
             print(

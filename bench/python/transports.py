@@ -2,6 +2,7 @@
 
 import os
 import tempfile
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -76,9 +77,11 @@ class RayPeer:
     def __init__(self) -> None:
         self._folder = tempfile.TemporaryDirectory()
         os.environ |= {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_ZERO_COPY_TORCH_TENSORS": "1"}
-        # Ray writes a token there.
+        # Ray writes a token to its home.
         os.environ["HOME"] = self._folder.name
         import ray  # noqa: PLC0415
+
+        warnings.showwarning = lambda *_: None
 
         class Actor:
             def run(self, reply: int, value: object) -> Any:
