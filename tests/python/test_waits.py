@@ -23,7 +23,9 @@ WAITS = {
 @pytest.mark.parametrize("beside_a_thread", [False, True])
 def test_ctrl_c_ends_a_wait_and_the_bus_stays_usable(bus, wait, beside_a_thread):
     source = f"""
-        import asyncio, threading, tensorbus
+        import asyncio, signal, threading, tensorbus
+        # A test run that a shell started in the background inherits an ignored SIGINT.
+        signal.signal(signal.SIGINT, signal.default_int_handler)
         bus = tensorbus.connect()
         if {beside_a_thread}:
             threading.Thread(target=bus.channel("other").recv, daemon=True).start()
