@@ -79,9 +79,9 @@ std::byte* Mapping::scratch() const {
 }
 
 void Mapping::reset_scratch(std::uint64_t offset, std::uint64_t bytes) const {
-  const auto restore = [this](std::uint64_t begin, std::uint64_t end) {
-    if (std::memcmp(scratch_ + begin, data_ + begin, end - begin) != 0)
-      std::memcpy(scratch_ + begin, data_ + begin, end - begin);
+  const auto restore = [this](std::uint64_t from, std::uint64_t to) {
+    if (std::memcmp(scratch_ + from, data_ + from, to - from) != 0)
+      std::memcpy(scratch_ + from, data_ + from, to - from);
   };
   // The first and the last page may have other storages in them. Locked pages cannot be dropped.
   const std::uint64_t end = offset + bytes;

@@ -71,7 +71,7 @@ class Server {
 
  private:
   void await_client();
-  Client& add_client(proto::SharedFd socket);
+  Client& add_client(const proto::SharedFd& socket);
   // Runs `action` and ends the turn, unless the client has gone by then.
   template <typename Action>
   void await(Client& client, Watch::wait_type event, Action action);
@@ -133,9 +133,9 @@ void Server::await_client() {
   });
 }
 
-Client& Server::add_client(proto::SharedFd socket) {
+Client& Server::add_client(const proto::SharedFd& socket) {
   const PeerId peer = ++last_peer_;
-  Client& client = clients_.try_emplace(peer, io_, peer, std::move(socket)).first->second;
+  Client& client = clients_.try_emplace(peer, io_, peer, socket).first->second;
   mailroom_.add(client.session);
   idle_deadline_.reset();
   await_input(client);
