@@ -125,11 +125,11 @@ void load(const std::function<Bus()>& connect, const std::string& name, const fs
 void save(Bus bus, const std::string& name, const fs::path& file) {
   const Versioned stored = bus.get_versioned(name);
   Checkpoint checkpoint{.tensors = {}, .metadata = file_metadata(stored.metadata)};
-  for (const auto& [path, value] : leaves_of(stored.value)) {
+  for (const auto& [path, value, composite] : leaves_of(stored.value)) {
     const std::string& key = value == &stored.value ? name : path;
     if (value->kind() != Value::Kind::tensor) {
-      throw invalid("cannot save {:?}: it is of kind {}, and safetensors has only tensors", key,
-                    to_string(value->kind()));
+      throw invalid("cannot save {:?}: it is of kind {}{}, and safetensors has only plain tensors", key,
+                    to_string(value->kind()), composite.empty() ? "" : fmt::format(" in a {:?}", composite));
     }
     if (checkpoint.tensors.find(key) != nullptr) throw invalid("cannot save two tensors as {:?}", key);
     checkpoint.tensors.set(key, *value);

@@ -83,10 +83,13 @@ Arena::Claim claim_and_reserve(Connection& connection, Lock& lock, std::uint64_t
   if (const std::optional<Arena::Claim> claim = arena.claim(bytes)) {
     try {
       reserve(connection, lock, claim->block.segment, claim->fresh);
-    } catch (const Error&) {
+    } catch (const Error& failure) {
       arena.abandon(*claim);
       connection.note_chore();
-      throw;
+      if (failure.code() != ErrorCode::out_of_memory || claim->fresh.bytes() >= bytes) throw;
+      throw proto::error(ErrorCode::out_of_memory,
+                         "{} This process's idle memory has the rest of the {} asked for.", failure.what(),
+                         proto::describe_bytes(bytes));
     }
     return *claim;
   }

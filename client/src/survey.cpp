@@ -79,7 +79,7 @@ class Surveyor {
 
   void visit_text(const std::string& text) {
     count_bytes(text.size());
-    if (!proto::is_utf8(text)) throw proto::invalid("its text is not UTF-8. Send it as Bytes.");
+    if (!proto::is_utf8(text)) throw proto::invalid("its text is not UTF-8. Send it as bytes.");
   }
 
   void count_node() {

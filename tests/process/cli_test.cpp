@@ -164,6 +164,8 @@ TEST_F(Cli, ASaveThatFailsLeavesTheOldFileAndNoOther) {
   };
   EXPECT_THAT(refusal_to_save(counting(bus, 8)), HasSubstr("File too large"));
   EXPECT_THAT(refusal_to_save(3), HasSubstr("\"x\": it is of kind integer"));
+  EXPECT_THAT(refusal_to_save(Composite{"numpy.scalar", Dict{{"dtype", "int8"}}}),
+              HasSubstr("\"x.dtype\": it is of kind string in a \"numpy.scalar\""));
   EXPECT_THAT(refusal_to_save(bus.empty({1}, DType::int8, Device::meta())), HasSubstr("meta tensor"));
   EXPECT_THAT(refusal_to_save(bus.empty({1}, DType::complex128)), HasSubstr("has no complex128"));
   EXPECT_THAT(refusal_to_save(counting(bus, 8).with_flags({.negative = true})), HasSubstr("negative flag"));

@@ -25,6 +25,12 @@ Child start_holder(std::int64_t mebibytes) {
   return holder;
 }
 
+TEST_F(Quota, ARefusalGivesTheSizeAskedForWhenIdleMemoryHasPartOfIt) {
+  const Child holder = start_holder(232);
+  std::ignore = bus.empty({22 * mib}, DType::uint8);
+  EXPECT_FAILS(bus.empty({26 * mib}, DType::uint8), out_of_memory, "26 MiB");
+}
+
 TEST_F(Quota, FullIsAnErrorThatNamesTheHoldersAndPasses) {
   EXPECT_FAILS(bus.empty({300 * mib}, DType::uint8), out_of_memory,
                "300 MiB: 0 B of the broker's 256 MiB are in use");
