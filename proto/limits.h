@@ -17,6 +17,8 @@ inline constexpr std::size_t max_frame_bytes = max_bundle_bytes + (std::size_t{4
 inline constexpr std::size_t max_waiting_calls = 4096;
 
 inline constexpr std::uint64_t default_channel_capacity = 64;
+// How many of the channels that have ended and gone can still be rejoined.
+inline constexpr std::size_t max_remembered_ends = 4096;
 // The most values that one handle may send before it hears from the broker again.
 inline constexpr std::uint64_t max_send_window = 256;
 

@@ -138,6 +138,13 @@ Channel Bus::channel(std::string_view name, std::optional<std::size_t> capacity)
   return Channel(open_handle(state_, std::move(request)));
 }
 
+Channel Bus::rejoin(std::string_view name, std::size_t capacity, std::uint64_t serial) {
+  wire::Open request = open_request(wire::Open::CHANNEL, name);
+  request.set_capacity(capacity);
+  request.set_rejoin(serial);
+  return Channel(open_handle(state_, std::move(request)));
+}
+
 void Bus::delete_channel(std::string_view name) {
   wire::Request request;
   request.set_delete_channel(proto::checked_name(name));
@@ -189,6 +196,8 @@ void Channel::finish() {
   request.set_finish(state().endpoint->id);
   EndpointCall(state()).make(request);
 }
+
+std::uint64_t Channel::serial() const { return state().endpoint->serial; }
 
 Value Receiver::recv(Timeout timeout) { return std::move(recv_many(1, timeout).front()); }
 

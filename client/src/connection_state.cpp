@@ -133,7 +133,9 @@ std::shared_ptr<Endpoint> Connection::open_endpoint(Lock& lock, wire::Open reque
   endpoints_.emplace(endpoint->id, endpoint);
   ++endpoint->calls_in_flight;
   try {
-    endpoint->capacity = call(lock, open).number();
+    const wire::Reply reply = call(lock, open);
+    endpoint->capacity = reply.number();
+    endpoint->serial = reply.serial();
   } catch (const Error&) {
     endpoints_.erase(endpoint->id);
     throw;

@@ -20,6 +20,7 @@ struct Endpoint {
   const BusState* opener;
 
   std::uint64_t capacity = 0;
+  std::uint64_t serial = 0;
   bool opened = false;  // The broker has the handle.
   bool closed = false;
   // The broker hears of a close only when this is 0, so that a value on its way can still be given back.

@@ -34,11 +34,13 @@ std::uint64_t Channels::Route::window() const {
   return room;
 }
 
-std::uint64_t Channels::open_channel(HandleKey key, const std::string& name,
-                                     std::optional<std::uint64_t> capacity) {
+Channels::Opened Channels::open_channel(HandleKey key, const std::string& name,
+                                        std::optional<std::uint64_t> capacity,
+                                        std::optional<std::uint64_t> rejoin) {
   check_unused(key);
   if (capacity) check_capacity(*capacity);
-  const auto route = route_named(Kind::channel, name);
+  auto route = rejoin ? ended_since(*rejoin, name) : nullptr;
+  if (!route) route = route_named(Kind::channel, name);
   if (route->queues.empty()) {
     route->queues.emplace_back(capacity.value_or(proto::default_channel_capacity), false, storages_, outbox_);
   }
@@ -47,7 +49,7 @@ std::uint64_t Channels::open_channel(HandleKey key, const std::string& name,
     throw proto::invalid("{} has a capacity of {}, not {}", route->describe(), queue.capacity(), *capacity);
   }
   top_up(add_handle(key, route, &queue));
-  return queue.capacity();
+  return {queue.capacity(), route->serial};
 }
 
 void Channels::open_publisher(HandleKey key, const std::string& topic) {
@@ -161,11 +163,12 @@ void Channels::finish(HandleKey key) {
 }
 
 void Channels::remove(const std::string& name) {
-  const auto found = routes_.extract({Kind::channel, name});
-  if (found.empty()) throw proto::error(ErrorCode::not_found, "there is no channel {:?}", name);
-  Route& route = *found.mapped();
+  const auto found = routes_.find({Kind::channel, name});
+  if (found == routes_.end()) throw proto::error(ErrorCode::not_found, "there is no channel {:?}", name);
+  Route& route = *found->second;
   route.queues.front().clear();
   end(route, State::deleted);
+  drop(route);
 }
 
 bool Channels::has_values(HandleKey key) const {
@@ -184,8 +187,15 @@ void Channels::visit(const BundleVisitor& visitor) const {
 
 std::shared_ptr<Channels::Route> Channels::route_named(Kind kind, const std::string& name) {
   auto& route = routes_[{kind, name}];
-  if (!route) route = std::make_shared<Route>(Route{kind, name});
+  if (!route) route = std::make_shared<Route>(Route{kind, name, ++last_serial_});
   return route;
+}
+
+std::shared_ptr<Channels::Route> Channels::ended_since(std::uint64_t serial, const std::string& name) const {
+  const auto found = std::ranges::find_if(
+      recent_ends_, [&](const End& ended) { return ended.serial >= serial && ended.name == name; });
+  if (found == recent_ends_.end()) return nullptr;
+  return std::make_shared<Route>(Route{Kind::channel, name, found->serial, found->state});
 }
 
 void Channels::check_unused(HandleKey key) const {
@@ -269,8 +279,18 @@ void Channels::end(Route& route, State state) {
 }
 
 void Channels::drop_if_unused(const Route& route) {
-  if (!route.handles.empty() || route.state == State::finished || route.state == State::deleted) return;
-  if (route.queues.empty() || route.queues.front().values().empty()) routes_.erase({route.kind, route.name});
+  if (!route.handles.empty() || route.state == State::finished) return;
+  if (route.queues.empty() || route.queues.front().values().empty()) drop(route);
+}
+
+void Channels::drop(const Route& route) {
+  const auto found = routes_.find({route.kind, route.name});
+  if (found == routes_.end() || found->second.get() != &route) return;
+  if (route.state != State::open) {
+    if (recent_ends_.size() == proto::max_remembered_ends) recent_ends_.pop_front();
+    recent_ends_.push_back({route.name, route.serial, route.state});
+  }
+  routes_.erase(found);
 }
 
 }  // namespace tensorbus::core

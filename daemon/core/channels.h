@@ -1,5 +1,6 @@
 #pragma once
 
+#include <deque>
 #include <list>
 #include <map>
 #include <memory>
@@ -21,8 +22,15 @@ class Channels {
  public:
   Channels(Storages& storages, Outbox& outbox) : storages_(storages), outbox_(outbox) {}
 
-  // Returns the channel's capacity.
-  std::uint64_t open_channel(HandleKey key, const std::string& name, std::optional<std::uint64_t> capacity);
+  struct Opened {
+    std::uint64_t capacity;
+    std::uint64_t serial;
+  };
+
+  // With the serial of an earlier handle's channel, this handle finds any end that the earlier one would
+  // have.
+  Opened open_channel(HandleKey key, const std::string& name, std::optional<std::uint64_t> capacity,
+                      std::optional<std::uint64_t> rejoin = std::nullopt);
   void open_publisher(HandleKey key, const std::string& topic);
   void subscribe(HandleKey key, const std::string& topic, std::uint64_t capacity, bool drop_oldest);
   // Gives a forked child the same channel or publisher, with no credit.
@@ -57,6 +65,7 @@ class Channels {
   struct Route {
     Kind kind;
     std::string name;
+    std::uint64_t serial;
     State state = State::open;
     std::list<Queue> queues{};
     std::set<Handle*> handles{};
@@ -65,6 +74,11 @@ class Channels {
     [[nodiscard]] std::string describe() const;
     [[nodiscard]] Error ended() const;
     [[nodiscard]] std::uint64_t window() const;
+  };
+  struct End {
+    std::string name;
+    std::uint64_t serial;
+    State state;
   };
   struct Handle {
     HandleKey key;
@@ -80,6 +94,8 @@ class Channels {
   };
 
   std::shared_ptr<Route> route_named(Kind kind, const std::string& name);
+  // Null unless such a channel has ended and gone. The result is not in routes_.
+  [[nodiscard]] std::shared_ptr<Route> ended_since(std::uint64_t serial, const std::string& name) const;
   void check_unused(HandleKey key) const;
   Handle& add_handle(HandleKey key, std::shared_ptr<Route> route, Queue* queue);
   [[nodiscard]] Queue* find_queue(HandleKey key) const;
@@ -94,11 +110,14 @@ class Channels {
                       const Error& reason);
   void end(Route& route, State state);
   void drop_if_unused(const Route& route);
+  void drop(const Route& route);
 
   Storages& storages_;
   Outbox& outbox_;
   std::map<std::pair<Kind, std::string>, std::shared_ptr<Route>> routes_;
   std::map<HandleKey, Handle> handles_;
+  std::deque<End> recent_ends_;
+  std::uint64_t last_serial_ = 0;
 };
 
 }  // namespace tensorbus::core

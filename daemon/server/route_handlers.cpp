@@ -36,9 +36,15 @@ void open(const Context& context, const wire::Open& open) {
   core::Channels& channels = context.registry().channels();
   const core::HandleKey key = context.key(open.handle());
   switch (open.role()) {
-    case wire::Open::CHANNEL:
-      return context.answer(channels.open_channel(
-          key, name, open.has_capacity() ? std::optional(open.capacity()) : std::nullopt));
+    case wire::Open::CHANNEL: {
+      const core::Channels::Opened opened = channels.open_channel(
+          key, name, open.has_capacity() ? std::optional(open.capacity()) : std::nullopt,
+          open.has_rejoin() ? std::optional(open.rejoin()) : std::nullopt);
+      wire::Event event;
+      event.mutable_reply()->set_number(opened.capacity);
+      event.mutable_reply()->set_serial(opened.serial);
+      return context.broker.mailroom.reply(context.call, event);
+    }
     case wire::Open::PUBLISHER:
       channels.open_publisher(key, name);
       return context.answer();

@@ -39,6 +39,27 @@ TEST_F(Channels, EachValueArrivesOnceAndInItsSendersOrder) {
   EXPECT_FALSE(jobs.try_recv());
 }
 
+TEST_F(Channels, AHandleThatRejoinsFindsAnEndThatCameMeanwhile) {
+  // The first channel goes unused, and so the end is that of a second one.
+  const std::uint64_t serial = bus.channel("jobs", 2).serial();
+  Channel jobs = bus.rejoin("jobs", 2, serial);
+  jobs.send(1);
+  jobs.finish();
+  EXPECT_EQ(bus.rejoin("jobs", 2, serial).recv(no_wait).integer(), 1);
+  EXPECT_FAILS(jobs.recv(no_wait), closed, "is finished");
+  jobs.close();
+
+  Channel next = bus.channel("jobs", 5);
+  next.send(2);
+  EXPECT_FAILS(bus.rejoin("jobs", 2, serial).recv(no_wait), closed, "is finished");
+  EXPECT_FAILS(bus.rejoin("jobs", 2, serial).send(3), closed, "is finished");
+  EXPECT_EQ(bus.rejoin("jobs", 5, next.serial()).recv(no_wait).integer(), 2);
+
+  bus.delete_channel("jobs");
+  EXPECT_FAILS(bus.rejoin("jobs", 5, next.serial()).recv(no_wait), closed, "was deleted");
+  EXPECT_FALSE(bus.channel("jobs").try_recv());
+}
+
 TEST_F(Channels, CapacityIsExactForOneSender) {
   for (const int capacity : {1, 3, 64, 700}) {
     Channel jobs = bus.channel(std::to_string(capacity), capacity);

@@ -79,6 +79,9 @@ class TENSORBUS_API Bus {
   /// Opens the channel, and makes it if it is new, with a capacity of 64 unless one is given.
   /// Throws invalid_argument if it exists with another capacity than the one given.
   Channel channel(std::string_view name, std::optional<std::size_t> capacity = std::nullopt);
+  /// As channel(), in place of another process's handle that had this Channel::serial(). If the channel has
+  /// ended since then, this handle finds that end, where channel() might make a new one and wait for ever.
+  Channel rejoin(std::string_view name, std::size_t capacity, std::uint64_t serial);
   /// Drops the channel's values, and its handles get closed. Throws not_found.
   void delete_channel(std::string_view name);
 

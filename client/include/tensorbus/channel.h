@@ -87,6 +87,8 @@ class TENSORBUS_API Channel : public Receiver {
   void flush();
   /// Ends the stream for everyone: receivers drain it and then get closed, and senders get closed.
   void finish();
+  /// Tells this channel from earlier and later ones of its name. See Bus::rejoin().
+  [[nodiscard]] std::uint64_t serial() const;
 
  private:
   friend class Bus;
