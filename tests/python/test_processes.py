@@ -1,8 +1,10 @@
 import multiprocessing
+import pickle
 
 import numpy as np
 import pytest
 
+import tensorbus
 from support import MIB, PATIENCE, START_METHODS, Child, becomes_empty, run_python
 
 
@@ -21,6 +23,20 @@ def test_a_bus_and_a_channel_can_be_passed_to_a_child(bus, method, monkeypatch):
     jobs.send(array)
     child.join()
     assert (child.exitcode, array.tolist(), bus.get("capacity")) == (0, [0, 2, 4], 3)
+
+
+def test_a_pickled_channel_finds_an_end_that_came_while_it_was_on_its_way(bus):
+    with bus.channel("jobs") as jobs:
+        on_its_way = pickle.dumps(jobs)
+        jobs.finish()
+        assert list(jobs) == []
+    with pytest.raises(tensorbus.Closed, match="finished"):
+        pickle.loads(on_its_way).recv(0)
+
+
+def test_a_tensor_of_no_framework_says_how_to_pass_it(bus):
+    with pytest.raises(TypeError, match=r"tensorbus\.Tensor.*ticket"):
+        pickle.dumps(bus.zeros(1))
 
 
 def test_a_parent_never_reuses_what_its_forked_child_holds(bus):

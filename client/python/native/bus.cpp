@@ -116,6 +116,7 @@ void bind_bus(nb::module_& module) {
       .def("delete", &Bus::delete_name, ReleasesGil())
       .def("names", names, ReleasesGil())
       .def("channel", &Bus::channel, "name"_a, "capacity"_a.none(), ReleasesGil())
+      .def("rejoin", &Bus::rejoin, ReleasesGil())
       .def("delete_channel", &Bus::delete_channel, ReleasesGil())
       .def("subscribe", subscribe, ReleasesGil())
       .def("publish", publish, "topic"_a, "value"_a, "seconds"_a, "copy"_a.none())

@@ -48,6 +48,7 @@ void bind_channels(nb::module_& module) {
            [](Channel& self, double seconds) {
              wait_for(seconds, [&](Timeout timeout) { self.wait_for_room(timeout); });
            })
+      .def("serial", &Channel::serial)
       .def("flush", &Channel::flush, ReleasesGil())
       .def("finish", &Channel::finish, ReleasesGil());
   nb::class_<Subscription, Receiver>(module, "Subscription").def("dropped", &Subscription::dropped);

@@ -21,8 +21,13 @@ bool is(nb::handle object, PyTypeObject& type) { return Py_IS_TYPE(object.ptr(),
 // once it is known which of them share memory.
 class Simplifier {
  public:
-  Simplifier(nb::handle bus, nb::handle converter_for, nb::handle convert_key, nb::list keys)
-      : bus_(bus), converter_for_(converter_for), convert_key_(convert_key), path_(std::move(keys)) {}
+  Simplifier(nb::handle bus, nb::handle converter_for, nb::handle convert_key, bool is_snapshot,
+             nb::list keys)
+      : bus_(bus),
+        converter_for_(converter_for),
+        convert_key_(convert_key),
+        is_snapshot_(is_snapshot),
+        path_(std::move(keys)) {}
 
   nb::object simplify(nb::handle node) {
     if (is(node, PyDict_Type)) return simplify_dict(node);
@@ -57,6 +62,10 @@ class Simplifier {
   }
 
   nb::object simplify_converted(nb::object node) {
+    if (is_snapshot_ && nb::isinstance<PyTensor>(node)) {
+      if (const auto as_seen = nb::cast<const PyTensor&>(node).as_seen)
+        node = nb::cast(PrivateView(*as_seen));
+    }
     if (nb::isinstance<PrivateView>(node)) {
       private_views_.push_back(nb::inst_ptr<PrivateView>(node));
       return node;
@@ -98,6 +107,7 @@ class Simplifier {
   nb::handle bus_;
   nb::handle converter_for_;
   nb::handle convert_key_;
+  bool is_snapshot_;
   Path path_;
   std::unordered_map<PyObject*, Conversion> converted_;
   std::vector<PrivateView*> private_views_;
@@ -150,8 +160,8 @@ Value to_value(nb::handle node) {
 }
 
 PyValue encode(nb::handle value, nb::handle bus, nb::handle converter_for, nb::handle convert_key,
-               nb::list keys) {
-  Simplifier simplifier(bus, converter_for, convert_key, std::move(keys));
+               bool is_snapshot, nb::list keys) {
+  Simplifier simplifier(bus, converter_for, convert_key, is_snapshot, std::move(keys));
   const nb::object tree = simplifier.simplify(value);
   wrap_together(simplifier.private_views());
   return {to_value(tree), tree, !simplifier.private_views().empty()};
@@ -161,7 +171,7 @@ PyValue encode(nb::handle value, nb::handle bus, nb::handle converter_for, nb::h
 
 void bind_encoding(nb::module_& module) {
   nb::class_<PyComposite>(module, "Composite").def(nb::init<nb::str, nb::dict>());
-  module.def("encode", encode, nb::arg().none(), nb::arg(), nb::arg(), nb::arg(), nb::arg());
+  module.def("encode", encode, nb::arg().none(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg());
 }
 
 }  // namespace tensorbus::python

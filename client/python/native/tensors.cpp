@@ -113,6 +113,12 @@ void bind_tensor(nb::module_& module) {
           "dtype"_a = nb::none(), "copy"_a = nb::none())
       .def("__dlpack__", export_dlpack, nb::kw_only(), "stream"_a = nb::none(), "max_version"_a = nb::none(),
            "dl_device"_a = nb::none(), "copy"_a = nb::none())
+      .def("__reduce__",
+           [](const PyTensor& /*self*/) {
+             throw nb::type_error(
+                 "cannot pickle a tensorbus.Tensor. Pass a Bus.ticket() for it, or after install() its "
+                 "torch().");
+           })
       .def("__dlpack_device__", [](const PyTensor& /*self*/) { return dlpack_cpu; })
       .def("__repr__", [](nb::handle self) {
         return nb::str("<tensorbus.Tensor {0.dtype} {0.shape} on {0.device}>").format(self);

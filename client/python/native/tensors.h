@@ -10,11 +10,15 @@
 
 namespace tensorbus::python {
 
+struct PrivateView;
+
 // tensorbus.Tensor.
 struct PyTensor {
   Tensor tensor;
   // From its first use as a buffer. NumPy keeps the object and releases the buffer at once.
   std::shared_ptr<Loan> loan{};
+  // For a framework's view of a readonly storage: the copy-on-write bytes that it sees, with its own writes.
+  std::shared_ptr<const PrivateView> as_seen{};
 };
 
 inline bool runs_backwards(const Tensor& tensor) {

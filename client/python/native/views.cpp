@@ -71,7 +71,11 @@ nb::object leaf_for(PrivateView view) {
   }
   const std::optional<Place> place =
       view.base.begin < view.base.end ? Loan::find(view.base.begin) : std::nullopt;
-  return place ? nb::cast(PyTensor{view_in(place->storage, place->start, view)}) : nb::cast(std::move(view));
+  if (!place) return nb::cast(std::move(view));
+  PyTensor leaf{view_in(place->storage, place->start, view)};
+  if (place->storage.readonly() && view.first != reinterpret_cast<Address>(leaf.tensor.data<const void>()))
+    leaf.as_seen = std::make_shared<PrivateView>(std::move(view));
+  return nb::cast(std::move(leaf));
 }
 
 // Asks to_dlpack(), so that the table of types is in one place.

@@ -70,7 +70,8 @@ def dtype(value: Any) -> str:
     try:
         return _numpy.name_of_dtype_like(value)
     except TypeError:
-        raise InvalidArgument(f"the bus has no dtype {value!r:.100}") from None
+        known = ", ".join(_native.DTYPES)
+        raise InvalidArgument(f"the bus has no dtype {value!r:.100}. It has {known}.") from None
 
 
 def is_meta(device: object) -> bool:

@@ -28,6 +28,8 @@ class Bus:
     """
 
     def __init__(self, handle: _native.Bus) -> None:
+        if not isinstance(handle, _native.Bus):
+            raise TypeError("a Bus comes from tensorbus.connect()")
         self._native = handle
         self._helpers = Helpers()
 
@@ -50,7 +52,7 @@ class Bus:
     def share(self, value: Any, *, copy: bool | None = None, framework: FrameworkName | None = None) -> Any:
         """A new value of the same structure, with every tensor on the bus. The caller's is left alone."""
         chosen = _arguments.framework(framework)
-        encoded, classes = encode_with_classes(self._native, value)
+        encoded, classes = encode_with_classes(self._native, value, copy)
         shared = self._native.share(encoded, _arguments.copy(copy))
         return decode(shared, chosen, _classes.rebuildable(classes))
 
@@ -60,7 +62,7 @@ class Bus:
         Readers of the old version keep it. `readonly` takes a snapshot that nobody can change.
         """
         return self._native.put(
-            text(name, "name"), encode(self._native, value), bool(readonly), _arguments.copy(copy)
+            text(name, "name"), encode(self._native, value, copy), bool(readonly), _arguments.copy(copy)
         )
 
     def get(self, name: str, timeout: float | None = 0, *, framework: FrameworkName | None = None) -> Any:
@@ -115,7 +117,7 @@ class Bus:
         """
         chosen = _arguments.framework(framework)
         if not callable(make):
-            raise TypeError(f"make must be a function that returns the value, not a {type(make).__name__}")
+            raise TypeError(f"make must be a function that returns the value, not {type(make).__name__}")
         value = self._native.get_or_create(
             text(name, "name"),
             lambda: encode(self._native, make()),
@@ -162,7 +164,7 @@ class Bus:
     ) -> None:
         """Gives the value to every subscriber. It waits only for a full one that asked to block."""
         self._native.publish(
-            text(topic, "topic"), encode(self._native, value), seconds(timeout), _arguments.copy(copy)
+            text(topic, "topic"), encode(self._native, value, copy), seconds(timeout), _arguments.copy(copy)
         )
 
     def ticket(
@@ -180,7 +182,7 @@ class Bus:
         has gone.
         """
         terms = _arguments.count(uses, "uses", 1), seconds(ttl, "ttl"), seconds(linger, "linger")
-        return self._native.ticket(encode(self._native, value), *terms, _arguments.copy(copy))
+        return self._native.ticket(encode(self._native, value, copy), *terms, _arguments.copy(copy))
 
     def redeem(self, ticket: str, *, framework: FrameworkName | None = None) -> Any:
         """The ticket's value. Raises NotFound if it is used up, cancelled, expired or another broker's."""

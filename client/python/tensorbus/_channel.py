@@ -144,7 +144,7 @@ class Channel(Receiver):
         deadline = time.monotonic() + seconds
         # An encoded value has addresses, and torch may move a storage during a wait.
         self._sender.wait_for_room(seconds)
-        self._sender.send(encode(self._bus._native, value), deadline - time.monotonic(), policy)
+        self._sender.send(encode(self._bus._native, value, policy), deadline - time.monotonic(), policy)
 
     async def asend(self, value: object, timeout: float | None = None, *, copy: bool | None = None) -> None:
         """`send` for asyncio. If it is cancelled, the value was not sent."""
@@ -175,7 +175,11 @@ class Channel(Receiver):
         self._helpers.close()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self._bus).channel, (self._bus, self._name, self.capacity)
+        return _rejoin, (self._bus, self._name, self.capacity, self._sender.serial())
+
+
+def _rejoin(bus: "Bus", name: str, capacity: int, serial: int) -> Channel:
+    return Channel(bus, name, bus._native.rejoin(name, capacity, serial))
 
 
 class Subscription(Receiver):

@@ -39,20 +39,26 @@ def converter_for(cls: type) -> Converter:
         return lambda instance, _: Composite(*_classes.take_apart(instance, tag))
     if issubclass(cls, (list, tuple)):
         return lambda items, _: list(items) if isinstance(items, list) else tuple(items)
-    raise TypeError(f"the bus does not take a {cls.__qualname__}")
+    raise TypeError(f"the bus does not take the type {cls.__qualname__}")
 
 
 def encode(
-    bus: _native.Bus, value: object, converters: Callable[[type], Converter] = converter_for
+    bus: _native.Bus,
+    value: object,
+    copy: bool | None = None,
+    converters: Callable[[type], Converter] = converter_for,
 ) -> _native.Value:
-    walk = functools.partial(_native.encode, value, bus, converters, _plain_key)
+    """With `copy`, the result has what a framework has written over a readonly storage."""
+    walk = functools.partial(_native.encode, value, bus, converters, _plain_key, copy is True)
     try:
         return walk([])
     except Exception as error:
         raise locate_fault("send", walk) or error  # noqa: B904
 
 
-def encode_with_classes(bus: _native.Bus, value: object) -> tuple[_native.Value, dict[str, type]]:
+def encode_with_classes(
+    bus: _native.Bus, value: object, copy: bool | None
+) -> tuple[_native.Value, dict[str, type]]:
     """Also gives the classes of its composites, by tag."""
     met: set[type] = set()
 
@@ -60,4 +66,4 @@ def encode_with_classes(bus: _native.Bus, value: object) -> tuple[_native.Value,
         met.add(cls)
         return converter_for(cls)
 
-    return encode(bus, value, noting), {tag: cls for cls in met if (tag := _classes.tag_of(cls))}
+    return encode(bus, value, copy, noting), {tag: cls for cls in met if (tag := _classes.tag_of(cls))}

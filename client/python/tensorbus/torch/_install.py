@@ -49,13 +49,13 @@ def _patch_storages(link: Link) -> None:
     stock_share: Callable[..., UntypedStorage] = UntypedStorage.share_memory_
 
     def share_memory_(self: UntypedStorage, *arguments: Any, **keywords: Any) -> UntypedStorage:
-        if _pickling.bring_to_bus(self, link) is None:
+        if _pickling.bring_to_bus(self, link, writable=True) is None:
             return stock_share(self, *arguments, **keywords)
         return self
 
     def is_shared(self: UntypedStorage) -> bool:
         return _private.is_shared_by_torch(self) or (
-            self.device.type == "cpu" and _storages.find(self) is not None
+            self.device.type == "cpu" and _storages.shares_writes(self)
         )
 
     def wrap_new_shared(stock_new: Callable[..., UntypedStorage]) -> object:

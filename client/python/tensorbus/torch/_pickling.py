@@ -70,11 +70,12 @@ def redeem_tensors(link: Link, ticket: str) -> object:
     return decode(value, None)
 
 
-def bring_to_bus(storage: UntypedStorage, link: Link) -> Storage | None:
+def bring_to_bus(storage: UntypedStorage, link: Link, *, writable: bool = False) -> Storage | None:
     """The bus storage that has the bytes of a cpu storage. None if it is left to torch."""
     if not _storages.is_movable(storage):
         return None
-    if shared := _native.storage_at(storage.data_ptr()):
+    shared = _native.storage_at(storage.data_ptr())
+    if shared and not (writable and shared.readonly):
         return shared
     if not _private.can_move_storages():
         _link.warn_once(f"torch {torch.__version__} cannot move a storage in place")

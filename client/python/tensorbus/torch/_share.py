@@ -34,7 +34,8 @@ def share_(value: Value, bus: Bus | None = None) -> Value:
     """Moves the storages of a tensor, a module or a nested value to the bus in place, and returns the value.
 
     As with `share_memory_()`, all torch views of a storage follow it, and it can no longer be resized. A
-    storage that is shared already, on a bus or by torch, stays where it is.
+    storage that is shared already, on a bus or by torch, stays where it is. A readonly one is not, and
+    moves to a writable copy.
 
     `bus` defaults to the one that `install` uses, and else to `connect()`.
     """
@@ -45,7 +46,7 @@ def share_(value: Value, bus: Bus | None = None) -> Value:
             _storages.identify_meta(storage, handle)
         elif not tensor.is_cpu:
             raise Unavailable(f"cannot share a tensor on {tensor.device}: the bus has cpu and meta storages")
-        elif _storages.is_movable(storage) and _storages.find(storage) is None:
+        elif _storages.is_movable(storage) and not _storages.shares_writes(storage):
             if not _private.can_move_storages():
                 raise Unavailable(f"torch {torch.__version__} cannot move a storage in place. Use Bus.share.")
             _storages.move(storage, handle)

@@ -40,6 +40,12 @@ def find(storage: UntypedStorage) -> Storage | None:
     return twin_of(storage)
 
 
+def shares_writes(storage: UntypedStorage) -> bool:
+    """On the bus. What torch writes to a readonly storage stays in this process."""
+    shared = find(storage)
+    return shared is not None and not shared.readonly
+
+
 def _over(view: Tensor) -> UntypedStorage:
     storage: UntypedStorage = _private.from_capsule(_native.capsule(view)).untyped_storage()
     return storage
@@ -90,11 +96,11 @@ def keep_bytes(storage: UntypedStorage) -> object:
 
 
 def move(storage: UntypedStorage, bus: _native.Bus) -> Storage:
-    """Puts a movable storage on the bus in place, unless it is on one."""
+    """Puts a movable storage on the bus in place, unless it is on one and shares its writes."""
     with _moving:
         address = storage.data_ptr()
         shared = _native.storage_at(address)
-        if shared is None:
+        if shared is None or shared.readonly:
             view = bus.copy_bytes(address, storage.nbytes())
             shared = view.storage
             other = _over(view)

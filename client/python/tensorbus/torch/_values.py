@@ -55,7 +55,7 @@ def to_leaf(tensor: torch.Tensor, bus: _native.Bus) -> Tensor | PrivateView:
 
 def to_node(tensor: torch.Tensor, bus: _native.Bus) -> Tensor | PrivateView | Composite:
     if type(tensor) not in _CLASSES:
-        raise TypeError(f"a {type(tensor).__qualname__} is a subclass of Tensor, which the bus does not take")
+        raise TypeError(f"{type(tensor).__qualname__} is a subclass of Tensor, which the bus does not take")
     if tensor.requires_grad and not tensor.is_leaf:
         raise InvalidArgument(
             "it requires grad and is no leaf, and autograd cannot cross processes. Send detach() of it."
