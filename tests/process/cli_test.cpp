@@ -225,6 +225,7 @@ TEST_F(Cli, ListsShowsAndRemoves) {
 }
 
 TEST_F(Cli, UsersTextStaysText) {
+  // NOLINTNEXTLINE(misc-misleading-bidirectional): the override is what must not reach the terminal
   const std::string name = "模型\033[2J\n\xc2\x9b\xe2\x80\xae\"{}";
   bus.put(name, Dict{{name, counting(bus, 8)}});
   for (const auto& words :

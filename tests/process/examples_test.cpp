@@ -24,14 +24,14 @@ TEST_F(Examples, ModelWorkersCompareWithTheFile) {
   const std::string header = R"({"w":{"dtype":"U8","shape":[2,2],"data_offsets":[0,4]}})";
   write_file(file, safetensors(header, "abcd"));
   ASSERT_EQ(run({TENSORBUS_CLI, "load", "model", file}).status, 0);
-  Process second({EXAMPLES_FOLDER "/model_worker", "model", file, "1", "2"});
-  EXPECT_THAT(run({EXAMPLES_FOLDER "/model_worker", "model", file, "0", "2"}).out,
+  const std::string worker = EXAMPLES_FOLDER "/model_worker";
+  Process second({worker, "model", file, "1", "2"});
+  EXPECT_THAT(run({worker, "model", file, "0", "2"}).out,
               AllOf(HasSubstr("all 1 tensors equal the file's"), HasSubstr("2 workers: PSS")));
   EXPECT_EQ(second.wait(), 0);
 
   write_file(file, safetensors(header, "abcx"));
-  EXPECT_THAT(run({EXAMPLES_FOLDER "/model_worker", "model", file}).err,
-              HasSubstr("\"w\" differs from the file"));
+  EXPECT_THAT(run({worker, "model", file}).err, HasSubstr("\"w\" differs from the file"));
 }
 
 }  // namespace

@@ -28,7 +28,7 @@ auto layout_of(const Tensor& view) {
 }
 
 TEST_F(Identity, OneIdIsOneObjectOverEveryRouteAndBus) {
-  Child receiver = Child::spawn([](Link& parent) {
+  const Child receiver = Child::spawn([](Link& parent) {
     Subscription topic = connect().subscribe("topic");
     parent.say();
     const std::vector<Value> arrivals{connect().redeem(parent.hear()), connect().get("name"),
@@ -148,7 +148,7 @@ TEST_F(Fidelity, AStorageMayBeLargerThan4GiB) {
   const Tensor huge = bus.empty({bytes}, DType::uint8);
   huge.data<std::uint8_t>()[bytes - 1] = 42;
   bus.put("tail", huge.select(0, -1));
-  Child reader = Child::spawn([](Link& parent) {
+  const Child reader = Child::spawn([](Link& parent) {
     const Tensor tail = connect().get("tail").tensor();
     EXPECT_EQ(*tail.data<std::uint8_t>(), 42);
     parent.say(tail.offset());

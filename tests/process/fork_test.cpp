@@ -64,7 +64,7 @@ TEST_F(Fork, NorDoesTheProcessThatTheParentGotTheTensorFrom) {
 TEST_F(Fork, AChildsDropsAndAllocationsLeaveTheParentsTensorsAlone) {
   scribble(bus, mib);
   std::optional<Tensor> tensor = counting(bus, mib, 7);
-  Child child = Child::fork([&](Link& parent) {
+  const Child child = Child::fork([&](Link& parent) {
     tensor.reset();
     parent.hear();
     scribble(bus, mib);

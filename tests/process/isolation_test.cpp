@@ -29,8 +29,7 @@ void use_everything(std::uint32_t seed) {
   Channel shared = bus.channel("shared", 4);
   Subscription topic = bus.subscribe("topic");
   for (std::optional<Value> last; !last || is_whole(*last);) {
-    const Tensor tensor =
-        counting(bus, std::int64_t{8} << (random() % 15), static_cast<std::int64_t>(random()));
+    Tensor tensor = counting(bus, std::int64_t{8} << (random() % 15), static_cast<std::int64_t>(random()));
     const auto choice = random() % 6;
     if (choice == 0) bus.put("name", tensor, {.readonly = random() % 2 == 0});
     if (choice == 1)
@@ -38,7 +37,8 @@ void use_everything(std::uint32_t seed) {
     if (choice == 2) bus.publish("topic", tensor);
     if (choice == 3) last = bus.redeem(bus.ticket(tensor, {.linger = no_wait}));
     if (choice == 4) last = topic.try_recv();
-    if (choice == 5 && !(last = shared.try_recv())) shared.send(tensor);
+    if (choice == 5) last = shared.try_recv();
+    if (choice == 5 && !last) shared.send(tensor);
   }
 }
 

@@ -73,7 +73,7 @@ TEST_F(Lifetime, BytesAreReusedOnlyAfterTheLastHold) {
 }
 
 TEST_F(Lifetime, AReleaseDoesNotCancelADeliveryThatCrossesIt) {
-  Child owner = Child::spawn([](Link& parent) {
+  const Child owner = Child::spawn([](Link& parent) {
     Bus own = connect();
     Channel channel = own.channel("channel", 1);
     for (int round = 0; round < 300; ++round) {
@@ -115,7 +115,7 @@ TEST_F(Lifetime, AViewOutlivesItsBusAndTheBroker) {
 
 TEST_F(NoLeak, DroppingTheLastViewReachesTheBrokerWithNoFurtherCall) {
   bus.channel("channel").send(counting(bus, 64));
-  Child holder = Child::spawn([](Link& parent) {
+  const Child holder = Child::spawn([](Link& parent) {
     const Bus own = connect();
     Channel channel = connect().channel("channel");
     Value value = channel.recv();
@@ -131,7 +131,7 @@ TEST_F(NoLeak, DroppingTheLastViewReachesTheBrokerWithNoFurtherCall) {
 }
 
 TEST_F(NoLeak, IdleMemoryGoesBackToTheSystem) {
-  Child owner = Child::spawn([](Link& parent) {
+  const Child owner = Child::spawn([](Link& parent) {
     Bus own = connect();
     own.put("name", counting(own, 64 * mib));
     parent.say_and_hang();
@@ -186,7 +186,7 @@ TEST_F(NoLeak, FiftyKilledClientsAndAKilledBrokerLeaveNothing) {
 }
 
 TEST_F(NoLeak, AConnectionEndsWithItsLastBusAndTensor) {
-  Child client = Child::spawn([](Link& parent) {
+  const Child client = Child::spawn([](Link& parent) {
     const std::size_t descriptors = open_descriptors(getpid());
     std::optional<Tensor> tensor = connect().zeros({mib}, DType::uint8);
     parent.say();

@@ -83,8 +83,8 @@ TEST_F(Topics, AStalledReaderCostsBoundedMemoryAndNoFrameOfAFastOne) {
     }
     parent.say(static_cast<std::int64_t>(camera.dropped()));
   };
-  Child fast = Child::spawn(read_frames);
-  Child stalled = Child::spawn(read_frames);
+  const Child fast = Child::spawn(read_frames);
+  const Child stalled = Child::spawn(read_frames);
   fast.hear();
   stalled.hear();
   await_waiting(bus, stalled.pid());

@@ -14,7 +14,7 @@
 namespace tensorbus::python {
 namespace {
 
-using namespace nb::literals;
+using nb::literals::operator""_a;
 using Name = std::string_view;
 using CopyArgument = std::optional<bool>;
 

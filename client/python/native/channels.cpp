@@ -8,7 +8,7 @@
 namespace tensorbus::python {
 namespace {
 
-using namespace nb::literals;
+using nb::literals::operator""_a;
 
 // A returned value would be lost to a KeyboardInterrupt that comes before the caller has stored it.
 void recv_into(Receiver& self, nb::list arrived, std::size_t most, double seconds) {

@@ -16,7 +16,7 @@
 namespace tensorbus::python {
 namespace {
 
-using namespace nb::literals;
+using nb::literals::operator""_a;
 using Pair = std::pair<int, int>;
 
 constexpr Pair dlpack_cpu{1, 0};

@@ -27,7 +27,7 @@ bool stands_for(nb::handle candidate, const Storage& storage) {
 nb::object recorded(const Storage& storage, const std::string& id) {
   const auto found = weak_references().find(id);
   if (found == weak_references().end()) return nb::none();
-  nb::object candidate = found->second();
+  const nb::object candidate = found->second();
   return candidate.is_none() || stands_for(candidate, storage) ? candidate : nb::none();
 }
 
@@ -58,7 +58,7 @@ nb::object first_view(const PyTensor& leaf, nb::handle from_capsule) {
   if (!fills_storage || view.flags().conjugate || view.flags().negative ||
       weak_references().contains(id_of(storage)))
     return nb::none();
-  nb::object tensor = call(from_capsule, to_capsule(view));
+  const nb::object tensor = call(from_capsule, to_capsule(view));
   const nb::object candidate = call(nb::getattr(tensor, "untyped_storage"));
   return adopt(storage, candidate).is(candidate) ? tensor : nb::none();
 }

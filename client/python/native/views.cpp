@@ -101,10 +101,11 @@ nb::object import_dlpack(nb::handle producer) {
   const DType dtype = dtype_from_dlpack(array.dtype());
   Dims shape(array.shape_ptr(), array.shape_ptr() + array.ndim());
   Dims strides(array.stride_ptr(), array.stride_ptr() + array.ndim());
+  const auto base = covered_by(first, item_size(dtype), shape, strides);
   using Kept = nb::ndarray<nb::ro>;
   return leaf_for(
       {.owner = nb::capsule(new Kept(array), [](void* kept) noexcept { delete static_cast<Kept*>(kept); }),
-       .base = covered_by(first, item_size(dtype), shape, strides),
+       .base = base,
        .covered = {},
        .first = first,
        .dtype = dtype,
