@@ -1,9 +1,10 @@
 # Apart from the rest so that tests can link them, although the library hides them.
-add_library(tensorbus_allocator STATIC src/arena.cpp src/free_ranges.cpp src/mapping.cpp)
+add_library(tensorbus_allocator STATIC src/arena.cpp src/cuda/arena.cpp src/free_ranges.cpp src/mapping.cpp)
 target_link_libraries(tensorbus_allocator PUBLIC tensorbus_proto)
 
 add_library(tensorbus_client SHARED
   src/allocation.cpp
+  src/arrival.cpp
   src/bus.cpp
   src/channels.cpp
   src/connect.cpp
@@ -11,11 +12,23 @@ add_library(tensorbus_client SHARED
   src/connection_fork.cpp
   src/connection_state.cpp
   src/connections.cpp
+  src/copies.cpp
+  src/cuda/allocation.cpp
+  src/cuda/borrow.cpp
+  src/cuda/driver.cpp
+  src/cuda/finisher.cpp
+  src/cuda/gpu.cpp
+  src/cuda/lender.cpp
+  src/cuda/memory.cpp
+  src/cuda/pins.cpp
+  src/cuda/segment.cpp
   src/dlpack.cpp
   src/housekeeper.cpp
   src/ledger.cpp
   src/names.cpp
+  src/new_segment.cpp
   src/pack.cpp
+  src/storage.cpp
   src/survey.cpp
   src/tensor.cpp
   src/tickets.cpp
@@ -27,7 +40,7 @@ add_library(tensorbus::client ALIAS tensorbus_client)
 set_target_properties(tensorbus_client PROPERTIES
   EXPORT_NAME client
   OUTPUT_NAME tensorbus
-  SOVERSION 0
+  SOVERSION 1
   LINK_DEPENDS "${CMAKE_CURRENT_SOURCE_DIR}/exports.map")
 target_compile_features(tensorbus_client PUBLIC cxx_std_20)
 target_compile_definitions(tensorbus_client PRIVATE TENSORBUS_LIB_TO_BIN="${tensorbus_lib_to_bin}")

@@ -22,6 +22,7 @@ namespace {
 struct Arguments {
   std::filesystem::path socket;
   std::uint64_t quota_bytes = 0;
+  std::optional<std::uint64_t> device_quota_bytes;
   std::string group;
   std::string log_level = "info";
   std::optional<double> idle_seconds;
@@ -34,11 +35,14 @@ void describe_arguments(CLI::App& app, Arguments& arguments) {
   app.add_option("--socket", arguments.socket,
                  "Where to listen [$TENSORBUS_SOCKET, else this user's default]")
       ->type_name("PATH");
-  app.add_option("--quota", arguments.quota_bytes,
-                 "The most shared memory in all, such as 8GiB [half of RAM]")
-      ->transform(CLI::AsSizeValue(true).description(""))
-      ->check(CLI::Range(proto::piece_bytes, proto::max_quota_bytes).description(""))
-      ->type_name("SIZE");
+  for (CLI::Option* quota : {app.add_option("--quota", arguments.quota_bytes,
+                                            "The most shared memory in all, such as 8GiB [half of RAM]"),
+                             app.add_option("--device-quota", arguments.device_quota_bytes,
+                                            "The most memory on each GPU [all that it has]")}) {
+    quota->transform(CLI::AsSizeValue(true).description(""))
+        ->check(CLI::Range(proto::piece_bytes, proto::max_quota_bytes).description(""))
+        ->type_name("SIZE");
+  }
   app.add_option("--group", arguments.group, "A group, by name or number, whose members may connect too")
       ->type_name("NAME");
   app.add_option("--log-level", arguments.log_level, "How much to write to standard error [info]")
@@ -69,11 +73,12 @@ std::filesystem::path choose_socket(const Arguments& arguments) {
 }
 
 server::Options choose_options(const Arguments& arguments) {
-  server::Options options{.quota_bytes = arguments.quota_bytes, .idle_exit = std::nullopt};
-  if (options.quota_bytes == 0) {
+  server::Options options{.quota = {arguments.quota_bytes, arguments.device_quota_bytes},
+                          .idle_exit = std::nullopt};
+  if (arguments.quota_bytes == 0) {
     // Clients pay for the pages. Only a broker that a client started is known to share their cgroup.
     const std::uint64_t memory = physical_memory_bytes();
-    options.quota_bytes = (arguments.on_demand ? std::min(memory, cgroup_memory_limit()) : memory) / 2;
+    options.quota.host_bytes = (arguments.on_demand ? std::min(memory, cgroup_memory_limit()) : memory) / 2;
   }
   if (arguments.idle_seconds) {
     options.idle_exit =
@@ -100,7 +105,7 @@ int run(const Arguments& arguments) {
     server::Listener listener(socket, find_group(arguments.group));
     server::serve(listener, options, [&] {
       spdlog::info("listening at {:?} with a quota of {}", socket.native(),
-                   proto::describe_bytes(options.quota_bytes));
+                   proto::describe_bytes(options.quota.host_bytes));
       if (launcher) report_ready(std::move(launcher));
     });
   } catch (const server::SocketTaken& taken) {

@@ -27,19 +27,26 @@ void take_record(std::string_view& table, google::protobuf::MessageLite& record)
 }
 
 StorageSpec check_storage(const wire::StorageRecord& record) {
-  if (record.kind() > static_cast<std::uint32_t>(StorageKind::meta)) {
+  if (record.kind() > static_cast<std::uint32_t>(StorageKind::cuda)) {
     throw ProtocolError("a storage is of an unknown kind");
   }
   const StorageSpec spec{{record.id_high(), record.id_low()},
                          static_cast<StorageKind>(record.kind()),
                          record.bytes(),
                          record.segment(),
-                         record.offset()};
+                         record.offset(),
+                         {record.device_high(), record.device_low()}};
   constexpr std::uint64_t largest = std::numeric_limits<std::int64_t>::max();
   if (spec.bytes > largest || spec.offset > largest - spec.bytes) {
     throw ProtocolError("a storage's size overflows");
   }
-  if (spec.offset % storage_alignment != 0) throw ProtocolError("a storage is misaligned");
+  if ((spec.kind == StorageKind::cuda) == (spec.device == host)) {
+    throw ProtocolError("a storage's kind does not fit its device");
+  }
+  // A borrowed storage lies wherever its lender's allocator put it.
+  if (spec.kind != StorageKind::cuda && spec.offset % storage_alignment != 0) {
+    throw ProtocolError("a storage is misaligned");
+  }
   if ((spec.segment == no_segment) != (spec.real_bytes() == 0)) {
     throw ProtocolError("a storage has bytes and no segment, or a segment and no bytes");
   }
@@ -64,6 +71,8 @@ void append_storage(std::string& table, const StorageSpec& storage) {
   record.set_bytes(storage.bytes);
   record.set_segment(storage.segment);
   record.set_offset(storage.offset);
+  record.set_device_high(storage.device.high);
+  record.set_device_low(storage.device.low);
   append_record(table, record);
 }
 

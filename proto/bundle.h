@@ -17,6 +17,13 @@ std::span<const Number> span_of(const google::protobuf::RepeatedField<Number>& f
   return {field.data(), static_cast<std::size_t>(field.size())};
 }
 
+inline Id128 read_id(const wire::Id& id) { return {id.high(), id.low()}; }
+
+inline void write_id(wire::Id& target, Id128 id) {
+  target.set_high(id.high);
+  target.set_low(id.low);
+}
+
 void append_record(std::string& table, const google::protobuf::MessageLite& record);
 void append_storage(std::string& table, const StorageSpec& storage);
 

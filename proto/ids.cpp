@@ -12,4 +12,10 @@ std::uint64_t random_word() {
   return word;
 }
 
+std::string describe_device(DeviceId device) {
+  const std::string hex = fmt::format("{:016x}{:016x}", device.high, device.low);
+  return fmt::format("GPU-{}-{}-{}-{}-{}", hex.substr(0, 8), hex.substr(8, 4), hex.substr(12, 4),
+                     hex.substr(16, 4), hex.substr(20));
+}
+
 }  // namespace tensorbus::proto

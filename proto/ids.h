@@ -3,6 +3,7 @@
 #include <compare>
 #include <cstddef>
 #include <cstdint>
+#include <string>
 
 #include <tensorbus/storage_kind.h>
 
@@ -28,6 +29,13 @@ struct Id128 {
 using StorageId = Id128;
 // All random.
 using TicketToken = Id128;
+// A GPU's UUID.
+using DeviceId = Id128;
+
+inline constexpr DeviceId host{};
+
+// As nvidia-smi prints it.
+std::string describe_device(DeviceId device);
 
 // Seeded, because clients choose the ids that the broker hashes.
 class IdHash {
@@ -51,6 +59,7 @@ struct StorageSpec {
   std::uint64_t bytes = 0;
   SegmentId segment = no_segment;
   std::uint64_t offset = 0;
+  DeviceId device = host;
 
   bool operator==(const StorageSpec&) const = default;
 

@@ -7,6 +7,8 @@
 namespace tensorbus::proto {
 
 inline constexpr std::uint32_t protocol_version = 1;
+inline constexpr std::uint64_t feature_cuda = 1;
+inline constexpr std::uint64_t all_features = feature_cuda;
 
 inline constexpr std::size_t max_rank = 64;
 inline constexpr std::size_t max_depth = 128;
@@ -15,6 +17,8 @@ inline constexpr std::size_t max_name_bytes = 1024;
 inline constexpr std::size_t max_bundle_bytes = std::size_t{256} << 20;
 inline constexpr std::size_t max_frame_bytes = max_bundle_bytes + (std::size_t{4} << 20);
 inline constexpr std::size_t max_waiting_calls = 4096;
+inline constexpr std::size_t max_devices = 1024;
+inline constexpr std::size_t ipc_handle_bytes = 64;
 
 inline constexpr std::uint64_t default_channel_capacity = 64;
 // How many of the channels that have ended and gone can still be rejoined.

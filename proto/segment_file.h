@@ -4,7 +4,7 @@
 
 #include "proto/fd.h"
 
-// A segment is a memfd whose seals make it safe to map: nobody can shrink it under a reader.
+// A segment of the host is a memfd whose seals make it safe to map: nobody can shrink it under a reader.
 namespace tensorbus::proto {
 
 enum class SegmentState : std::uint8_t {

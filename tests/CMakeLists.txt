@@ -32,6 +32,7 @@ add_test_program(process_tests
   process/channels_test.cpp
   process/cli_test.cpp
   process/default_broker_test.cpp
+  process/device_protocol_test.cpp
   process/examples_test.cpp
   process/fidelity_test.cpp
   process/fork_test.cpp
@@ -44,11 +45,11 @@ add_test_program(process_tests
   process/threads_test.cpp
   process/tickets_test.cpp
   process/topics_test.cpp)
-target_compile_definitions(process_tests PRIVATE
-  TENSORBUS_CLI="$<TARGET_FILE:tensorbus_cli>"
-  EXAMPLES_FOLDER="$<TARGET_FILE_DIR:example_demo>")
+target_compile_definitions(process_tests PRIVATE EXAMPLES_FOLDER="$<TARGET_FILE_DIR:example_demo>")
 target_link_libraries(process_tests PRIVATE nlohmann_json::nlohmann_json)
 add_dependencies(process_tests tensorbus_cli example_consumer example_demo example_model_worker example_producer)
+
+add_subdirectory(cuda)
 
 add_test(NAME Install.AProjectOutsideTheCheckoutBuildsAndRuns
   COMMAND "${CMAKE_CURRENT_SOURCE_DIR}/install/run" "${CMAKE_COMMAND}" "${PROJECT_BINARY_DIR}"

@@ -107,7 +107,8 @@ std::string describe(const Dict& tensors) {
 
 }  // namespace
 
-void load(const std::function<Bus()>& connect, const std::string& name, const fs::path& source) {
+void load(const std::function<Bus()>& connect, const std::string& name, const fs::path& source,
+          Device device) {
   std::error_code unreadable;
   const fs::path file = is_directory(source, unreadable) ? checkpoint_in(source) : source;
   const Checkpoint checkpoint = file.extension() == ".json" ? read_shards(file) : read_safetensors(file);
@@ -117,7 +118,8 @@ void load(const std::function<Bus()>& connect, const std::string& name, const fs
     version = connect().put(name, checkpoint.tensors,
                             {.readonly = true,
                              .metadata = checkpoint.metadata.empty() ? "" : json(checkpoint.metadata).dump(),
-                             .on_progress = std::bind_front(&ProgressBar::update, &progress)});
+                             .on_progress = std::bind_front(&ProgressBar::update, &progress),
+                             .upload_to = device});
   }
   fmt::print("loaded {}: {}, version {}\n", printable(name), describe(checkpoint.tensors), version);
 }

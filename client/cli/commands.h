@@ -13,7 +13,8 @@ enum class Format : std::uint8_t { table, json };
 
 // checkpoint.cpp
 // Checks the whole checkpoint before it connects.
-void load(const std::function<Bus()>& connect, const std::string& name, const std::filesystem::path& source);
+void load(const std::function<Bus()>& connect, const std::string& name, const std::filesystem::path& source,
+          Device device);
 void save(Bus bus, const std::string& name, const std::filesystem::path& file);
 
 // listing_commands.cpp

@@ -20,7 +20,38 @@ void print_json(const Json& json) {
 }
 
 std::string_view kind_of(const Storage& storage) {
+  if (storage.kind() == StorageKind::cuda) return "cuda";
   return storage.kind() == StorageKind::meta ? "meta" : "cpu";
+}
+
+std::string remarks_on(const Storage& storage) {
+  std::string remarks = storage.readonly() ? "  readonly" : "";
+  if (const auto uuid = storage.device_uuid()) remarks += "  on " + *uuid;
+  if (storage.borrowed()) remarks += storage.is_valid() ? "  borrowed" : "  borrowed, and its owner has gone";
+  return remarks;
+}
+
+Json holders_as_json(const std::vector<Holder>& holders) {
+  Json list = Json::array();
+  for (const Holder& holder : holders)
+    list.push_back({{"description", holder.description}, {"bytes", holder.bytes}});
+  return list;
+}
+
+// The host's part of a report, or one GPU's.
+void print_memory(const Json& report) {
+  std::vector<Row> totals;
+  for (const auto& [key, item] : report.items()) {
+    const std::size_t unit = key.find("_bytes");
+    if (item.is_string()) totals.push_back({"device", item});
+    if (item.is_number())
+      totals.push_back({key.substr(0, unit), unit == std::string::npos ? item.dump() : describe_bytes(item)});
+  }
+  print_table(totals);
+  std::vector<Row> rows{{}, {"LARGEST HOLDERS", "SIZE"}};
+  for (const Json& holder : report["largest_holders"])
+    rows.push_back({holder["description"], describe_bytes(holder["bytes"])});
+  if (!report["largest_holders"].empty()) print_table(rows);
 }
 
 std::vector<std::string_view> flags_of(const Tensor& tensor) {
@@ -77,6 +108,10 @@ Json storages_as_json(const Contents& contents) {
                         {"readonly", storage.readonly()},
                         {"holders", contents.holders[index]},
                         {"views", std::move(views)}});
+    if (const auto uuid = storage.device_uuid()) {
+      storages.back().update(
+          {{"device", *uuid}, {"borrowed", storage.borrowed()}, {"valid", storage.is_valid()}});
+    }
   }
   return storages;
 }
@@ -85,7 +120,7 @@ void print_storages(const Contents& contents) {
   for (std::size_t index = 0; index < contents.storages.size(); ++index) {
     const Storage& storage = contents.storages[index];
     fmt::print("\nstorage {}  {}  {}{}\n  held by {}\n", storage.id().value_or(""), kind_of(storage),
-               describe_bytes(storage.size_bytes()), storage.readonly() ? "  readonly" : "",
+               describe_bytes(storage.size_bytes()), remarks_on(storage),
                fmt::join(contents.holders[index], ", "));
     std::vector<Row> rows;
     for (const auto& [path, value, composite] : contents.views[index]) {
@@ -103,22 +138,27 @@ void print_storages(const Contents& contents) {
 
 void list(Bus bus, Format format) {
   Json names = Json::array();
-  std::vector<Row> rows{{"NAME", "VERSION", "STORAGES", "SIZE", "ACCESS"}};
+  std::vector<Row> rows{{"NAME", "VERSION", "STORAGES", "SIZE", "ACCESS", "ON GPUS"}};
+  bool uses_gpus = false;
   for (const NameInfo& info : bus.names()) {
     names.push_back({{"name", info.name},
                      {"version", info.version},
                      {"storages", info.storages},
                      {"bytes", info.bytes},
-                     {"readonly", info.readonly}});
+                     {"readonly", info.readonly},
+                     {"device_bytes", info.device_bytes}});
     rows.push_back({printable(info.name), std::to_string(info.version), std::to_string(info.storages),
-                    describe_bytes(info.bytes), info.readonly ? "readonly" : "writable"});
+                    describe_bytes(info.bytes), info.readonly ? "readonly" : "writable",
+                    describe_bytes(info.device_bytes)});
+    uses_gpus = uses_gpus || info.device_bytes > 0;
   }
   if (format == Format::json) return print_json(names);
+  for (Row& row : rows) row.resize(row.size() - (uses_gpus ? 0 : 1));
   print_table(rows);
 }
 
 void show(Bus bus, const std::string& name, Format format) {
-  const Versioned stored = bus.get_versioned(name);
+  const Versioned stored = bus.inspect(name);
   const Contents contents = contents_of(bus, stored.value);
   if (format == Format::json) {
     return print_json({{"name", name},
@@ -142,22 +182,23 @@ void stats(Bus bus, Format format) {
               {"tickets", stats.tickets},
               {"live_bytes", stats.live_bytes},
               {"reserved_bytes", stats.reserved_bytes},
-              {"quota_bytes", stats.quota_bytes}};
-  std::vector<Row> totals;
-  for (const auto& [key, number] : report.items()) {
-    const std::size_t unit = key.find("_bytes");
-    totals.push_back(
-        {key.substr(0, unit), unit == std::string::npos ? number.dump() : describe_bytes(number)});
-  }
-  Json& holders = report["largest_holders"] = Json::array();
-  std::vector<Row> rows{{}, {"LARGEST HOLDERS", "SIZE"}};
-  for (const Holder& holder : stats.largest_holders) {
-    holders.push_back({{"description", holder.description}, {"bytes", holder.bytes}});
-    rows.push_back({holder.description, describe_bytes(holder.bytes)});
+              {"quota_bytes", stats.quota_bytes},
+              {"largest_holders", holders_as_json(stats.largest_holders)},
+              {"devices", Json::array()}};
+  for (const DeviceStats& device : stats.devices) {
+    report["devices"].push_back({{"uuid", device.uuid},
+                                 {"live_bytes", device.live_bytes},
+                                 {"borrowed_bytes", device.borrowed_bytes},
+                                 {"reserved_bytes", device.reserved_bytes},
+                                 {"quota_bytes", device.quota_bytes},
+                                 {"largest_holders", holders_as_json(device.largest_holders)}});
   }
   if (format == Format::json) return print_json(report);
-  print_table(totals);
-  if (!holders.empty()) print_table(rows);
+  print_memory(report);
+  for (const Json& device : report["devices"]) {
+    fmt::print("\n");
+    print_memory(device);
+  }
 }
 
 }  // namespace tensorbus::cli

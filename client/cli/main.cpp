@@ -1,5 +1,6 @@
 #include <unistd.h>
 
+#include <charconv>
 #include <csignal>
 #include <cstdlib>
 #include <iostream>
@@ -20,10 +21,22 @@ extern "C" void report_unreadable_file(int /*signal*/) {
   _exit(EXIT_FAILURE);
 }
 
+std::optional<Device> device_named(const std::string& name) {
+  if (name == "cpu") return Device::cpu();
+  if (name == "cuda") return Device::cuda();
+  constexpr std::string_view prefix = "cuda:";
+  if (!name.starts_with(prefix)) return std::nullopt;
+  std::uint16_t index = 0;
+  const char* const end = name.data() + name.size();
+  const auto [stop, fault] = std::from_chars(name.data() + prefix.size(), end, index);
+  return fault == std::errc() && stop == end ? std::optional(Device::cuda(index)) : std::nullopt;
+}
+
 int run(int argc, char** argv) {
   std::optional<std::string> socket;
   std::string name;
   std::string path;
+  std::string device = "cpu";
   bool json = false;
   const auto bus = [&] { return socket ? connect(*socket) : connect(); };
   const auto format = [&] { return json ? Format::json : Format::table; };
@@ -43,10 +56,15 @@ int run(int argc, char** argv) {
   };
   const auto with_json = [&](CLI::App* target) { target->add_flag("--json", json, "Print JSON"); };
 
-  with_name(
-      command("load", "Put a safetensors checkpoint under a readonly name", [&] { load(bus, name, path); }))
-      ->add_option("FILE_OR_FOLDER", path, "A safetensors file, a sharded index, or a folder with either")
+  CLI::App* const loading = with_name(command("load", "Put a safetensors checkpoint under a readonly name",
+                                              [&] { load(bus, name, path, *device_named(device)); }));
+  loading->add_option("FILE_OR_FOLDER", path, "A safetensors file, a sharded index, or a folder with either")
       ->required();
+  loading->add_option("--device", device, "Where the tensors go: cpu, or a GPU such as cuda:0 [cpu]")
+      ->check([](const std::string& given) {
+        return device_named(given) ? "" : fmt::format("{:?} is not cpu, cuda or cuda:N", given);
+      })
+      ->type_name("DEVICE");
   with_name(command("save", "Write a name's tensors to a safetensors file", [&] { save(bus(), name, path); }))
       ->add_option("FILE", path, "Replaced at one stroke")
       ->required();

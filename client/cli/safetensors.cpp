@@ -208,7 +208,7 @@ void write_elements(const Tensor& tensor, const std::function<void(std::span<con
     const std::int64_t half = rows.shape().front() / 2;
     write_elements(rows.slice(0, 0, half), write);
     write_elements(rows.slice(0, half, std::nullopt), write);
-  } else if (tensor.is_contiguous()) {
+  } else if (tensor.is_contiguous() && tensor.storage().kind() == StorageKind::cpu) {
     write({static_cast<const std::byte*>(tensor.data<const void>()), tensor.size_bytes()});
   } else {
     Bytes buffer(tensor.size_bytes());

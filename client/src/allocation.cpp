@@ -2,8 +2,7 @@
 
 #include <cstring>
 
-#include "client/src/connection.h"
-#include "proto/bundle.h"
+#include "client/src/new_segment.h"
 #include "proto/text.h"
 
 namespace tensorbus::detail {
@@ -12,77 +11,11 @@ namespace {
 using proto::Pieces;
 using proto::SegmentState;
 
-// Releases a lock for a scope.
-class Unlocked {
- public:
-  explicit Unlocked(Lock& lock) : lock_(lock) { lock_.unlock(); }
-  Unlocked(const Unlocked&) = delete;
-  Unlocked& operator=(const Unlocked&) = delete;
-  ~Unlocked() { lock_.lock(); }
-
- private:
-  Lock& lock_;
-};
-
-void reserve(Connection& connection, Lock& lock, proto::SegmentId segment, Pieces pieces) {
-  wire::Request request;
-  request.mutable_reserve()->set_segment(segment);
-  request.mutable_reserve()->set_first(pieces.first);
-  request.mutable_reserve()->set_count(pieces.count);
-  connection.call(lock, request);
-}
-
-// A segment that the broker has been told of. Unless it is kept, it is given up again.
-// The lock must be held when this is made and when it is destroyed.
-class NewSegment {
- public:
-  NewSegment(Connection& connection, Lock& lock) : connection_(connection), lock_(lock) {
-    connection_.unshared_files(lock_).insert(file_.get());
-  }
-  NewSegment(const NewSegment&) = delete;
-  NewSegment& operator=(const NewSegment&) = delete;
-
-  ~NewSegment() {
-    connection_.unshared_files(lock_).erase(file_.get());
-    if (id_ == proto::no_segment || kept_) return;
-    wire::Request request;
-    request.set_disown(id_);
-    connection_.notify(request);
-  }
-
-  void create(std::uint64_t bytes, SegmentState state, Pieces reserved) {
-    if (bytes > proto::max_segment_bytes) {
-      throw proto::error(ErrorCode::out_of_memory, "cannot allocate {}: no quota can be above {}",
-                         proto::describe_bytes(bytes), proto::describe_bytes(proto::max_quota_bytes));
-    }
-    *file_ = proto::create_segment_file(bytes, state);
-    wire::Request request;
-    request.mutable_add_segment()->set_staged(state == SegmentState::staged);
-    id_ = connection_.call(lock_, request, {}, file_).number();
-    reserve(connection_, lock_, id_, reserved);
-  }
-
-  void keep(std::shared_ptr<const Mapping> mapping) {
-    connection_.ledger(lock_).add_segment(id_, std::move(mapping));
-    kept_ = true;
-  }
-
-  [[nodiscard]] proto::SegmentId id() const { return id_; }
-  [[nodiscard]] const proto::Fd& file() const { return *file_; }
-
- private:
-  Connection& connection_;
-  Lock& lock_;
-  std::shared_ptr<proto::Fd> file_ = std::make_shared<proto::Fd>();
-  proto::SegmentId id_ = proto::no_segment;
-  bool kept_ = false;
-};
-
 Arena::Claim claim_and_reserve(Connection& connection, Lock& lock, std::uint64_t bytes) {
   Arena& arena = connection.arena(lock);
   if (const std::optional<Arena::Claim> claim = arena.claim(bytes)) {
     try {
-      reserve(connection, lock, claim->block.segment, claim->fresh);
+      reserve_pieces(connection, lock, claim->block.segment, claim->fresh);
     } catch (const Error& failure) {
       arena.abandon(*claim);
       connection.note_chore();
@@ -172,6 +105,7 @@ SharedStorage allocate(Connection& connection, StorageKind kind, std::uint64_t b
   }
   SharedStorage storage = connection.ledger(lock).obtain(spec, connection);
   lock.unlock();
+  storage->prepare();
   if (fill == Fill::zeros && used_bytes > 0) std::memset(storage->data, 0, used_bytes);
   return storage;
 }
@@ -180,7 +114,6 @@ std::vector<SharedStorage> copy_sealed(Connection& connection,
                                        std::span<const std::span<const std::byte>> sources,
                                        const std::function<void(std::uint64_t)>& on_copied) {
   std::vector<SharedStorage> storages;
-  storages.reserve(sources.size());
   Lock lock = connection.lock_for_call();
   Ledger& ledger = connection.ledger(lock);
 
@@ -194,24 +127,15 @@ std::vector<SharedStorage> copy_sealed(Connection& connection,
   NewSegment segment(connection, lock);
   segment.create(proto::round_up(end, page_bytes()), SegmentState::staged, Pieces::covering(0, end));
 
-  wire::Request request;
-  request.mutable_seal()->set_segment(segment.id());
   auto staging = std::make_unique<Mapping>(segment.file(), SegmentState::staged);
   {
     const Unlocked unlocked(lock);
     fill_staged(*staging, specs, sources, on_copied);
     staging.reset();
     proto::seal_segment_file(segment.file());
-    for (proto::StorageSpec& spec : specs) {
-      spec.segment = segment.id();
-      proto::append_storage(*request.mutable_seal()->mutable_storages(), spec);
-    }
   }
-  auto sealed = std::make_shared<Mapping>(segment.file(), SegmentState::sealed);
-  connection.call(lock, request);
-  segment.keep(std::move(sealed));
-  for (const proto::StorageSpec& spec : specs)
-    storages.emplace_back(ledger.obtain(spec, connection))->holds = 1;
+  for (proto::StorageSpec& spec : specs) spec.segment = segment.id();
+  segment.seal(specs, std::make_shared<Mapping>(segment.file(), SegmentState::sealed), storages);
   return storages;
 }
 

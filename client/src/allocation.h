@@ -7,7 +7,7 @@
 
 #include "client/src/state.h"
 
-// New storages. None of these may be called with the connection's lock held.
+// New cpu and meta storages. None of these may be called with the connection's lock held.
 namespace tensorbus::detail {
 
 enum class Fill : std::uint8_t { anything, zeros };

@@ -1,7 +1,7 @@
 #include <tensorbus/bus.h>
 
-#include "client/src/allocation.h"
 #include "client/src/bus_state.h"
+#include "client/src/cuda/allocation.h"
 #include "client/src/pack.h"
 #include "client/src/unpack.h"
 #include "proto/bundle.h"
@@ -14,8 +14,17 @@ using detail::Access;
 Tensor make_tensor(const detail::BusState& bus, Dims shape, DType dtype, Device device, detail::Fill fill) {
   proto::Layout layout = proto::Layout::dense(dtype, std::move(shape));
   bus.check_open();
-  auto storage = detail::allocate(*bus.connection, device.kind(), layout.extent().end, fill);
+  const std::uint64_t bytes = layout.extent().end;
+  auto storage = device.kind() == StorageKind::cuda
+                     ? cuda::allocate(*bus.connection, cuda::Gpu::at(device.index()), bytes, fill)
+                     : detail::allocate(*bus.connection, device.kind(), bytes, fill);
   return Access::tensor(std::move(storage), std::move(layout));
+}
+
+std::vector<Holder> read_holders(const google::protobuf::RepeatedPtrField<wire::Holder>& list) {
+  std::vector<Holder> holders;
+  for (const wire::Holder& holder : list) holders.push_back({holder.description(), holder.bytes()});
+  return holders;
 }
 
 }  // namespace
@@ -30,17 +39,18 @@ Tensor Bus::zeros(Dims shape, DType dtype, Device device) {
   return make_tensor(*state_, std::move(shape), dtype, device, detail::Fill::zeros);
 }
 
-Tensor Bus::copy_from(const void* data, Dims shape, DType dtype) {
-  const Tensor source = wrap(data, shape, dtype);
-  Tensor copy = empty(std::move(shape), dtype);
-  source.copy_to(copy.data());
-  return copy;
+Tensor Bus::copy_from(const void* data, Dims shape, DType dtype, Device device) {
+  state_->check_open();
+  wire::Bundle unused;
+  const Tensor source = wrap(data, std::move(shape), dtype);
+  return Access::tensor(detail::pack(*state_->connection, source, {.upload_to = device}, unused).front(),
+                        Access::layout(source));
 }
 
-Value Bus::share(const Value& value, Copy copy) {
+Value Bus::share(const Value& value, Copy copy, Stream stream) {
   state_->check_open();
   wire::Bundle bundle;
-  const auto storages = detail::pack(*state_->connection, value, {.copy = copy}, bundle);
+  const auto storages = detail::pack(*state_->connection, value, {.copy = copy, .stream = stream}, bundle);
   return detail::unpack(bundle, proto::read_storages(bundle.storages()), storages);
 }
 
@@ -48,11 +58,16 @@ Stats Bus::stats() {
   wire::Request request;
   request.mutable_stats();
   const wire::Stats stats = state_->call(request).stats();
-  std::vector<Holder> holders;
-  for (const wire::Holder& holder : stats.largest_holders())
-    holders.push_back({holder.description(), holder.bytes()});
-  return {stats.clients(),     stats.names(),    stats.storages(), stats.live_bytes(), stats.reserved_bytes(),
-          stats.quota_bytes(), stats.segments(), stats.tickets(),  std::move(holders)};
+  std::vector<DeviceStats> devices;
+  for (const wire::DeviceStats& device : stats.devices()) {
+    devices.push_back({proto::describe_device(proto::read_id(device.device())), device.live_bytes(),
+                       device.borrowed_bytes(), device.reserved_bytes(), device.quota_bytes(),
+                       read_holders(device.largest_holders())});
+  }
+  return {stats.clients(),    stats.names(),          stats.storages(),
+          stats.live_bytes(), stats.reserved_bytes(), stats.quota_bytes(),
+          stats.segments(),   stats.tickets(),        read_holders(stats.largest_holders()),
+          std::move(devices)};
 }
 
 std::vector<std::vector<std::string>> Bus::holders(const std::vector<Storage>& storages) {

@@ -1,8 +1,8 @@
 #include <tensorbus/bus.h>
 
+#include "client/src/arrival.h"
 #include "client/src/bus_state.h"
 #include "client/src/pack.h"
-#include "client/src/unpack.h"
 #include "proto/text.h"
 
 namespace tensorbus {
@@ -60,10 +60,10 @@ void await_credit(Connection& connection, Lock& lock, const std::shared_ptr<Endp
 // A value that is ready to go. It holds storages, so declare it before the lock.
 class Parcel {
  public:
-  Parcel(Connection& connection, const Value& value, Copy copy)
+  Parcel(Connection& connection, const Value& value, const SendOptions& options)
       : connection_(connection),
-        storages_(
-            detail::pack(connection, value, {.copy = copy}, *request_.mutable_send()->mutable_bundle())) {}
+        storages_(detail::pack(connection, value, {.copy = options.copy, .stream = options.stream},
+                               *request_.mutable_send()->mutable_bundle())) {}
 
   void send(Lock& lock, const std::shared_ptr<Endpoint>& sender, Timeout timeout) {
     detail::Wait wait(timeout, sender->closed);
@@ -88,13 +88,12 @@ std::vector<Value> receive(const HandleState& handle, std::size_t most, Timeout 
   request.mutable_receive()->set_handle(endpoint.id);
   request.mutable_receive()->set_most(most);
   request.mutable_receive()->set_wait(wait.blocks);
-  detail::Arrival arrival;
+  detail::Arrival arrival(connection, &endpoint);
   {
     EndpointCall call(handle);
     // The broker reports again after this request, if there is still something to take.
     if (endpoint.readable) endpoint.readable->clear();
-    arrival.adopt(connection, call.lock(), connection.call(call.lock(), request, wait, handle.endpoint),
-                  &endpoint);
+    arrival.fetch(call.lock(), [&] { return connection.call(call.lock(), request, wait, handle.endpoint); });
     endpoint.dropped = std::max(endpoint.dropped, arrival.reply().number());
   }
   return arrival.values();
@@ -160,7 +159,7 @@ Subscription Bus::subscribe(std::string_view topic, const SubscribeOptions& opti
 
 void Bus::publish(std::string_view topic, const Value& value, const SendOptions& options) {
   Connection& connection = *state_->connection;
-  Parcel parcel(connection, value, options.copy);
+  Parcel parcel(connection, value, options);
   Lock lock = state_->lock_for_call();
   const std::shared_ptr<Endpoint> publisher = publisher_for(*state_, lock, topic);
   // A new subscriber that blocks has lowered the credit.
@@ -172,7 +171,7 @@ void Bus::publish(std::string_view topic, const Value& value, const SendOptions&
 void Channel::send(const Value& value, Timeout timeout) { send(value, SendOptions{.timeout = timeout}); }
 
 void Channel::send(const Value& value, const SendOptions& options) {
-  Parcel parcel(*state().bus->connection, value, options.copy);
+  Parcel parcel(*state().bus->connection, value, options);
   EndpointCall call(state());
   parcel.send(call.lock(), state().endpoint, options.timeout);
 }

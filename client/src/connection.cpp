@@ -48,11 +48,14 @@ void Connection::describe_process(wire::Process& process) {
 void Connection::greet() {
   wire::Request request;
   request.mutable_hello()->set_version(proto::protocol_version);
+  request.mutable_hello()->set_features(proto::all_features);
   describe_process(*request.mutable_hello()->mutable_process());
   Lock held = lock();
   const bool closed = false;
   Wait wait(no_wait, closed);
-  broker_id_ = call(held, request, wait).welcome().broker_id();
+  const wire::Welcome welcome = call(held, request, wait).welcome();
+  broker_id_ = welcome.broker_id();
+  features_ = welcome.features();
   greeted_ = true;
 }
 
@@ -61,6 +64,14 @@ Lock Connection::lock_for_call() {
   if (!lost_) start_housekeeper();
   throw_if_lost();
   in_use_ = true;
+  return held;
+}
+
+Lock Connection::lock_for_cuda() {
+  Lock held = lock_for_call();
+  if ((features_ & proto::feature_cuda) == 0) {
+    throw proto::error(ErrorCode::unavailable, "this broker is too old for CUDA. Upgrade tensorbusd.");
+  }
   return held;
 }
 
@@ -141,7 +152,7 @@ void Connection::await_abandoned_calls(Lock& lock, Wait& wait, const std::shared
 wire::Reply Connection::take_reply(PendingCalls::iterator pending) {
   std::optional<wire::Reply> reply = std::move(calls_.extract(pending).mapped().reply);
   if (!reply) throw Error(lost_.value_or(broker_gone()));
-  if (reply->has_failure()) throw proto::read_failure(reply->failure());
+  if (reply->has_failure() && reply->unseen_devices().empty()) throw proto::read_failure(reply->failure());
   return std::move(*reply);
 }
 
@@ -213,6 +224,12 @@ void Connection::catch_up() {
   bool received = false;
   while (receive_once()) received = true;
   if (received || had_backlog) wake_waiters();
+}
+
+void Connection::learn_who_has_gone(Lock& lock) {
+  wire::Request request;
+  request.mutable_catch_up();
+  call(lock, request);
 }
 
 void Connection::wake_waiters() {

@@ -11,14 +11,16 @@
 
 #include "client/src/arena.h"
 #include "client/src/changes.h"
+#include "client/src/cuda/arena.h"
+#include "client/src/cuda/lender.h"
 #include "client/src/endpoint.h"
 #include "client/src/ledger.h"
+#include "client/src/threads.h"
 #include "client/src/transport.h"
 
 namespace tensorbus::detail {
 
 using Clock = std::chrono::steady_clock;
-using Lock = std::unique_lock<std::mutex>;
 
 inline constexpr Clock::time_point never = Clock::time_point::max();
 
@@ -55,11 +57,14 @@ class Connection : public std::enable_shared_from_this<Connection> {
 
   // Throws broker_lost.
   Lock lock_for_call();
+  // The same, and unavailable if the broker is too old for CUDA.
+  Lock lock_for_cuda();
   Lock lock() { return Lock(mutex_); }
   [[nodiscard]] bool is_lost(const Lock& /*held*/) const { return lost_.has_value(); }
   void throw_if_lost() const;
 
-  // Returns the reply, or throws its failure. `mentioned` are the storages in the request.
+  // Returns the reply, or throws its failure unless that is about unseen devices. `mentioned` are the
+  // storages in the request.
   wire::Reply call(Lock& lock, wire::Request& request, std::span<const SharedStorage> mentioned = {},
                    proto::SharedFd descriptor = nullptr);
   // Values that come too late for the caller go back to `source`.
@@ -73,19 +78,25 @@ class Connection : public std::enable_shared_from_this<Connection> {
   void cancel(proto::RequestId id);
   // Handles the events that have arrived.
   void catch_up();
+  // Returns once it has heard of every lender that had gone by now.
+  void learn_who_has_gone(Lock& lock);
   void wake_waiters();
 
   // ---- connection_state.cpp: what events change ----
 
   Ledger& ledger(const Lock& /*held*/) { return ledger_; }
   Arena& arena(const Lock& /*held*/) { return arena_; }
+  cuda::Arena& device_arena(const Lock& /*held*/) { return device_arena_; }
+  cuda::Lender& lender(const Lock& /*held*/) { return *lender_; }
   // Descriptors that a forked child closes.
   std::set<proto::Fd*>& unshared_files(const Lock& /*held*/) { return unshared_files_; }
 
   // Gives up the holds that came with a reply. Values from a queue go back to it.
   void decline(wire::Reply& reply, const Endpoint* source);
-  void drop_storage(const StorageState& storage) noexcept;
+  // For a storage that this process no longer uses.
+  void give_up(const proto::StorageSpec& spec, std::uint64_t holds) noexcept;
   void free_block(const Arena::Block& block);
+  void disown(proto::SegmentId segment);
 
   std::shared_ptr<Endpoint> open_endpoint(Lock& lock, wire::Open request, const BusState& opener);
   // Returns the descriptor that says when the endpoint is readable.
@@ -151,12 +162,16 @@ class Connection : public std::enable_shared_from_this<Connection> {
   void handle(wire::Event& event, proto::Fd descriptor);
   void handle_reply(wire::Reply& reply);
   void handle_freed(const wire::Freed& freed);
-  void handle_segment(const wire::Segment& segment, const proto::Fd& descriptor);
+  void handle_segment(const wire::Segment& segment, proto::Fd descriptor);
+  void handle_punched(const wire::Pieces& pieces);
+  // False if the storage is no loan of this process's.
+  bool end_loan(proto::StorageId id);
   Endpoint* find_endpoint(proto::HandleId id);
 
   void start_housekeeper();
   void stop_housekeeper();
   void keep_house();
+  [[nodiscard]] bool may_have_idle_memory() const;
   void trim_when_due(Lock& lock);
   void trim(Lock& lock, std::uint32_t idle_ticks);
 
@@ -170,6 +185,7 @@ class Connection : public std::enable_shared_from_this<Connection> {
   std::optional<Transport> transport_;  // Absent only once the connection is lost.
   std::optional<Error> lost_;
   std::uint64_t broker_id_ = 0;
+  std::uint64_t features_ = 0;
   bool greeted_ = false;
 
   bool has_poller_ = false;
@@ -179,6 +195,8 @@ class Connection : public std::enable_shared_from_this<Connection> {
 
   Ledger ledger_;
   Arena arena_;
+  cuda::Arena device_arena_;
+  std::unique_ptr<cuda::Lender> lender_ = std::make_unique<cuda::Lender>();
   proto::HandleId last_handle_ = 0;
   std::map<proto::HandleId, std::shared_ptr<Endpoint>> endpoints_;
   std::size_t watched_endpoints_ = 0;

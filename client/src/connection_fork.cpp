@@ -35,7 +35,8 @@ void Connection::bequeath_storages() {
   constexpr std::size_t most_bytes_in_a_frame = 1 << 20;
   wire::Request request;
   for (const auto& [id, storage] : ledger_.storages()) {
-    if (storage->weak_from_this().expired()) continue;
+    // A child cannot use a GPU, and a loader's worker must not keep its memory.
+    if (storage->weak_from_this().expired() || storage->spec.kind == StorageKind::cuda) continue;
     storage->holds = std::max<std::uint64_t>(storage->holds, 1);
     proto::append_storage(*request.mutable_bequeath(), storage->spec);
     if (request.bequeath().size() < most_bytes_in_a_frame) continue;
@@ -79,6 +80,9 @@ void Connection::after_fork_in_child() noexcept {
   if (!lost_) transport_.reset();
   for (proto::Fd* file : std::exchange(unshared_files_, {})) *file = proto::Fd();
   arena_ = Arena();
+  device_arena_ = cuda::Arena();
+  // Dropping the loans would free GPU memory, which only the parent can do.
+  std::ignore = std::exchange(lender_, std::make_unique<cuda::Lender>()).release();
   try {
     become_child();
   } catch (const Error& failure) {

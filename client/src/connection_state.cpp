@@ -1,4 +1,6 @@
 #include "client/src/connection.h"
+#include "client/src/cuda/finisher.h"
+#include "client/src/cuda/pins.h"
 #include "proto/bundle.h"
 #include "proto/failure.h"
 
@@ -6,10 +8,6 @@ namespace tensorbus::detail {
 
 using proto::ProtocolError;
 using wire::Event;
-
-StorageState::~StorageState() {
-  if (connection) connection->drop_storage(*this);
-}
 
 void Connection::handle(Event& event, proto::Fd descriptor) {
   switch (event.body_case()) {
@@ -21,7 +19,7 @@ void Connection::handle(Event& event, proto::Fd descriptor) {
     case Event::kFreed:
       return handle_freed(event.freed());
     case Event::kSegment:
-      return handle_segment(event.segment(), descriptor);
+      return handle_segment(event.segment(), std::move(descriptor));
     case Event::kSegmentGone:
       return ledger_.remove_segment(event.segment_gone());
     case Event::kReadable:
@@ -41,6 +39,15 @@ void Connection::handle(Event& event, proto::Fd descriptor) {
       return housekeeper_signal_.raise();
     case Event::kFarewell:
       return lose(proto::read_failure(event.farewell()));
+    case Event::kReturned:
+      if (!end_loan(proto::read_id(event.returned())))
+        throw ProtocolError("what was returned was never lent");
+      return;
+    case Event::kOwnerGone:
+      if (auto* segment = ledger_.find_segment<cuda::Segment>(event.owner_gone())) segment->mark_owner_gone();
+      return;
+    case Event::kPunched:
+      return handle_punched(event.punched());
     case Event::BODY_NOT_SET:
       return;
   }
@@ -69,17 +76,39 @@ void Connection::handle_freed(const wire::Freed& freed) {
   }
 }
 
-void Connection::handle_segment(const wire::Segment& segment, const proto::Fd& descriptor) {
+void Connection::handle_segment(const wire::Segment& segment, proto::Fd descriptor) {
   try {
-    if (!descriptor) throw proto::system_failure("receive shared memory", EMFILE);
+    const bool is_borrowed = !segment.ipc_handle().empty();
+    if (!descriptor && !is_borrowed) throw proto::system_failure("receive shared memory", EMFILE);
+    if (segment.has_device()) {
+      const cuda::Segment::Facts facts{proto::read_id(segment.device()), segment.bytes(), segment.sealed(),
+                                       is_borrowed};
+      return ledger_.add_segment(
+          segment.id(), std::make_shared<cuda::Segment>(facts, std::move(descriptor), segment.ipc_handle()));
+    }
     const auto state = segment.sealed() ? proto::SegmentState::sealed : proto::SegmentState::writable;
     ledger_.add_segment(segment.id(), std::make_shared<Mapping>(descriptor, state));
   } catch (const Error& reason) {
-    ledger_.add_unmapped_segment(segment.id(), reason);
+    ledger_.add_segment(segment.id(), reason);
     wire::Request request;
     request.set_forget_segment(segment.id());
     notify(request);
   }
+}
+
+void Connection::handle_punched(const wire::Pieces& pieces) {
+  const proto::Pieces punched{pieces.first(), pieces.count()};
+  if (const auto* mapping = ledger_.find_segment<const Mapping>(pieces.segment())) {
+    cuda::expire_pins({mapping->data() + punched.offset(), punched.bytes()});
+  }
+}
+
+bool Connection::end_loan(proto::StorageId id) {
+  std::optional<cuda::Lender::Ended> ended = lender_->end(id);
+  if (!ended) return false;
+  if (ended->was_last_of_block) disown(ended->loan.spec.segment);
+  cuda::in_background([doomed = std::move(ended->loan)] {});
+  return true;
 }
 
 void Connection::decline(wire::Reply& reply, const Endpoint* source) {
@@ -97,17 +126,15 @@ void Connection::decline(wire::Reply& reply, const Endpoint* source) {
   note_chore();
 }
 
-void Connection::drop_storage(const StorageState& storage) noexcept {
-  const Lock held = lock();
-  ledger_.erase(storage);
+void Connection::give_up(const proto::StorageSpec& spec, std::uint64_t holds) noexcept {
+  if (holds == 0 && end_loan(spec.id)) return;
   // With no broker to say when the last hold has gone, no byte is ever reused.
   if (lost_) return;
-  const proto::StorageSpec& spec = storage.spec;
-  if (storage.holds == 0) {
+  if (holds == 0) {
     if (spec.segment != proto::no_segment) free_block({spec.segment, spec.offset, spec.bytes});
     return;
   }
-  ledger_.release(spec, storage.holds);
+  ledger_.release(spec, holds);
   // A forked child has no housekeeper until its first call, and needs one only if the socket is full.
   if (ledger_.releases_are_urgent() || !housekeeper_) {
     queue_releases();
@@ -119,8 +146,14 @@ void Connection::drop_storage(const StorageState& storage) noexcept {
 }
 
 void Connection::free_block(const Arena::Block& block) {
-  arena_.give_back(block);
+  device_arena_.has(block.segment) ? device_arena_.give_back(block) : arena_.give_back(block);
   note_chore();
+}
+
+void Connection::disown(proto::SegmentId segment) {
+  wire::Request request;
+  request.set_disown(segment);
+  notify(request);
 }
 
 std::shared_ptr<Endpoint> Connection::open_endpoint(Lock& lock, wire::Open request, const BusState& opener) {

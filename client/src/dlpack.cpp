@@ -110,11 +110,13 @@ DLManagedTensor* Tensor::to_dlpack() const {
   auto exported = std::make_unique<Export>(*this);
   void* first = address(false);
   const detail::SharedStorage& memory = detail::Access::state(storage());
-  if (first != nullptr && memory->readonly && memory->connection)
+  const Device device = storage().device();
+  const bool is_on_host = device.kind() == StorageKind::cpu;
+  if (first != nullptr && is_on_host && memory->readonly && memory->connection)
     first = exported->scratch.emplace(memory).in_place_of(first);
   // Consumers differ on byte_offset, so the pointer is the view's own.
   exported->managed.dl_tensor = {.data = first,
-                                 .device = {kDLCPU, 0},
+                                 .device = {is_on_host ? kDLCPU : kDLCUDA, device.index()},
                                  .ndim = static_cast<int>(shape().size()),
                                  .dtype = dlpack_type(dtype()),
                                  .shape = exported->shape.data(),

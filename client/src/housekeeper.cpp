@@ -1,5 +1,3 @@
-#include <csignal>
-
 #include "client/src/connection.h"
 
 namespace tensorbus::detail {
@@ -17,18 +15,11 @@ constexpr std::uint32_t idle_ticks_before_trim = 3;
 
 void Connection::start_housekeeper() {
   if (housekeeper_) return;
-  // It inherits this mask, so that the program's own threads get all its signals.
-  sigset_t all{};
-  sigset_t before{};
-  sigfillset(&all);
-  pthread_sigmask(SIG_SETMASK, &all, &before);
   try {
-    housekeeper_ = std::make_unique<std::thread>([this] { keep_house(); });
-    pthread_setname_np(housekeeper_->native_handle(), "tensorbus");
-  } catch (const std::system_error& failure) {
-    lose(proto::system_failure("start a thread", failure.code().value()));
+    housekeeper_ = std::make_unique<std::thread>(start_thread("tensorbus", [this] { keep_house(); }));
+  } catch (const Error& failure) {
+    lose(failure);
   }
-  pthread_sigmask(SIG_SETMASK, &before, nullptr);
 }
 
 void Connection::stop_housekeeper() {
@@ -54,7 +45,7 @@ void Connection::keep_house() {
 
     const bool busy = std::exchange(in_use_, false) || Clock::now() < trim_at_once_until_;
     const bool listening = !busy || watched_endpoints_ > 0 || transport_->has_backlog();
-    const Clock::time_point next_trim = arena_.may_have_idle_pieces() ? next_tick_ : never;
+    const Clock::time_point next_trim = may_have_idle_memory() ? next_tick_ : never;
     housekeeper_parked_ = !busy;
     sleep(held, housekeeper_signal_, listening, busy ? Clock::now() + busy_period : next_trim);
     housekeeper_parked_ = false;
@@ -67,17 +58,26 @@ void Connection::keep_house() {
   ledger_.remove_all_segments();
 }
 
+bool Connection::may_have_idle_memory() const {
+  return arena_.may_have_idle_pieces() || device_arena_.has_empty_segments();
+}
+
 void Connection::trim_when_due(Lock& lock) {
-  if (!arena_.may_have_idle_pieces()) return;
+  if (!may_have_idle_memory()) return;
   const Clock::time_point now = Clock::now();
   if (now < trim_at_once_until_) return trim(lock, 0);
   if (now < next_tick_) return;
   next_tick_ = now + tick_period;
   arena_.tick();
+  device_arena_.tick();
   trim(lock, idle_ticks_before_trim);
 }
 
 void Connection::trim(Lock& lock, std::uint32_t idle_ticks) {
+  for (const proto::SegmentId idle : device_arena_.take_idle(idle_ticks)) {
+    ledger_.remove_segment(idle);
+    disown(idle);
+  }
   for (const Arena::IdlePieces& idle : arena_.take_idle(idle_ticks)) {
     const std::shared_ptr<const Mapping> mapping = ledger_.mapping(idle.segment);
     lock.unlock();

@@ -1,27 +1,49 @@
 #include "client/src/ledger.h"
 
 #include "client/src/connection.h"
+#include "client/src/cuda/pins.h"
 #include "proto/errors.h"
 
 namespace tensorbus::detail {
+
+template <typename Sort>
+const std::shared_ptr<Sort>& Ledger::segment(proto::SegmentId id) const {
+  const auto found = segments_.find(id);
+  if (found == segments_.end()) throw proto::ProtocolError("a storage lies in a segment that was never sent");
+  if (const auto* reason = std::get_if<Error>(&found->second)) throw Error(*reason);
+  if (const auto* memory = std::get_if<std::shared_ptr<Sort>>(&found->second)) return *memory;
+  throw proto::ProtocolError("a storage lies in a segment of another kind");
+}
 
 void Ledger::check_reachable(const proto::StorageSpec& spec) const {
   if (const auto known = storages_.find(spec.id); known != storages_.end() && known->second->spec != spec) {
     throw proto::ProtocolError("a storage has changed since it was first seen");
   }
-  if (spec.segment != proto::no_segment && spec.offset + spec.bytes > mapping(spec.segment)->bytes()) {
-    throw proto::ProtocolError("a storage lies outside its segment");
-  }
+  if (spec.segment == proto::no_segment) return;
+  const std::uint64_t end = spec.kind == StorageKind::cuda
+                                ? segment<cuda::Segment>(spec.segment)->facts().bytes
+                                : mapping(spec.segment)->bytes();
+  if (spec.offset + spec.bytes > end) throw proto::ProtocolError("a storage lies outside its segment");
+}
+
+SharedStorage Ledger::find(proto::StorageId id) const {
+  const auto known = storages_.find(id);
+  return known == storages_.end() ? nullptr : known->second->weak_from_this().lock();
 }
 
 SharedStorage Ledger::obtain(const proto::StorageSpec& spec, Connection& connection) {
-  if (const auto known = storages_.find(spec.id); known != storages_.end()) {
-    if (SharedStorage alive = known->second->weak_from_this().lock()) return alive;
+  if (SharedStorage alive = find(spec.id)) return alive;
+  SharedStorage storage;
+  if (spec.segment == proto::no_segment) {
+    storage = std::make_shared<StorageState>(spec, nullptr, false, nullptr);
+  } else if (spec.kind == StorageKind::cuda) {
+    const std::shared_ptr<cuda::Segment>& memory = segment<cuda::Segment>(spec.segment);
+    storage = std::make_shared<StorageState>(spec, nullptr, memory->facts().readonly, nullptr);
+    storage->device_segment = memory;
+  } else {
+    const std::shared_ptr<const Mapping>& memory = mapping(spec.segment);
+    storage = std::make_shared<StorageState>(spec, memory->data() + spec.offset, memory->readonly(), memory);
   }
-  std::shared_ptr<const Mapping> memory = spec.segment == proto::no_segment ? nullptr : mapping(spec.segment);
-  std::byte* data = memory ? memory->data() + spec.offset : nullptr;
-  const bool readonly = memory && memory->readonly();
-  auto storage = std::make_shared<StorageState>(spec, data, readonly, std::move(memory));
   storages_.insert_or_assign(spec.id, storage.get());
   storage->connection = connection.shared_from_this();
   return storage;
@@ -53,26 +75,25 @@ void Ledger::clear_releases() {
   released_bytes_ = 0;
 }
 
-void Ledger::add_segment(proto::SegmentId id, std::shared_ptr<const Mapping> mapping) {
-  segments_.insert_or_assign(id, std::move(mapping));
-}
-
-void Ledger::add_unmapped_segment(proto::SegmentId id, const Error& reason) {
-  segments_.insert_or_assign(id, reason);
+void Ledger::add_segment(proto::SegmentId id, Memory memory) {
+  if (auto* mapping = std::get_if<std::shared_ptr<const Mapping>>(&memory))
+    *mapping = cuda::unpinned_at_last(std::move(*mapping));
+  segments_.insert_or_assign(id, std::move(memory));
 }
 
 const std::shared_ptr<const Mapping>& Ledger::mapping(proto::SegmentId id) const {
-  const auto found = segments_.find(id);
-  if (found == segments_.end()) throw proto::ProtocolError("a storage lies in a segment that was never sent");
-  if (const auto* reason = std::get_if<Error>(&found->second)) throw Error(*reason);
-  return std::get<0>(found->second);
+  return segment<const Mapping>(id);
 }
 
 void Ledger::start_anew() {
   id_prefix_ = proto::random_word();
   // The threads that were destroying these do not exist here.
   std::erase_if(storages_, [](const auto& entry) { return entry.second->weak_from_this().expired(); });
-  for (const auto& [id, storage] : storages_) storage->holds = 1;
+  for (const auto& [id, storage] : storages_) {
+    storage->holds = 1;
+    storage->left_behind = storage->spec.kind == StorageKind::cuda;
+  }
+  std::erase_if(storages_, [](const auto& entry) { return entry.second->left_behind; });
   remove_all_segments();
   clear_releases();
 }

@@ -1,22 +1,25 @@
 #include <tensorbus/bus.h>
 
+#include "client/src/arrival.h"
 #include "client/src/bus_state.h"
 #include "client/src/pack.h"
-#include "client/src/unpack.h"
 #include "proto/text.h"
 
 namespace tensorbus {
 namespace {
 
+using detail::Arrival;
 using detail::BusState;
 using proto::checked_name;
 
 // Nothing if the reply is the right to make the name.
 template <typename Call>
-std::optional<Versioned> fetch(const BusState& bus, const Call& call) {
-  detail::Arrival arrival;
+std::optional<Versioned> fetch(const BusState& bus, const Call& call,
+                               Arrival::Gpus gpus = Arrival::Gpus::open) {
+  Arrival arrival(*bus.connection);
   detail::Lock lock = bus.lock_for_call();
-  arrival.adopt(*bus.connection, lock, call(lock));
+  arrival.fetch(
+      lock, [&] { return call(lock); }, gpus);
   lock.unlock();
   std::vector<Value> values = arrival.values();
   if (values.empty()) return std::nullopt;
@@ -32,10 +35,12 @@ std::vector<detail::SharedStorage> write_put(const BusState& bus, wire::Put& put
   return detail::pack(*bus.connection, value, options, *put.mutable_bundle());
 }
 
-Value put_claimed(const BusState& bus, const wire::Request& claim, const Value& value, bool readonly) {
+Value put_claimed(const BusState& bus, const wire::Request& claim, const Value& value,
+                  const CreateOptions& options) {
   wire::Request request;
   wire::Put& put = *request.mutable_put();
-  const auto storages = write_put(bus, put, claim.get().name(), value, {.readonly = readonly});
+  const auto storages = write_put(bus, put, claim.get().name(), value,
+                                  {.readonly = options.readonly, .stream = options.stream});
   put.set_claim(claim.id());
   if (claim.get().has_tag()) put.set_tag(claim.get().tag());
   return fetch(bus, [&](detail::Lock& lock) { return bus.connection->call(lock, request, storages); })
@@ -63,6 +68,16 @@ Versioned Bus::get_versioned(std::string_view name, std::uint64_t newer_than, Ti
       .value();
 }
 
+Versioned Bus::inspect(std::string_view name) {
+  wire::Request request;
+  request.mutable_get()->set_name(checked_name(name));
+  request.mutable_get()->set_on_any_device(true);
+  return fetch(
+             *state_, [&](detail::Lock& lock) { return state_->connection->call(lock, request); },
+             Arrival::Gpus::leave_unopened)
+      .value();
+}
+
 Value Bus::get_or_create(std::string_view name, const std::function<Value()>& make,
                          const CreateOptions& options) {
   detail::Connection& connection = *state_->connection;
@@ -79,7 +94,7 @@ Value Bus::get_or_create(std::string_view name, const std::function<Value()>& ma
   // The right to make the name crossed this call's cancellation, which has passed it on.
   if (wait.cancelled) throw proto::error(ErrorCode::timeout, "nobody made {:?} in time", name);
   try {
-    return put_claimed(*state_, request, make(), options.readonly);
+    return put_claimed(*state_, request, make(), options);
   } catch (...) {
     const detail::Lock lock = connection.lock();
     connection.cancel(request.id());
@@ -99,7 +114,8 @@ std::vector<NameInfo> Bus::names() {
   const wire::Reply reply = state_->call(request);
   std::vector<NameInfo> names;
   for (const wire::NameInfo& info : reply.names()) {
-    names.push_back({info.name(), info.version(), info.storages(), info.bytes(), info.readonly()});
+    names.push_back(
+        {info.name(), info.version(), info.storages(), info.bytes(), info.readonly(), info.device_bytes()});
   }
   return names;
 }

@@ -2,11 +2,9 @@
 
 #include <algorithm>
 #include <bit>
-#include <cstring>
 
-#include "client/src/allocation.h"
 #include "client/src/connection.h"
-#include "client/src/survey.h"
+#include "client/src/copies.h"
 #include "proto/bundle.h"
 #include "proto/text.h"
 
@@ -14,70 +12,6 @@ namespace tensorbus::detail {
 namespace {
 
 using wire::Node;
-
-bool must_copy(const StorageState& storage, const Connection& connection, const PutOptions& options) {
-  if (storage.spec.kind == StorageKind::meta) return false;
-  const bool must_seal = options.readonly && !storage.readonly && storage.spec.bytes > 0;
-  return storage.connection.get() != &connection || options.copy == Copy::always || must_seal;
-}
-
-// A meta storage of another broker has one twin here for as long as it lives, so its views keep their
-// aliasing.
-SharedStorage twin_of(StorageState& meta, Connection& connection) {
-  const SharedStorage candidate = allocate(connection, StorageKind::meta, meta.spec.bytes);
-  const Lock lock = meta.connection->lock();
-  const auto found = std::ranges::find_if(
-      meta.twins, [&](const SharedStorage& twin) { return twin->connection.get() == &connection; });
-  return found != meta.twins.end() ? *found : meta.twins.emplace_back(candidate);
-}
-
-std::span<const std::byte> covered_bytes(const StorageUse& use) {
-  return {use.storage->data + use.extent.begin, use.extent.bytes()};
-}
-
-std::vector<SharedStorage> copy_writable(Connection& connection,
-                                         std::span<const std::span<const std::byte>> sources,
-                                         const std::function<void(std::uint64_t)>& on_copied) {
-  std::vector<SharedStorage> copies;
-  for (const std::span<const std::byte> source : sources) {
-    copies.push_back(allocate(connection, StorageKind::cpu, source.size()));
-    std::memcpy(copies.back()->data, source.data(), source.size());
-    on_copied(source.size());
-  }
-  return copies;
-}
-
-// The storage on the bus that stands for each use.
-std::vector<SharedStorage> bring_to_bus(Connection& connection, const std::vector<StorageUse>& uses,
-                                        const PutOptions& options) {
-  std::vector<SharedStorage> storages(uses.size());
-  std::vector<std::span<const std::byte>> sources;
-  std::uint64_t total = 0;
-  for (std::size_t index = 0; index < uses.size(); ++index) {
-    StorageState& original = *uses[index].storage;
-    if (!must_copy(original, connection, options)) {
-      const bool is_here = original.connection.get() == &connection;
-      storages[index] = is_here ? original.shared_from_this() : twin_of(original, connection);
-    } else if (uses[index].extent.bytes() == 0) {
-      storages[index] = allocate(connection, StorageKind::cpu, 0);
-    } else {
-      total += sources.emplace_back(covered_bytes(uses[index])).size();
-    }
-  }
-  if (sources.empty()) return storages;
-
-  std::uint64_t copied = 0;
-  const auto on_copied = [&](std::uint64_t bytes) {
-    if (options.on_progress) options.on_progress(copied += bytes, total);
-  };
-  std::vector<SharedStorage> copies =
-      (options.readonly ? copy_sealed : copy_writable)(connection, sources, on_copied);
-  auto next = copies.begin();
-  for (SharedStorage& storage : storages) {
-    if (!storage) storage = std::move(*next++);
-  }
-  return storages;
-}
 
 class TreeWriter {
  public:
@@ -193,8 +127,9 @@ std::vector<SharedStorage> pack(Connection& connection, const Value& value, cons
       throw proto::invalid(
           "its storage belongs to another broker, or to one that has stopped. Send a copy of it.");
     }
+    const char* const lack = options.readonly && !storage.readonly ? "not sealed" : "not on the GPU";
     throw proto::invalid("its storage is {}, and the call forbids a copy",
-                         storage.connection ? "not sealed" : "not on this bus");
+                         storage.connection ? lack : "not on this bus");
   });
   std::vector<SharedStorage> storages = bring_to_bus(connection, surveyed.uses, options);
   for (const SharedStorage& storage : storages)

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <cstddef>
 #include <memory>
 #include <vector>
@@ -10,6 +11,10 @@
 #include "proto/layout.h"
 
 // What lies behind the public Storage and Tensor.
+namespace tensorbus::cuda {
+class Segment;
+}
+
 namespace tensorbus::detail {
 
 class Connection;
@@ -23,11 +28,25 @@ struct StorageState : std::enable_shared_from_this<StorageState> {
   StorageState& operator=(const StorageState&) = delete;
   ~StorageState();
 
+  // These three need the connection's lock not to be held.
+  // Where the bytes are, on the host or on a GPU. It opens the GPU's segment if need be.
+  std::byte* address();
+  // Before a storage on the bus is first used.
+  void prepare();
+  // Throws owner_gone, and unavailable if it was left behind.
+  void check_usable() const;
+
   const proto::StorageSpec spec;  // Private memory has only a size.
-  std::byte* const data;
+  std::byte* const data;          // Null for a cuda storage on the bus.
   const bool readonly;
   const std::shared_ptr<const void> memory;
   std::shared_ptr<Connection> connection;  // Null for private memory. Set before the storage is shared.
+  std::shared_ptr<cuda::Segment> device_segment;  // So is this.
+  std::shared_ptr<std::byte> device_use;          // The segment guards it.
+  // Work that is queued on a GPU may touch the bytes, so the holds must outlast that work.
+  std::atomic<bool> is_used_by_device = false;
+  // A cuda storage in a forked child, which has no hold on it.
+  bool left_behind = false;
 
   // The connection's lock guards these.
   std::uint64_t holds = 0;                           // As the broker counts them. 0 until it is first sent.

@@ -2,7 +2,7 @@
 
 #include <cstring>
 
-#include "client/src/allocation.h"
+#include "client/src/cuda/allocation.h"
 #include "client/src/state.h"
 #include "proto/errors.h"
 #include "proto/limits.h"
@@ -20,10 +20,14 @@ bool has_builtin_type(DType dtype) {
 }
 
 SharedStorage private_storage(void* data, std::uint64_t bytes, bool readonly,
-                              std::shared_ptr<const void> owner) {
+                              std::shared_ptr<const void> owner, Device device = Device::cpu()) {
   if (data == nullptr && bytes > 0) throw proto::invalid("a null pointer cannot hold {} bytes", bytes);
-  return std::make_shared<StorageState>(proto::StorageSpec{.id = {}, .bytes = bytes},
-                                        static_cast<std::byte*>(data), readonly, std::move(owner));
+  if (device.kind() == StorageKind::meta) throw proto::invalid("meta has no memory to wrap");
+  const proto::DeviceId uuid =
+      device.kind() == StorageKind::cuda ? cuda::Gpu::at(device.index()).uuid() : proto::host;
+  return std::make_shared<StorageState>(
+      proto::StorageSpec{.id = {}, .kind = device.kind(), .bytes = bytes, .device = uuid},
+      static_cast<std::byte*>(data), readonly, std::move(owner));
 }
 
 SharedStorage allocate_private(std::uint64_t bytes) {
@@ -34,9 +38,10 @@ SharedStorage allocate_private(std::uint64_t bytes) {
                          {data, [](void* memory) { operator delete(memory, alignment); }});
 }
 
-Tensor wrap_memory(void* data, Dims shape, DType dtype, bool readonly, std::shared_ptr<const void> owner) {
+Tensor wrap_memory(void* data, Dims shape, DType dtype, bool readonly, std::shared_ptr<const void> owner,
+                   Device device = Device::cpu()) {
   proto::Layout layout = proto::Layout::dense(dtype, std::move(shape));
-  SharedStorage storage = private_storage(data, layout.extent().end, readonly, std::move(owner));
+  SharedStorage storage = private_storage(data, layout.extent().end, readonly, std::move(owner), device);
   return Access::tensor(std::move(storage), std::move(layout));
 }
 
@@ -72,16 +77,33 @@ class Gather {
   std::int64_t run_ = 1;
 };
 
-}  // namespace
-
-std::optional<std::string> Storage::id() const {
-  if (!state_->connection) return std::nullopt;
-  return fmt::format("{:016x}{:016x}", state_->spec.id.high, state_->spec.id.low);
+// The library has no kernels, so a view with gaps is gathered on the host.
+void download(const Tensor& tensor, std::byte* destination) {
+  StorageState& storage = *Access::state(tensor.storage());
+  const proto::Extent extent = Access::layout(tensor).extent();
+  std::vector<std::byte> covered(tensor.is_contiguous() ? 0 : extent.bytes());
+  cuda::Gpu& gpu = cuda::Gpu::with(storage.spec.device);
+  gpu.wait_for(Stream());
+  gpu.queue_download(covered.empty() ? destination : covered.data(),
+                     {storage.address() + extent.begin, extent.bytes()});
+  gpu.finish_queued();
+  if (covered.empty()) return;
+  const std::uint64_t first = static_cast<std::uint64_t>(tensor.offset()) * item_size(tensor.dtype());
+  Gather(tensor).copy(covered.data() + (first - extent.begin), destination);
 }
 
-StorageKind Storage::kind() const { return state_->spec.kind; }
-std::uint64_t Storage::size_bytes() const { return state_->spec.bytes; }
-bool Storage::readonly() const { return state_->readonly; }
+SharedStorage contiguous_on_gpu(const Tensor& tensor) {
+  const StorageState& original = *Access::state(tensor.storage());
+  if (!original.connection) throw proto::invalid("cannot rearrange a private cuda tensor. Share it first.");
+  std::vector<std::byte> elements(tensor.size_bytes());
+  tensor.copy_to(elements.data());
+  const cuda::Source source{elements, true};
+  return cuda::copy(*original.connection, cuda::Gpu::with(original.spec.device), {&source, 1}, false,
+                    [](std::uint64_t /*bytes*/) {})
+      .front();
+}
+
+}  // namespace
 
 Tensor::Tensor(Storage storage, DType dtype, Dims shape, Dims strides, std::int64_t offset,
                TensorFlags flags) {
@@ -111,33 +133,41 @@ void Tensor::check_element(std::optional<DType> type, std::size_t bytes) const {
 }
 
 void* Tensor::address(bool for_writing) const {
-  const StorageState& memory = *Access::state(storage());
+  StorageState& memory = *Access::state(storage());
   if (memory.spec.kind == StorageKind::meta) throw proto::invalid("a meta tensor has no bytes");
   if (for_writing && memory.readonly) {
     throw proto::error(ErrorCode::permission_denied, "the tensor is readonly. Ask for data<const T>().");
   }
   if (state_->layout.extent().bytes() == 0) return nullptr;
-  return memory.data + static_cast<std::uint64_t>(offset()) * item_size(dtype());
+  return memory.address() + static_cast<std::uint64_t>(offset()) * item_size(dtype());
 }
 
 void Tensor::copy_to(void* destination) const {
-  if (const void* first = data<const void>()) {
-    Gather(*this).copy(static_cast<const std::byte*>(first), static_cast<std::byte*>(destination));
-  }
+  const void* first = data<const void>();
+  if (first == nullptr) return;
+  if (storage().kind() == StorageKind::cuda) return download(*this, static_cast<std::byte*>(destination));
+  Gather(*this).copy(static_cast<const std::byte*>(first), static_cast<std::byte*>(destination));
 }
 
 Tensor Tensor::contiguous() const {
   if (is_contiguous()) return *this;
+  proto::Layout dense = proto::Layout::dense(dtype(), shape());
+  if (storage().kind() == StorageKind::cuda)
+    return Access::tensor(contiguous_on_gpu(*this), std::move(dense), flags());
   const StorageState& original = *Access::state(storage());
   SharedStorage copy = original.connection
                            ? detail::allocate(*original.connection, original.spec.kind, size_bytes())
                            : allocate_private(size_bytes());
   if (original.spec.kind != StorageKind::meta) copy_to(copy->data);
-  return Access::tensor(std::move(copy), proto::Layout::dense(dtype(), shape()), flags());
+  return Access::tensor(std::move(copy), std::move(dense), flags());
 }
 
 Tensor wrap(void* data, Dims shape, DType dtype, std::shared_ptr<const void> owner) {
   return wrap_memory(data, std::move(shape), dtype, false, std::move(owner));
+}
+
+Tensor wrap(void* data, Dims shape, DType dtype, Device device, std::shared_ptr<const void> owner) {
+  return wrap_memory(data, std::move(shape), dtype, false, std::move(owner), device);
 }
 
 Tensor wrap(const void* data, Dims shape, DType dtype, std::shared_ptr<const void> owner) {

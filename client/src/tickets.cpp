@@ -4,9 +4,9 @@
 
 #include <charconv>
 
+#include "client/src/arrival.h"
 #include "client/src/bus_state.h"
 #include "client/src/pack.h"
-#include "client/src/unpack.h"
 
 namespace tensorbus {
 namespace {
@@ -52,7 +52,8 @@ std::vector<detail::SharedStorage> write_issue(const detail::BusState& bus, cons
   if (const auto ttl = options.ttl.duration()) issue.set_ttl_ms(milliseconds_in(*ttl));
   if (const auto linger = options.linger.duration()) issue.set_linger_ms(milliseconds_in(*linger));
   bus.check_open();
-  return detail::pack(*bus.connection, value, {.copy = options.copy}, *issue.mutable_bundle());
+  return detail::pack(*bus.connection, value, {.copy = options.copy, .stream = options.stream},
+                      *issue.mutable_bundle());
 }
 
 }  // namespace
@@ -85,9 +86,9 @@ Value Bus::redeem(std::string_view ticket) {
   read_ticket(ticket, connection.broker_id(), *request.mutable_redeem());
   // A use of a ticket cannot be given back, so first make sure of room for a segment's descriptor.
   if (!proto::Fd(eventfd(0, EFD_CLOEXEC))) throw proto::system_failure("receive shared memory");
-  detail::Arrival arrival;
+  detail::Arrival arrival(connection);
   detail::Lock lock = state_->lock_for_call();
-  arrival.adopt(connection, lock, connection.call(lock, request));
+  arrival.fetch(lock, [&] { return connection.call(lock, request); });
   lock.unlock();
   return std::move(arrival.values().at(0));
 }

@@ -4,6 +4,7 @@
 #include <unordered_map>
 
 #include "proto/bundle.h"
+#include "proto/errors.h"
 
 namespace tensorbus::detail {
 namespace {
@@ -94,39 +95,6 @@ Value unpack(const wire::Bundle& bundle, std::span<const proto::StorageSpec> spe
 } catch (const proto::ProtocolError& fault) {
   throw proto::error(ErrorCode::unavailable, "cannot read a value, which may be from a newer release: {}",
                      fault.what());
-}
-
-void Arrival::adopt(Connection& connection, const Lock& lock, wire::Reply reply, const Endpoint* source) {
-  reply_ = std::move(reply);
-  Ledger& ledger = connection.ledger(lock);
-  tables_.reserve(static_cast<std::size_t>(reply_.bundles_size()));
-  try {
-    for (const wire::Bundle& bundle : reply_.bundles()) {
-      tables_.push_back({proto::read_storages(bundle.storages())});
-      for (const proto::StorageSpec& spec : tables_.back().specs) ledger.check_reachable(spec);
-    }
-  } catch (const Error&) {
-    connection.decline(reply_, source);
-    throw;
-  } catch (const proto::ProtocolError& violation) {
-    connection.lose(violation);
-    connection.throw_if_lost();
-  }
-  for (Table& table : tables_) {
-    table.storages.reserve(table.specs.size());
-    for (const proto::StorageSpec& spec : table.specs) {
-      ++table.storages.emplace_back(ledger.obtain(spec, connection))->holds;
-    }
-  }
-}
-
-std::vector<Value> Arrival::values() const {
-  std::vector<Value> values;
-  values.reserve(tables_.size());
-  for (const Table& table : tables_) {
-    values.push_back(unpack(reply_.bundles(static_cast<int>(values.size())), table.specs, table.storages));
-  }
-  return values;
 }
 
 }  // namespace tensorbus::detail

@@ -92,7 +92,9 @@ bool Names::try_answer(Entry& entry, const Waiter& waiter) {
   const Wish& wish = waiter.wish;
   if (entry.stored.bundle && entry.version > wish.newer_than && (!wish.tag || wish.tag == entry.stored.tag)) {
     open_calls_.erase(waiter.call);
-    storages_.deliver(waiter.call, {{&entry.stored.bundle, 1}, entry.version});
+    if (wish.on_any_device || !storages_.refuse_unless_taken(waiter.call, *entry.stored.bundle)) {
+      storages_.deliver(waiter.call, {{&entry.stored.bundle, 1}, entry.version});
+    }
     return true;
   }
   if (!wish.create || entry.maker) return false;

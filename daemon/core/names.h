@@ -24,6 +24,7 @@ class Names {
     std::optional<std::string> tag;  // With none, any value will do.
     bool create = false;             // If no value will do and nobody is making one, win the right to.
     bool wait = false;
+    bool on_any_device = false;
   };
 
   struct Info {

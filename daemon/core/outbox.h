@@ -5,17 +5,21 @@
 #include <cstdint>
 #include <memory>
 #include <span>
+#include <string>
 
 #include <tensorbus/error.h>
 
 #include "proto/fd.h"
 #include "proto/ids.h"
+#include "proto/limits.h"
+#include "proto/segment_file.h"
 
 // The core decides and the server does the I/O. Everything in this namespace is single-threaded, and never
 // blocks, reads a clock or touches a socket. It refuses a request by throwing Error, and ends a connection
 // by throwing ProtocolError.
 namespace tensorbus::core {
 
+using proto::DeviceId;
 using proto::HandleId;
 using proto::SegmentId;
 using PeerId = std::uint64_t;
@@ -27,6 +31,15 @@ struct Call {
   proto::RequestId request = 0;
 
   auto operator<=>(const Call&) const = default;
+};
+
+// What a client needs to map a segment.
+struct SegmentFile {
+  proto::SharedFd descriptor;
+  std::uint64_t bytes = 0;
+  proto::SegmentState state = proto::SegmentState::writable;
+  DeviceId device = proto::host;
+  std::string ipc_handle{};  // A borrowed block has this in place of a descriptor.
 };
 
 struct Bundle;
@@ -46,15 +59,20 @@ class Outbox {
   virtual void answer(Call call, std::uint64_t number) = 0;
   virtual void deliver(Call call, const Delivery& delivery) = 0;
   virtual void refuse(Call call, const Error& reason) = 0;
+  // The value lies on these GPUs, and the peer has not said that it sees them.
+  virtual void refuse_unseen(Call call, std::span<const DeviceId> devices) = 0;
 
   virtual void raise_credit(PeerId peer, HandleId handle, std::uint64_t limit) = 0;
   virtual void lower_credit(PeerId peer, HandleId handle, std::uint64_t limit) = 0;
   virtual void refuse_send(PeerId peer, HandleId handle, const Error& reason) = 0;
   virtual void readable(PeerId peer, HandleId handle) = 0;
 
-  virtual void share_segment(PeerId peer, SegmentId segment, bool sealed, const proto::SharedFd& file) = 0;
+  virtual void share_segment(PeerId peer, SegmentId segment, const SegmentFile& file) = 0;
   virtual void segment_gone(PeerId peer, SegmentId segment) = 0;
+  virtual void owner_gone(PeerId peer, SegmentId segment) = 0;
+  virtual void punched(PeerId peer, SegmentId segment, proto::Pieces pieces) = 0;
   virtual void freed(PeerId owner, const proto::StorageSpec& storage) = 0;
+  virtual void returned(PeerId lender, proto::StorageId storage) = 0;
   virtual void ask_to_trim(PeerId owner, std::chrono::milliseconds period) = 0;
 
   // Gives these bytes back to the system.

@@ -32,11 +32,14 @@ void Queue::receive(const Receiver& receiver) {
 void Queue::serve() {
   for (; !values_.empty() && !receivers_.empty(); receivers_.pop_front()) {
     const Receiver& receiver = receivers_.front();
+    if (storages_.refuse_unless_taken(receiver.call, *values_.front())) continue;
     std::vector<SharedBundle> batch;
     std::size_t bytes = 0;
     while (!values_.empty() && batch.size() < receiver.most) {
       bytes += values_.front()->encoded_bytes();
-      if (!batch.empty() && bytes > most_batch_bytes) break;
+      if (!batch.empty() &&
+          (bytes > most_batch_bytes || !storages_.can_take(receiver.call.peer, *values_.front())))
+        break;
       batch.push_back(std::move(values_.front()));
       values_.pop_front();
     }

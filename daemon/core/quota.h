@@ -4,6 +4,7 @@
 
 namespace tensorbus::core {
 
+// Of the host's memory, or of one GPU's.
 struct Quota {
   std::uint64_t limit = 0;
   std::uint64_t used = 0;
@@ -30,6 +31,7 @@ class Charge {
   }
 
   [[nodiscard]] std::uint64_t bytes() const { return bytes_; }
+  [[nodiscard]] const Quota& quota() const { return quota_; }
 
  private:
   Quota& quota_;

@@ -11,9 +11,9 @@
 
 namespace tensorbus::core {
 
-Registry::Registry(std::uint64_t quota_bytes, Outbox& outbox)
+Registry::Registry(QuotaLimits limits, Outbox& outbox)
     : segments_(
-          quota_bytes, [this] { return describe_largest_holders(); }, outbox),
+          limits, [this](DeviceId device) { return describe_largest_holders(device); }, outbox),
       storages_(segments_, outbox),
       names_(storages_, outbox),
       channels_(storages_, outbox),
@@ -80,14 +80,15 @@ void Registry::visit_kept_storages(const HoldVisitor& visitor) const {
   tickets_.visit(visit_bundle);
 }
 
-std::vector<Registry::Holder> Registry::largest_holders(std::size_t most) const {
+std::vector<Registry::Holder> Registry::largest_holders(DeviceId device, std::size_t most) const {
   std::vector<Holder> holders;
   visit_kept_storages([&](const std::string& keeper, const proto::StorageSpec& storage) {
     if (holders.empty() || holders.back().description != keeper) holders.push_back({keeper});
-    holders.back().bytes += storage.real_bytes();
+    if (storage.device == device) holders.back().bytes += storage.real_bytes();
   });
   for (const auto& [peer, description] : peers_) {
-    holders.push_back({description, storages_.bytes_held_by(peer) + segments_.unregistered_bytes(peer)});
+    holders.push_back(
+        {description, storages_.bytes_held_by(peer, device) + segments_.unregistered_bytes(peer, device)});
   }
   std::erase_if(holders, [](const Holder& holder) { return holder.bytes == 0; });
   std::ranges::sort(holders, std::greater<>(), &Holder::bytes);
@@ -120,10 +121,10 @@ std::vector<Registry::Holder> Registry::other_holders(PeerId asker,
   return holders;
 }
 
-std::string Registry::describe_largest_holders() const {
+std::string Registry::describe_largest_holders(DeviceId device) const {
   constexpr std::size_t most_in_a_message = 4;
   std::vector<std::string> parts;
-  for (const Holder& holder : largest_holders(most_in_a_message)) {
+  for (const Holder& holder : largest_holders(device, most_in_a_message)) {
     parts.push_back(fmt::format("{}: {}", holder.description, proto::describe_bytes(holder.bytes)));
   }
   return fmt::format("{}", fmt::join(parts, "; "));

@@ -21,7 +21,7 @@ class Registry {
     std::vector<std::uint32_t> storages{};
   };
 
-  Registry(std::uint64_t quota_bytes, Outbox& outbox);
+  Registry(QuotaLimits limits, Outbox& outbox);
 
   Segments& segments() { return segments_; }
   Storages& storages() { return storages_; }
@@ -45,8 +45,8 @@ class Registry {
 
   [[nodiscard]] std::size_t peer_count() const { return peers_.size(); }
   [[nodiscard]] bool keeps_nothing() const;
-  // Largest first. A storage counts once for each of its holders.
-  [[nodiscard]] std::vector<Holder> largest_holders(std::size_t most) const;
+  // Of one device's memory, largest first. A storage counts once for each of its holders.
+  [[nodiscard]] std::vector<Holder> largest_holders(DeviceId device, std::size_t most) const;
   // Who else holds these storages. Holder::storages has indexes into `specs`.
   [[nodiscard]] std::vector<Holder> other_holders(PeerId asker,
                                                   std::span<const proto::StorageSpec> specs) const;
@@ -55,7 +55,7 @@ class Registry {
   using HoldVisitor = std::function<void(const std::string& keeper, const proto::StorageSpec& storage)>;
 
   void visit_kept_storages(const HoldVisitor& visitor) const;
-  [[nodiscard]] std::string describe_largest_holders() const;
+  [[nodiscard]] std::string describe_largest_holders(DeviceId device) const;
 
   // A part holds things of the parts above it, so it is destroyed before them.
   Segments segments_;

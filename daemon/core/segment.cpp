@@ -10,7 +10,7 @@ namespace tensorbus::core {
 using proto::Pieces;
 using proto::ProtocolError;
 
-Segment::Segment(SegmentId id, PeerId owner, File file, Quota& quota, Outbox& outbox)
+Segment::Segment(SegmentId id, PeerId owner, SegmentFile file, Quota& quota, Outbox& outbox)
     : id_(id), owner_(owner), file_(std::move(file)), outbox_(outbox), charge_(quota), informed_{owner} {}
 
 Segment::~Segment() {
@@ -18,6 +18,7 @@ Segment::~Segment() {
 }
 
 std::uint64_t Segment::bytes_in(Pieces pieces) const {
+  if (is_on_device()) return file_.bytes;
   const std::uint64_t total = Pieces::covering(0, file_.bytes).count;
   if (pieces.first >= total || pieces.count > total - pieces.first) {
     throw ProtocolError("pieces lie outside their segment");
@@ -26,6 +27,7 @@ std::uint64_t Segment::bytes_in(Pieces pieces) const {
 }
 
 bool Segment::try_reserve(Pieces pieces) {
+  if (is_on_device()) return is_borrowed() || charge_.try_grow(file_.bytes - charge_.bytes());
   std::uint64_t missing = bytes_in(pieces);
   const auto end = storages_in_piece_.lower_bound(pieces.end());
   for (auto piece = storages_in_piece_.lower_bound(pieces.first); piece != end; ++piece) {
@@ -48,11 +50,30 @@ void Segment::surrender(Pieces pieces) {
     storages_in_piece_.erase(found);
     charge_.shrink(bytes_in({piece, 1}));
   }
+  for (const PeerId pinner : pinners_) outbox_.punched(pinner, id_, pieces);
+}
+
+void Segment::attach(proto::SharedFd descriptor) {
+  if (!is_on_device() || file_.state != proto::SegmentState::staged || charge_.bytes() != file_.bytes) {
+    throw ProtocolError("a descriptor is attached to a segment that is not reserved for one");
+  }
+  file_.descriptor = std::move(descriptor);
+  file_.state = proto::SegmentState::writable;
 }
 
 void Segment::occupy(const proto::StorageSpec& storage) {
   if (file_.state == proto::SegmentState::staged)
     throw ProtocolError("a storage lies in an unsealed segment");
+  if (storage.device != file_.device) throw ProtocolError("a storage lies in a segment of another device");
+  if (!is_on_device()) {
+    occupy_pieces(storage);
+  } else if (storage.offset + storage.bytes > file_.bytes) {
+    throw ProtocolError("a storage lies outside its segment");
+  }
+  occupied_bytes_ += storage.bytes;
+}
+
+void Segment::occupy_pieces(const proto::StorageSpec& storage) {
   // This also bounds the work below, which overlapping storages could multiply.
   if (storage.bytes > unregistered_bytes()) throw ProtocolError("storages take more than was reserved");
   const Pieces pieces = Pieces::covering(storage.offset, storage.bytes);
@@ -63,23 +84,28 @@ void Segment::occupy(const proto::StorageSpec& storage) {
     throw ProtocolError("a storage lies outside the reserved part of its segment");
   }
   for (auto piece = begin; piece != end; ++piece) ++piece->second;
-  occupied_bytes_ += storage.bytes;
 }
 
 void Segment::vacate(const proto::StorageSpec& storage) {
+  occupied_bytes_ -= storage.bytes;
+  if (!is_on_device()) vacate_pieces(storage);
+  if (!owner_) return;
+  if (is_borrowed()) return outbox_.returned(*owner_, storage.id);
+  outbox_.freed(*owner_, storage);
+}
+
+void Segment::vacate_pieces(const proto::StorageSpec& storage) {
   const Pieces pieces = Pieces::covering(storage.offset, storage.bytes);
   auto piece = storages_in_piece_.find(pieces.first);
   for (std::uint64_t left = pieces.count; left > 0; --left, ++piece) --piece->second;
-  occupied_bytes_ -= storage.bytes;
-  if (owner_) {
-    outbox_.freed(*owner_, storage);
-  } else {
-    reclaim_empty(pieces);
-  }
+  if (!owner_) reclaim_empty(pieces);
 }
 
 void Segment::disown() {
   owner_.reset();
+  if (is_borrowed()) {
+    for (const PeerId peer : informed_) outbox_.owner_gone(peer, id_);
+  }
   reclaim_empty(Pieces::covering(0, file_.bytes));
 }
 
@@ -97,12 +123,20 @@ void Segment::reclaim_empty(Pieces pieces) {
       continue;
     }
     outbox_.punch(file_.descriptor, run.offset(), run.bytes());
+    for (const PeerId pinner : pinners_) outbox_.punched(pinner, id_, run);
     charge_.shrink(bytes_in(run));
   }
 }
 
 void Segment::share_with(PeerId peer) {
-  if (informed_.insert(peer).second) outbox_.share_segment(peer, id_, is_sealed(), file_.descriptor);
+  if (!informed_.insert(peer).second) return;
+  outbox_.share_segment(peer, id_, file_);
+  if (is_borrowed() && !owner_) outbox_.owner_gone(peer, id_);
+}
+
+void Segment::unshare(PeerId peer) {
+  informed_.erase(peer);
+  pinners_.erase(peer);
 }
 
 std::uint64_t Segment::unregistered_bytes() const {

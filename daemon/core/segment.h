@@ -7,23 +7,17 @@
 
 #include "daemon/core/outbox.h"
 #include "daemon/core/quota.h"
-#include "proto/limits.h"
-#include "proto/segment_file.h"
 
 namespace tensorbus::core {
 
-// One memfd, and which of its pieces are paid for. It lives while it has an owner or a storage.
-// An owner reuses and punches its own pieces. Once it has gone, a piece is punched when its last storage
-// goes.
+// Memory that storages lie in, and how much of it is paid for. It lives while it has an owner or a storage.
+//
+// A memfd is paid for by the piece. An owner reuses and punches its own pieces. Once it has gone, a piece is
+// punched when its last storage goes. A GPU's allocation is paid for as a whole, and a borrowed block not at
+// all.
 class Segment {
  public:
-  struct File {
-    proto::SharedFd descriptor;
-    std::uint64_t bytes = 0;
-    proto::SegmentState state = proto::SegmentState::writable;
-  };
-
-  Segment(SegmentId id, PeerId owner, File file, Quota& quota, Outbox& outbox);
+  Segment(SegmentId id, PeerId owner, SegmentFile file, Quota& quota, Outbox& outbox);
   Segment(const Segment&) = delete;
   Segment& operator=(const Segment&) = delete;
   ~Segment();
@@ -39,30 +33,40 @@ class Segment {
   void occupy(const proto::StorageSpec& storage);
   void vacate(const proto::StorageSpec& storage);
 
+  // Makes a GPU's reserved segment ready for storages.
+  void attach(proto::SharedFd descriptor);
   void mark_sealed() { file_.state = proto::SegmentState::sealed; }
   void disown();
 
   // Sends the descriptor, unless the peer has had it.
   void share_with(PeerId peer);
-  void unshare(PeerId peer) { informed_.erase(peer); }
+  void unshare(PeerId peer);
+  // For a peer that page-locks parts of it, and so would go on seeing the old pages.
+  void report_punches_to(PeerId peer) { pinners_.insert(peer); }
 
-  [[nodiscard]] const File& file() const { return file_; }
+  [[nodiscard]] const SegmentFile& file() const { return file_; }
+  [[nodiscard]] const Quota& quota() const { return charge_.quota(); }
+  [[nodiscard]] bool is_on_device() const { return file_.device != proto::host; }
+  [[nodiscard]] bool is_borrowed() const { return !file_.ipc_handle.empty(); }
   [[nodiscard]] bool is_sealed() const { return file_.state == proto::SegmentState::sealed; }
   [[nodiscard]] std::optional<PeerId> owner() const { return owner_; }
   // Reserved, but in no storage that the broker knows.
   [[nodiscard]] std::uint64_t unregistered_bytes() const;
 
  private:
+  void occupy_pieces(const proto::StorageSpec& storage);
+  void vacate_pieces(const proto::StorageSpec& storage);
   void reclaim_empty(proto::Pieces pieces);
 
   SegmentId id_;
   std::optional<PeerId> owner_;
-  File file_;
+  SegmentFile file_;
   Outbox& outbox_;
   Charge charge_;
   std::map<std::uint64_t, std::uint64_t> storages_in_piece_;  // Has every reserved piece.
   std::uint64_t occupied_bytes_ = 0;
   std::set<PeerId> informed_;
+  std::set<PeerId> pinners_;
 };
 
 }  // namespace tensorbus::core

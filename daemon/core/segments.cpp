@@ -12,16 +12,27 @@ constexpr std::chrono::milliseconds trim_patience{200};
 
 }  // namespace
 
-Segments::Segments(std::uint64_t quota_bytes, std::function<std::string()> describe_holders, Outbox& outbox)
-    : quota_{.limit = quota_bytes}, describe_holders_(std::move(describe_holders)), outbox_(outbox) {}
+Segments::Segments(QuotaLimits limits, std::function<std::string(DeviceId)> describe_holders, Outbox& outbox)
+    : quotas_{{proto::host, {.limit = limits.host_bytes}}},
+      device_limit_(limits.device_bytes),
+      describe_holders_(std::move(describe_holders)),
+      outbox_(outbox) {}
 
-SegmentId Segments::add(PeerId owner, Segment::File file) {
+const Quota& Segments::add_device(DeviceId device, std::uint64_t total_bytes) {
+  if (quotas_.size() > proto::max_devices && !quotas_.contains(device)) {
+    throw proto::error(ErrorCode::unavailable, "a broker serves at most {} GPUs", proto::max_devices);
+  }
+  return quotas_.try_emplace(device, Quota{.limit = device_limit_.value_or(total_bytes)}).first->second;
+}
+
+SegmentId Segments::add(PeerId owner, SegmentFile file) {
+  Quota& charged = quotas_.at(file.device);
   const SegmentId id = ++last_id_;
   const auto remove = [this, id](const Segment* segment) {
     all_.erase(id);
     delete segment;
   };
-  std::shared_ptr<Segment> segment(new Segment(id, owner, std::move(file), quota_, outbox_), remove);
+  std::shared_ptr<Segment> segment(new Segment(id, owner, std::move(file), charged, outbox_), remove);
   all_.emplace(id, segment.get());
   owned_.emplace(OwnedKey{owner, id}, std::move(segment));
   return id;
@@ -35,10 +46,14 @@ const std::shared_ptr<Segment>& Segments::owned(PeerId peer, SegmentId segment) 
 
 void Segments::reserve(Call call, SegmentId segment, proto::Pieces pieces, Time now) {
   Segment& target = *owned(call.peer, segment);
-  if (target.bytes_in(pieces) > quota_.limit) throw out_of_quota(target.bytes_in(pieces));
+  if (target.bytes_in(pieces) > target.quota().limit) throw out_of_quota(target, pieces);
   if (target.try_reserve(pieces)) return outbox_.answer(call, 0);
 
   waiting_.push_back({call, segment, pieces, now + trim_patience});
+  ask_owners_to_trim();
+}
+
+void Segments::ask_owners_to_trim() {
   for (auto next = owned_.begin(); next != owned_.end(); next = of_peer(owned_, next->first.first).end()) {
     outbox_.ask_to_trim(next->first.first, trim_patience);
   }
@@ -52,7 +67,7 @@ void Segments::advance(Time now) {
       return true;
     }
     if (now < waiter.deadline) return false;
-    outbox_.refuse(waiter.call, out_of_quota(target.bytes_in(waiter.pieces)));
+    outbox_.refuse(waiter.call, out_of_quota(target, waiter.pieces));
     return true;
   });
 }
@@ -76,24 +91,34 @@ void Segments::unshare(PeerId peer, SegmentId segment) {
   if (const auto found = all_.find(segment); found != all_.end()) found->second->unshare(peer);
 }
 
+void Segments::report_punches(PeerId peer, SegmentId segment) {
+  if (const auto found = all_.find(segment); found != all_.end()) found->second->report_punches_to(peer);
+}
+
 void Segments::forget(PeerId peer) {
   for (const auto& [id, segment] : all_) segment->unshare(peer);
   for (const OwnedKey& key : keys_of_peer(owned_, peer)) disown(peer, key.second);
 }
 
-std::uint64_t Segments::unregistered_bytes(PeerId owner) const {
+std::uint64_t Segments::unregistered_bytes(PeerId owner, DeviceId device) const {
   std::uint64_t bytes = 0;
-  for (const auto& [key, segment] : of_peer(owned_, owner)) bytes += segment->unregistered_bytes();
+  for (const auto& [key, segment] : of_peer(owned_, owner)) {
+    if (segment->file().device == device) bytes += segment->unregistered_bytes();
+  }
   return bytes;
 }
 
-Error Segments::out_of_quota(std::uint64_t bytes) const {
-  const std::string holders = describe_holders_();
-  return proto::error(ErrorCode::out_of_memory,
-                      "cannot reserve {}: {} of the broker's {} are in use{}. Free some, or raise "
-                      "tensorbusd --quota.",
-                      proto::describe_bytes(bytes), proto::describe_bytes(quota_.used),
-                      proto::describe_bytes(quota_.limit), holders.empty() ? "" : " (" + holders + ")");
+Error Segments::out_of_quota(const Segment& segment, proto::Pieces pieces) const {
+  const DeviceId device = segment.file().device;
+  const std::string holders = describe_holders_(device);
+  return proto::error(
+      ErrorCode::out_of_memory,
+      "cannot reserve {}{}: {} of the broker's {} are in use{}. Free some, or raise "
+      "tensorbusd {}.",
+      proto::describe_bytes(segment.bytes_in(pieces)),
+      segment.is_on_device() ? " on " + proto::describe_device(device) : "",
+      proto::describe_bytes(segment.quota().used), proto::describe_bytes(segment.quota().limit),
+      holders.empty() ? "" : " (" + holders + ")", segment.is_on_device() ? "--device-quota" : "--quota");
 }
 
 }  // namespace tensorbus::core

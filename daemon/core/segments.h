@@ -11,29 +11,41 @@
 
 namespace tensorbus::core {
 
-// All segments, and the quota that they share.
+struct QuotaLimits {
+  std::uint64_t host_bytes = 0;
+  // For each GPU. Without one, it is all that the GPU has.
+  std::optional<std::uint64_t> device_bytes{};
+};
+
+// All segments, and the quotas that they share.
 class Segments {
  public:
-  // `describe_holders` says who has the memory, for the message of a refusal.
-  Segments(std::uint64_t quota_bytes, std::function<std::string()> describe_holders, Outbox& outbox);
+  // `describe_holders` says who has a device's memory, for the message of a refusal.
+  Segments(QuotaLimits limits, std::function<std::string(DeviceId)> describe_holders, Outbox& outbox);
 
-  SegmentId add(PeerId owner, Segment::File file);
+  // The broker has no CUDA, so a client tells it of a GPU, before it adds a segment there.
+  const Quota& add_device(DeviceId device, std::uint64_t total_bytes);
+  SegmentId add(PeerId owner, SegmentFile file);
   // Throws ProtocolError unless the peer owns the segment.
   [[nodiscard]] const std::shared_ptr<Segment>& owned(PeerId peer, SegmentId segment) const;
 
   // Answers at once if the quota has room. If not, asks owners to trim, and lets advance() answer.
   void reserve(Call call, SegmentId segment, proto::Pieces pieces, Time now);
+  void ask_owners_to_trim();
   // Answers the reservations that fit by now, and refuses those that have waited too long.
   void advance(Time now);
   [[nodiscard]] std::optional<Time> next_deadline() const;
 
   void disown(PeerId peer, SegmentId segment);
   void unshare(PeerId peer, SegmentId segment);
+  void report_punches(PeerId peer, SegmentId segment);
   void forget(PeerId peer);
 
-  [[nodiscard]] const Quota& quota() const { return quota_; }
+  [[nodiscard]] const Quota& quota() const { return quotas_.at(proto::host); }
+  // The host's too.
+  [[nodiscard]] const std::map<DeviceId, Quota>& quotas() const { return quotas_; }
   [[nodiscard]] std::size_t count() const { return all_.size(); }
-  [[nodiscard]] std::uint64_t unregistered_bytes(PeerId owner) const;
+  [[nodiscard]] std::uint64_t unregistered_bytes(PeerId owner, DeviceId device) const;
 
  private:
   using OwnedKey = std::pair<PeerId, SegmentId>;
@@ -45,10 +57,11 @@ class Segments {
     Time deadline;
   };
 
-  [[nodiscard]] Error out_of_quota(std::uint64_t bytes) const;
+  [[nodiscard]] Error out_of_quota(const Segment& segment, proto::Pieces pieces) const;
 
-  Quota quota_;
-  std::function<std::string()> describe_holders_;
+  std::map<DeviceId, Quota> quotas_;
+  std::optional<std::uint64_t> device_limit_;
+  std::function<std::string(DeviceId)> describe_holders_;
   Outbox& outbox_;
   SegmentId last_id_ = proto::no_segment;
   std::map<SegmentId, Segment*> all_;

@@ -10,18 +10,20 @@ Storage::Storage(const proto::StorageSpec& spec, std::shared_ptr<Segment> segmen
     : spec_(spec), segment_(std::move(segment)), registry_(registry) {
   if (segment_) segment_->occupy(spec_);
   registry_.all_.insert(spec_.id);
-  registry_.live_bytes_ += spec_.real_bytes();
+  if (segment_) registry_.total_for(*this) += spec_.bytes;
 }
 
 Storage::~Storage() {
   registry_.all_.erase(spec_.id);
-  registry_.live_bytes_ -= spec_.real_bytes();
+  if (segment_) registry_.total_for(*this) -= spec_.bytes;
   if (segment_ && !stranded_) segment_->vacate(spec_);
 }
 
-std::uint64_t Bundle::real_bytes() const {
+std::uint64_t Bundle::bytes_of(StorageKind kind) const {
   std::uint64_t bytes = 0;
-  for (const Hold& storage : holds) bytes += storage->spec().real_bytes();
+  for (const Hold& storage : holds) {
+    if (storage->spec().kind == kind) bytes += storage->spec().bytes;
+  }
   return bytes;
 }
 
@@ -33,6 +35,7 @@ std::vector<Hold> Storages::admit(PeerId peer, std::span<const proto::StorageSpe
 }
 
 Hold Storages::admit(PeerId peer, const proto::StorageSpec& spec) {
+  if (spec.device != proto::host) note_device(peer, spec.device);
   const auto& holds = peers_[peer].holds;
   if (const auto held = holds.find(spec.id); held != holds.end()) {
     if (held->second.storage->spec() != spec) throw ProtocolError("a storage differs from its registration");
@@ -43,6 +46,29 @@ Hold Storages::admit(PeerId peer, const proto::StorageSpec& spec) {
   auto storage = std::make_shared<Storage>(spec, std::move(segment), *this);
   add_hold(peer, storage);
   return storage;
+}
+
+void Storages::note_device(PeerId peer, DeviceId device) {
+  std::set<DeviceId>& seen = peers_[peer].seen;
+  seen.insert(device);
+  if (seen.size() > proto::max_devices) throw ProtocolError("a client names too many GPUs");
+}
+
+std::vector<DeviceId> Storages::unseen(PeerId peer, const Bundle& bundle) const {
+  std::set<DeviceId> devices;
+  for (const Hold& storage : bundle.holds) {
+    if (storage->spec().device != proto::host) devices.insert(storage->spec().device);
+  }
+  if (const auto holder = devices.empty() ? peers_.end() : peers_.find(peer); holder != peers_.end()) {
+    std::erase_if(devices, [&](DeviceId device) { return holder->second.seen.contains(device); });
+  }
+  return {devices.begin(), devices.end()};
+}
+
+bool Storages::refuse_unless_taken(Call call, const Bundle& bundle) {
+  const std::vector<DeviceId> devices = unseen(call.peer, bundle);
+  if (!devices.empty()) outbox_.refuse_unseen(call, devices);
+  return !devices.empty();
 }
 
 void Storages::deliver(Call call, const Delivery& delivery) {
@@ -60,7 +86,7 @@ void Storages::add_hold(PeerId peer, const Hold& storage) {
   CountedHold& hold = holder.holds[storage->spec().id];
   if (hold.count++ > 0) return;
   hold.storage = storage;
-  holder.bytes += storage->spec().real_bytes();
+  holder.bytes[storage->spec().device] += storage->spec().real_bytes();
 }
 
 void Storages::release(PeerId peer, proto::StorageId id, std::uint64_t count) {
@@ -71,7 +97,8 @@ void Storages::release(PeerId peer, proto::StorageId id, std::uint64_t count) {
   }
   held->second.count -= count;
   if (held->second.count > 0) return;
-  holder.bytes -= held->second.storage->spec().real_bytes();
+  const proto::StorageSpec& spec = held->second.storage->spec();
+  holder.bytes[spec.device] -= spec.real_bytes();
   holder.holds.erase(held);
 }
 
@@ -80,9 +107,21 @@ bool Storages::is_held_by(PeerId peer, proto::StorageId id) const {
   return holder != peers_.end() && holder->second.holds.contains(id);
 }
 
-std::uint64_t Storages::bytes_held_by(PeerId peer) const {
+std::uint64_t Storages::bytes_held_by(PeerId peer, DeviceId device) const {
   const auto holder = peers_.find(peer);
-  return holder == peers_.end() ? 0 : holder->second.bytes;
+  if (holder == peers_.end()) return 0;
+  const auto found = holder->second.bytes.find(device);
+  return found == holder->second.bytes.end() ? 0 : found->second;
+}
+
+Storages::Usage Storages::usage(DeviceId device) const {
+  const auto found = usage_.find(device);
+  return found == usage_.end() ? Usage() : found->second;
+}
+
+std::uint64_t& Storages::total_for(const Storage& storage) {
+  Usage& usage = usage_[storage.spec().device];
+  return storage.is_borrowed() ? usage.borrowed_bytes : usage.live_bytes;
 }
 
 }  // namespace tensorbus::core

@@ -1,7 +1,9 @@
 #pragma once
 
 #include <functional>
+#include <map>
 #include <memory>
+#include <set>
 #include <span>
 #include <string>
 #include <unordered_map>
@@ -25,6 +27,7 @@ class Storage {
   [[nodiscard]] const proto::StorageSpec& spec() const { return spec_; }
   // Null if it has no bytes.
   [[nodiscard]] Segment* segment() const { return segment_.get(); }
+  [[nodiscard]] bool is_borrowed() const { return segment_ && segment_->is_borrowed(); }
   // A process that the broker cannot watch uses these bytes, so they are never reused or punched.
   void strand() { stranded_ = true; }
 
@@ -44,7 +47,7 @@ struct Bundle {
   std::string nodes;
   std::string metadata;
 
-  [[nodiscard]] std::uint64_t real_bytes() const;
+  [[nodiscard]] std::uint64_t bytes_of(StorageKind kind) const;
   [[nodiscard]] std::size_t encoded_bytes() const { return storages.size() + nodes.size() + metadata.size(); }
 };
 
@@ -54,11 +57,25 @@ using BundleVisitor = std::function<void(const std::string& keeper, const Bundle
 // All storages, and the holds that connections have on them.
 class Storages {
  public:
+  // The size of the storages on one device.
+  struct Usage {
+    std::uint64_t live_bytes = 0;
+    std::uint64_t borrowed_bytes = 0;  // Apart from those.
+  };
+
   Storages(Segments& segments, Outbox& outbox) : segments_(segments), outbox_(outbox) {}
 
   // Holds on the storages that a peer mentions. One that is new is registered, and the peer holds it too.
   // Throws ProtocolError for one that is known but not held by this peer.
   std::vector<Hold> admit(PeerId peer, std::span<const proto::StorageSpec> specs);
+  // A peer is given a GPU's storages only once it has said that it sees that GPU, or has mentioned one of
+  // them. So a value is never spent on a client that cannot open it, or is too old to know it.
+  void note_device(PeerId peer, DeviceId device);
+  [[nodiscard]] bool can_take(PeerId peer, const Bundle& bundle) const {
+    return unseen(peer, bundle).empty();
+  }
+  // Refuses the call if its peer cannot take the bundle, and returns whether it did.
+  bool refuse_unless_taken(Call call, const Bundle& bundle);
   // Answers the call with the bundles, and gives its peer their segments and a hold on their storages.
   void deliver(Call call, const Delivery& delivery);
   void add_hold(PeerId peer, const Hold& storage);
@@ -66,9 +83,9 @@ class Storages {
   void forget(PeerId peer) { peers_.erase(peer); }
 
   [[nodiscard]] bool is_held_by(PeerId peer, proto::StorageId id) const;
-  [[nodiscard]] std::uint64_t bytes_held_by(PeerId peer) const;
+  [[nodiscard]] std::uint64_t bytes_held_by(PeerId peer, DeviceId device) const;
   [[nodiscard]] std::size_t count() const { return all_.size(); }
-  [[nodiscard]] std::uint64_t live_bytes() const { return live_bytes_; }
+  [[nodiscard]] Usage usage(DeviceId device) const;
 
  private:
   friend class Storage;
@@ -79,15 +96,19 @@ class Storages {
   };
   struct PeerHolds {
     std::unordered_map<proto::StorageId, CountedHold, proto::IdHash> holds;
-    std::uint64_t bytes = 0;
+    std::map<DeviceId, std::uint64_t> bytes;
+    std::set<DeviceId> seen;
   };
 
   Hold admit(PeerId peer, const proto::StorageSpec& spec);
+  [[nodiscard]] std::vector<DeviceId> unseen(PeerId peer, const Bundle& bundle) const;
+  // The total that a storage with bytes counts in.
+  std::uint64_t& total_for(const Storage& storage);
 
   Segments& segments_;
   Outbox& outbox_;
   std::unordered_set<proto::StorageId, proto::IdHash> all_;
-  std::uint64_t live_bytes_ = 0;
+  std::map<DeviceId, Usage> usage_;
   std::unordered_map<PeerId, PeerHolds> peers_;
 };
 

@@ -21,6 +21,7 @@ void Tickets::redeem(Call call, proto::TicketToken token) {
     throw proto::error(ErrorCode::not_found, "the ticket is used up, cancelled or expired");
   }
   Ticket& ticket = found->second;
+  if (storages_.refuse_unless_taken(call, *ticket.bundle)) return;
   storages_.deliver(call, {{&ticket.bundle, 1}});
   if (--ticket.terms.uses == 0) revoke(token);
 }

@@ -1,4 +1,5 @@
 #include "daemon/server/handlers.h"
+#include "proto/bundle.h"
 #include "proto/errors.h"
 #include "proto/text.h"
 
@@ -41,6 +42,12 @@ void handle_notice(const Context& context, Request& request) {
       return fork(context, request.fork());
     case Request::kRename:
       return rename(context, request.rename());
+    case Request::kSee:
+      return registry.storages().note_device(peer, proto::read_id(request.see()));
+    case Request::kAskToTrim:
+      return registry.segments().ask_owners_to_trim();
+    case Request::kWatchPunches:
+      return registry.segments().report_punches(peer, request.watch_punches());
     default:
       throw ProtocolError("a request without an id is no known notice");
   }
@@ -58,9 +65,14 @@ void handle_call(const Context& context, Request& request) {
     case Request::kHello:
       return greet(context, request.hello());
     case Request::kPing:
+    case Request::kCatchUp:
       return context.answer();
     case Request::kAddSegment:
       return add_segment(context, request.add_segment());
+    case Request::kAddDeviceSegment:
+      return add_device_segment(context, request.add_device_segment());
+    case Request::kAttach:
+      return attach(context, request.attach());
     case Request::kReserve:
       return reserve(context, request.reserve());
     case Request::kSeal:
@@ -120,6 +132,7 @@ bool must_catch_up(Broker& broker, core::PeerId peer, const Request& request) {
     case Request::kDeleteChannel:
     case Request::kStats:
     case Request::kListHolders:
+    case Request::kCatchUp:
       return true;
     default:
       return false;

@@ -47,6 +47,8 @@ void fork(const Context& context, const wire::Fork& fork);
 // memory_handlers.cpp
 core::SharedBundle admit(const Context& context, wire::Bundle& bundle);
 void add_segment(const Context& context, const wire::AddSegment& segment);
+void add_device_segment(const Context& context, const wire::AddDeviceSegment& segment);
+void attach(const Context& context, proto::SegmentId segment);
 void reserve(const Context& context, const wire::Pieces& pieces);
 void surrender(const Context& context, const wire::Pieces& pieces);
 void seal(const Context& context, const wire::Seal& seal);

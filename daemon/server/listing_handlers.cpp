@@ -32,12 +32,22 @@ void report_stats(const Context& context) {
   stats.set_clients(registry.peer_count());
   stats.set_names(registry.names().count());
   stats.set_storages(registry.storages().count());
-  stats.set_live_bytes(registry.storages().live_bytes());
+  stats.set_live_bytes(registry.storages().usage(proto::host).live_bytes);
   stats.set_reserved_bytes(registry.segments().quota().used);
   stats.set_quota_bytes(registry.segments().quota().limit);
   stats.set_segments(registry.segments().count());
   stats.set_tickets(registry.tickets().count());
-  write_holders(*stats.mutable_largest_holders(), registry.largest_holders(most_holders));
+  write_holders(*stats.mutable_largest_holders(), registry.largest_holders(proto::host, most_holders));
+  for (const auto& [device, quota] : registry.segments().quotas()) {
+    if (device == proto::host) continue;
+    wire::DeviceStats& entry = *stats.add_devices();
+    proto::write_id(*entry.mutable_device(), device);
+    entry.set_live_bytes(registry.storages().usage(device).live_bytes);
+    entry.set_borrowed_bytes(registry.storages().usage(device).borrowed_bytes);
+    entry.set_reserved_bytes(quota.used);
+    entry.set_quota_bytes(quota.limit);
+    write_holders(*entry.mutable_largest_holders(), registry.largest_holders(device, most_holders));
+  }
   context.broker.mailroom.reply(context.call, event);
 }
 
@@ -48,7 +58,8 @@ void list_names(const Context& context) {
     entry.set_name(info.name);
     entry.set_version(info.version);
     entry.set_storages(info.stored->bundle->holds.size());
-    entry.set_bytes(info.stored->bundle->real_bytes());
+    entry.set_bytes(info.stored->bundle->bytes_of(StorageKind::cpu));
+    entry.set_device_bytes(info.stored->bundle->bytes_of(StorageKind::cuda));
     entry.set_readonly(info.stored->readonly);
   }
   reply_if_it_fits(context, event);

@@ -1,5 +1,7 @@
 #include "daemon/server/mailroom.h"
 
+#include "proto/bundle.h"
+#include "proto/errors.h"
 #include "proto/failure.h"
 
 namespace tensorbus::server {
@@ -81,6 +83,19 @@ void Mailroom::refuse(Call call, const Error& reason) {
   reply(call, event);
 }
 
+void Mailroom::refuse_unseen(Call call, std::span<const proto::DeviceId> devices) {
+  wire::Event event;
+  // Only a client that does not know the list below shows this message.
+  proto::write_failure(
+      *event.mutable_reply()->mutable_failure(),
+      proto::error(ErrorCode::unavailable,
+                   "the value has tensors on {}, and this client has no CUDA. Upgrade tensorbus.",
+                   proto::describe_device(devices.front())));
+  for (const proto::DeviceId device : devices)
+    proto::write_id(*event.mutable_reply()->add_unseen_devices(), device);
+  reply(call, event);
+}
+
 void Mailroom::raise_credit(PeerId peer, proto::HandleId handle, std::uint64_t limit) {
   wire::Event event;
   event.mutable_credit()->set_handle(handle);
@@ -108,18 +123,43 @@ void Mailroom::readable(PeerId peer, proto::HandleId handle) {
   send(peer, event);
 }
 
-void Mailroom::share_segment(PeerId peer, proto::SegmentId segment, bool sealed,
-                             const proto::SharedFd& file) {
+void Mailroom::share_segment(PeerId peer, proto::SegmentId segment, const core::SegmentFile& file) {
   wire::Event event;
-  event.mutable_segment()->set_id(segment);
-  event.mutable_segment()->set_sealed(sealed);
-  send(peer, event, file);
+  wire::Segment& shared = *event.mutable_segment();
+  shared.set_id(segment);
+  shared.set_sealed(file.state == proto::SegmentState::sealed);
+  if (file.device != proto::host) {
+    proto::write_id(*shared.mutable_device(), file.device);
+    shared.set_bytes(file.bytes);
+    shared.set_ipc_handle(file.ipc_handle);
+  }
+  send(peer, event, file.descriptor);
 }
 
 void Mailroom::segment_gone(PeerId peer, proto::SegmentId segment) {
   wire::Event event;
   event.set_segment_gone(segment);
   send(peer, event);
+}
+
+void Mailroom::owner_gone(PeerId peer, proto::SegmentId segment) {
+  wire::Event event;
+  event.set_owner_gone(segment);
+  send(peer, event);
+}
+
+void Mailroom::punched(PeerId peer, proto::SegmentId segment, proto::Pieces pieces) {
+  wire::Event event;
+  event.mutable_punched()->set_segment(segment);
+  event.mutable_punched()->set_first(pieces.first);
+  event.mutable_punched()->set_count(pieces.count);
+  send(peer, event);
+}
+
+void Mailroom::returned(PeerId lender, proto::StorageId storage) {
+  wire::Event event;
+  proto::write_id(*event.mutable_returned(), storage);
+  send(lender, event);
 }
 
 void Mailroom::freed(PeerId owner, const proto::StorageSpec& storage) {

@@ -34,14 +34,17 @@ class Mailroom final : public core::Outbox {
   void answer(core::Call call, std::uint64_t number) override;
   void deliver(core::Call call, const core::Delivery& delivery) override;
   void refuse(core::Call call, const Error& reason) override;
+  void refuse_unseen(core::Call call, std::span<const proto::DeviceId> devices) override;
   void raise_credit(core::PeerId peer, proto::HandleId handle, std::uint64_t limit) override;
   void lower_credit(core::PeerId peer, proto::HandleId handle, std::uint64_t limit) override;
   void refuse_send(core::PeerId peer, proto::HandleId handle, const Error& reason) override;
   void readable(core::PeerId peer, proto::HandleId handle) override;
-  void share_segment(core::PeerId peer, proto::SegmentId segment, bool sealed,
-                     const proto::SharedFd& file) override;
+  void share_segment(core::PeerId peer, proto::SegmentId segment, const core::SegmentFile& file) override;
   void segment_gone(core::PeerId peer, proto::SegmentId segment) override;
+  void owner_gone(core::PeerId peer, proto::SegmentId segment) override;
+  void punched(core::PeerId peer, proto::SegmentId segment, proto::Pieces pieces) override;
   void freed(core::PeerId owner, const proto::StorageSpec& storage) override;
+  void returned(core::PeerId lender, proto::StorageId storage) override;
   void ask_to_trim(core::PeerId owner, std::chrono::milliseconds period) override;
   void punch(const proto::SharedFd& file, std::uint64_t offset, std::uint64_t bytes) override;
 

@@ -1,11 +1,29 @@
+#include <sys/socket.h>
+
 #include "daemon/server/handlers.h"
 #include "proto/bundle.h"
 #include "proto/errors.h"
 
 namespace tensorbus::server {
+namespace {
 
 using proto::ProtocolError;
 using proto::SegmentState;
+
+void check_has_descriptor(const Context& context) {
+  if (context.descriptor) return;
+  throw proto::error(ErrorCode::unavailable,
+                     "the broker got no file descriptor with a new segment. If it has run out of them, "
+                     "raise its limit on open files.");
+}
+
+bool is_socket(const proto::Fd& file) {
+  int type = 0;
+  socklen_t size = sizeof type;
+  return getsockopt(file.get(), SOL_SOCKET, SO_TYPE, &type, &size) == 0;
+}
+
+}  // namespace
 
 core::SharedBundle admit(const Context& context, wire::Bundle& bundle) {
   if (bundle.storages().size() + bundle.nodes().size() + bundle.metadata().size() > proto::max_bundle_bytes) {
@@ -19,14 +37,41 @@ core::SharedBundle admit(const Context& context, wire::Bundle& bundle) {
 }
 
 void add_segment(const Context& context, const wire::AddSegment& segment) {
-  if (!context.descriptor) {
-    throw proto::error(ErrorCode::unavailable,
-                       "the broker got no file descriptor with a new segment. If it has run out of them, "
-                       "raise its limit on open files.");
-  }
+  check_has_descriptor(context);
   const SegmentState state = segment.staged() ? SegmentState::staged : SegmentState::writable;
   const std::uint64_t bytes = proto::check_segment_file(*context.descriptor, state);
   context.answer(context.registry().segments().add(context.call.peer, {context.descriptor, bytes, state}));
+}
+
+void add_device_segment(const Context& context, const wire::AddDeviceSegment& segment) {
+  core::SegmentFile file{nullptr, segment.bytes(), SegmentState::writable, proto::read_id(segment.device()),
+                         segment.ipc_handle()};
+  const bool is_borrowed = !file.ipc_handle.empty();
+  if (file.device == proto::host || file.bytes == 0 ||
+      std::max({file.bytes, segment.roomy_bytes(), segment.device_bytes()}) > proto::max_segment_bytes ||
+      (is_borrowed && file.ipc_handle.size() != proto::ipc_handle_bytes)) {
+    throw proto::invalid("a GPU's segment needs a device, possible sizes, and a whole handle or none");
+  }
+  core::Segments& segments = context.registry().segments();
+  const core::Quota& quota = segments.add_device(file.device, segment.device_bytes());
+  if (!is_borrowed) {
+    file.state = SegmentState::staged;
+    if (segment.roomy_bytes() <= (quota.limit - quota.used) / 2)
+      file.bytes = std::max(file.bytes, segment.roomy_bytes());
+  }
+  wire::Event event;
+  event.mutable_reply()->set_segment_bytes(file.bytes);
+  event.mutable_reply()->set_number(segments.add(context.call.peer, std::move(file)));
+  context.broker.mailroom.reply(context.call, event);
+}
+
+// With no driver, the broker cannot tell what the descriptor is. It only keeps it and passes it on.
+void attach(const Context& context, proto::SegmentId segment) {
+  check_has_descriptor(context);
+  // A client's own socket, kept open here, would hide its death.
+  if (is_socket(*context.descriptor)) throw proto::invalid("a socket is no GPU's memory");
+  context.registry().segments().owned(context.call.peer, segment)->attach(context.descriptor);
+  context.answer();
 }
 
 void reserve(const Context& context, const wire::Pieces& pieces) {
@@ -42,7 +87,9 @@ void surrender(const Context& context, const wire::Pieces& pieces) {
 void seal(const Context& context, const wire::Seal& seal) {
   core::Registry& registry = context.registry();
   core::Segment& segment = *registry.segments().owned(context.call.peer, seal.segment());
-  proto::check_segment_file(*segment.file().descriptor, SegmentState::sealed);
+  if (!segment.file().descriptor) throw ProtocolError("a sealed segment has no descriptor");
+  // Nothing can seal a GPU's memory. Clients map it for reading only.
+  if (!segment.is_on_device()) proto::check_segment_file(*segment.file().descriptor, SegmentState::sealed);
   segment.mark_sealed();
   registry.storages().admit(context.call.peer, proto::read_storages(seal.storages()));
   registry.segments().disown(context.call.peer, seal.segment());

@@ -24,6 +24,7 @@ void greet(const Context& context, const wire::Hello& hello) {
   wire::Event event;
   wire::Welcome& welcome = *event.mutable_reply()->mutable_welcome();
   welcome.set_version(std::min(hello.version(), proto::protocol_version));
+  welcome.set_features(hello.features() & proto::all_features);
   welcome.set_broker_id(context.broker.id);
   context.broker.mailroom.reply(context.call, event);
 }

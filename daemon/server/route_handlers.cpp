@@ -27,8 +27,9 @@ void put(const Context& context, wire::Put& put) {
 }
 
 void get(const Context& context, const wire::Get& get) {
-  context.registry().names().get(context.call, proto::checked_name(get.name()),
-                                 {get.newer_than(), tag_of(get), get.create(), get.wait()});
+  context.registry().names().get(
+      context.call, proto::checked_name(get.name()),
+      {get.newer_than(), tag_of(get), get.create(), get.wait(), get.on_any_device()});
 }
 
 void open(const Context& context, const wire::Open& open) {

@@ -115,7 +115,7 @@ Server::Server(Listener& listener, const Options& options)
     : listener_(listener),
       options_(options),
       door_(io_, listener.descriptor()),
-      registry_(options.quota_bytes, mailroom_),
+      registry_(options.quota, mailroom_),
       broker_{registry_, mailroom_, proto::random_word(), [this](const proto::SharedFd& socket) {
                 Session& child = add_client(socket).session;
                 child.greeted = true;

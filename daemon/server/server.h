@@ -1,16 +1,16 @@
 #pragma once
 
 #include <chrono>
-#include <cstdint>
 #include <functional>
 #include <optional>
 
+#include "daemon/core/segments.h"
 #include "daemon/server/listener.h"
 
 namespace tensorbus::server {
 
 struct Options {
-  std::uint64_t quota_bytes = 0;
+  core::QuotaLimits quota;
   // Stop after this long with no client and nothing kept.
   std::optional<std::chrono::milliseconds> idle_exit;
 };

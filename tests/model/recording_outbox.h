@@ -27,8 +27,8 @@ struct RecordingOutbox final : core::Outbox {
     }
   }
 
-  void share_segment(core::PeerId peer, proto::SegmentId segment, bool /*sealed*/,
-                     const proto::SharedFd& /*file*/) override {
+  void share_segment(core::PeerId peer, proto::SegmentId segment,
+                     const core::SegmentFile& /*file*/) override {
     if (!shared.emplace(peer, segment).second) ++repeated_descriptors;
   }
 
@@ -42,6 +42,12 @@ struct RecordingOutbox final : core::Outbox {
     for (auto piece = pieces.first; piece < pieces.end(); ++piece) backed.erase({segment_of.at(file), piece});
   }
 
+  void refuse_unseen(core::Call call, std::span<const proto::DeviceId> /*devices*/) override {
+    outcomes.emplace(call, false);
+  }
+  void owner_gone(core::PeerId /*peer*/, proto::SegmentId /*segment*/) override {}
+  void punched(core::PeerId /*peer*/, proto::SegmentId /*segment*/, proto::Pieces /*pieces*/) override {}
+  void returned(core::PeerId /*lender*/, proto::StorageId /*storage*/) override {}
   void raise_credit(core::PeerId /*peer*/, proto::HandleId /*handle*/, std::uint64_t /*limit*/) override {}
   void lower_credit(core::PeerId /*peer*/, proto::HandleId /*handle*/, std::uint64_t /*limit*/) override {}
   void refuse_send(core::PeerId /*peer*/, proto::HandleId /*handle*/, const Error& /*reason*/) override {}

@@ -57,7 +57,7 @@ class Twins {
       }
     }
     RC_ASSERT(real_.storages().count() == live.size());
-    RC_ASSERT(real_.storages().live_bytes() == live_bytes);
+    RC_ASSERT(real_.storages().usage(proto::host).live_bytes == live_bytes);
     RC_ASSERT(outbox_.backed == needed);
     RC_ASSERT(real_.segments().quota().used == needed.size() * piece_bytes);
     RC_ASSERT(outbox_.deliveries == naive_.deliveries);
@@ -245,7 +245,7 @@ class Twins {
   void let_time_pass(Client& /*client*/, std::size_t /*number*/) { ++naive_.now; }
 
   RecordingOutbox outbox_;
-  core::Registry real_{std::uint64_t{1} << 40, outbox_};
+  core::Registry real_{{.host_bytes = std::uint64_t{1} << 40}, outbox_};
   NaiveRegistry naive_;
   std::array<Client, 3> clients_;
   std::map<std::uint64_t, proto::StorageSpec> specs_;

@@ -32,7 +32,7 @@ class Cli : public BusTest {
   Cli() : BusTest({.arguments = {"--quota=32MiB"}}) {}
 
   static Outcome cli(std::vector<std::string> words) {
-    words.insert(words.begin(), TENSORBUS_CLI);
+    words.insert(words.begin(), program("tensorbus"));
     return run(words);
   }
 
@@ -156,7 +156,7 @@ TEST_F(Cli, ASaveThatFailsLeavesTheOldFileAndNoOther) {
   write_file(file, "old");
   const auto refusal_to_save = [&](const Value& value) {
     bus.put("state", Dict{{"fine", counting(bus, mib)}, {"x", value}});
-    const Outcome outcome = run({"prlimit", "--fsize=4096", TENSORBUS_CLI, "save", "state", file});
+    const Outcome outcome = run({"prlimit", "--fsize=4096", program("tensorbus"), "save", "state", file});
     EXPECT_EQ(outcome.status, 1);
     EXPECT_EQ(read_file(file), "old");
     EXPECT_EQ(std::distance(fs::directory_iterator(folder.path()), {}), 1);
@@ -179,7 +179,7 @@ TEST_F(Cli, ShowsProgressOnlyOnATerminal) {
   const proto::Fd screen(ends[0]);
   {
     const proto::Fd terminal(ends[1]);
-    Process loader({TENSORBUS_CLI, "load", "model", file},
+    Process loader({program("tensorbus"), "load", "model", file},
                    {{STDOUT_FILENO, ends[1]}, {STDERR_FILENO, ends[1]}});
     EXPECT_EQ(loader.wait(), 0);
   }
@@ -197,7 +197,7 @@ TEST_F(Cli, ListsShowsAndRemoves) {
   EXPECT_EQ(cli({"ls"}).out,
             "NAME   VERSION  STORAGES  SIZE  ACCESS\nmodel  1        2         48 B  writable\n");
   EXPECT_EQ(json::parse(cli({"ls", "--json"}).out),
-            json::parse(R"([{"name":"model","version":1,"storages":2,"bytes":48,"readonly":false}])"));
+            json::parse(R"([{"name":"model","version":1,"storages":2,"bytes":48,"device_bytes":0,"readonly":false}])"));
 
   const json storages = json::parse(cli({"show", "model", "--json"}).out).at("storages");
   const std::string this_process = "pid " + std::to_string(getpid()) + " \"process_tests\"";

@@ -126,7 +126,7 @@ TEST(Daemon, LeavesARunningBrokerAlone) {
   const Broker first;
   for (const bool lock_file_removed : {false, true}) {
     if (lock_file_removed) fs::remove(first.socket().native() + ".lock");
-    const Outcome second = run({TENSORBUSD, "--socket", first.socket()});
+    const Outcome second = run({program("tensorbusd"), "--socket", first.socket()});
     EXPECT_EQ(second.status, 3);
     EXPECT_THAT(second.err, HasSubstr("already running"));
     EXPECT_NO_THROW(first.connect().stats());
@@ -137,7 +137,7 @@ TEST(Daemon, RefusesBadOptionsByName) {
   const TempFolder folder;
   for (const std::string option :
        {"--quota=lots", "--quota=0", "--quota=-1", "--group=no such group", "--log-level=loud"}) {
-    const Outcome outcome = run({TENSORBUSD, "--socket", folder / "bus.sock", option});
+    const Outcome outcome = run({program("tensorbusd"), "--socket", folder / "bus.sock", option});
     EXPECT_NE(outcome.status, 0) << option;
     EXPECT_THAT(outcome.err, HasSubstr(option.substr(2, 5)));
   }

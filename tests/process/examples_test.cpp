@@ -23,7 +23,7 @@ TEST_F(Examples, ModelWorkersCompareWithTheFile) {
   const std::string file = folder / "model.safetensors";
   const std::string header = R"({"w":{"dtype":"U8","shape":[2,2],"data_offsets":[0,4]}})";
   write_file(file, safetensors(header, "abcd"));
-  ASSERT_EQ(run({TENSORBUS_CLI, "load", "model", file}).status, 0);
+  ASSERT_EQ(run({program("tensorbus"), "load", "model", file}).status, 0);
   const std::string worker = EXAMPLES_FOLDER "/model_worker";
   Process second({worker, "model", file, "1", "2"});
   EXPECT_THAT(run({worker, "model", file, "0", "2"}).out,

@@ -12,11 +12,11 @@ namespace tensorbus::testing {
 Broker::Broker(BrokerOptions options) : options_(std::move(options)) { start(); }
 
 void Broker::start() {
-  std::vector<std::string> command{TENSORBUSD};
+  std::vector<std::string> command{program("tensorbusd")};
   if (options_.descriptor_limit && geteuid() == 0) {
     // The build folder may be closed to other users.
     const TempFolder& home = program_folder_.emplace();
-    std::filesystem::copy_file(TENSORBUSD, home / "tensorbusd");
+    std::filesystem::copy_file(program("tensorbusd"), home / "tensorbusd");
     if (chown(folder_.path().c_str(), nobody, nobody) != 0)
       throw proto::file_failure("give away", folder_.path());
     command = {fmt::format("--reuid={}", nobody), fmt::format("--regid={}", nobody), "--clear-groups",

@@ -69,6 +69,10 @@ void Process::resume() const {
   if (pid_ > 0) ::kill(pid_, SIGCONT);
 }
 
+std::string program(const std::string& name) {
+  return std::filesystem::read_symlink("/proc/self/exe").parent_path().parent_path() / "bin" / name;
+}
+
 Outcome run(const std::vector<std::string>& command) {
   const proto::Fd out(memfd_create("stdout", MFD_CLOEXEC));
   const proto::Fd err(memfd_create("stderr", MFD_CLOEXEC));

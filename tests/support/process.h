@@ -52,6 +52,10 @@ struct Outcome {
   std::string err;
 };
 
+// One of the product's programs. It is found from this program's place, so that a test can be moved with
+// them.
+std::string program(const std::string& name);
+
 Outcome run(const std::vector<std::string>& command);
 
 std::string read_file(const std::filesystem::path& path);

@@ -46,19 +46,30 @@ class ReservedTicket {
 /// Thread-safe, and one thread's wait holds up no other's call. A forked child may go on using it.
 /// Every call can throw broker_lost, and closed after close(). Tensors stay valid through both.
 /// A call that takes a value can throw out_of_memory for a copy, and invalid_argument past a limit.
+///
+/// A call that brings a value throws unavailable, and consumes nothing, if this process cannot use the
+/// value's GPU. It throws owner_gone if the value borrows from a process that has gone.
 class TENSORBUS_API Bus {
  public:
   /// The absolute path at which connect() reaches the same broker.
   [[nodiscard]] const std::filesystem::path& socket_path() const;
 
   /// A row-major tensor in a new storage, whose bytes may be anything.
-  /// Throws out_of_memory, with the largest holders in the message, if the broker's quota is used up.
+  /// Throws out_of_memory, with the largest holders in the message, if the broker's quota is used up,
+  /// and unavailable if there is no such GPU.
   Tensor empty(Dims shape, DType dtype, Device device = Device::cpu());
   Tensor zeros(Dims shape, DType dtype, Device device = Device::cpu());
-  /// A new tensor with a copy of the row-major elements at `data`.
-  Tensor copy_from(const void* data, Dims shape, DType dtype);
+  /// A new tensor with a copy of the row-major elements at `data`, which is host memory.
+  Tensor copy_from(const void* data, Dims shape, DType dtype, Device device = Device::cpu());
+  /// A row-major tensor on the bus over memory from cudaMalloc, with no copy. Receivers can reach the whole
+  /// allocation, and only while this process lives.
+  ///
+  /// `owner` must keep the memory from being freed or reused. It is dropped, on a thread of the library, once
+  /// no process holds the storage. While this process has a view of an earlier loan of the same bytes, this
+  /// is that storage, with its owner. Throws unavailable for any other kind of memory.
+  Tensor borrow(void* data, Dims shape, DType dtype, std::shared_ptr<const void> owner);
   /// The same structure with every tensor on this bus. Views of one storage stay views of one storage.
-  Value share(const Value& value, Copy copy = Copy::if_needed);
+  Value share(const Value& value, Copy copy = Copy::if_needed, Stream stream = {});
 
   /// Keeps the value under `name`, replacing any other at one stroke, and returns its version.
   /// Versions only increase, across deletion too. Readers of the old version keep it.
@@ -67,6 +78,9 @@ class TENSORBUS_API Bus {
   Value get(std::string_view name, Timeout timeout = no_wait);
   /// As get(), but waits for a version above `newer_than`. Throws timeout if there is only an older one.
   Versioned get_versioned(std::string_view name, std::uint64_t newer_than = 0, Timeout timeout = no_wait);
+  /// As get_versioned(), for looking at a value's structure. It needs no GPU and no living lender: a cuda
+  /// storage is opened only when its bytes are asked for.
+  Versioned inspect(std::string_view name);
   /// Of all callers in all processes, one runs `make` and puts its result, and all return that value.
   /// If `make` throws, or its process dies, the caller that has waited longest takes over.
   Value get_or_create(std::string_view name, const std::function<Value()>& make,

@@ -17,7 +17,8 @@ struct HandleState;
 }
 
 /// The receiving end of a channel or a subscription. Copies are one handle, which closes with the last.
-/// Thread-safe. A receive that fails consumes nothing.
+/// Thread-safe. A receive that fails consumes nothing, except that owner_gone ends the value that it is
+/// about.
 ///
 /// Every call can throw broker_lost. It throws closed once this handle is closed, and once the channel is
 /// deleted, or finished and empty.

@@ -7,6 +7,8 @@
 #include <optional>
 #include <string>
 
+#include <tensorbus/device.h>
+
 namespace tensorbus {
 
 /// How long to wait. Any std::chrono duration converts to one. A negative one does not wait.
@@ -40,7 +42,7 @@ class Timeout {
 inline constexpr Timeout no_wait = std::chrono::seconds(0);
 inline constexpr Timeout forever = std::chrono::seconds::max();
 
-/// What a sending call does with cpu tensors. A meta storage is never copied.
+/// What a sending call does with cpu and cuda tensors. A meta storage is never copied.
 enum class Copy : std::uint8_t {
   if_needed,  ///< Copies those that are private or another broker's. The rest are shared.
   always,     ///< Takes a snapshot of all.
@@ -50,17 +52,21 @@ enum class Copy : std::uint8_t {
 struct SendOptions {
   Timeout timeout = forever;  ///< For room in the queue.
   Copy copy = Copy::if_needed;
+  Stream stream{};
 };
 
 struct PutOptions {
   /// Takes a snapshot that the kernel seals against writing, under new storage ids.
-  /// Storages that are sealed already are shared as they are.
+  /// Storages that are sealed already are shared as they are. On a GPU, a write is an illegal access.
   bool readonly = false;
   Copy copy = Copy::if_needed;
   /// Any text, which get_versioned() returns beside the value.
   std::string metadata{};
   /// Called from the calling thread, again and again, while bytes are copied.
   std::function<void(std::uint64_t copied_bytes, std::uint64_t total_bytes)> on_progress{};
+  Stream stream{};
+  /// If it is a GPU, the value's cpu tensors are copied there.
+  Device upload_to = Device::cpu();
 };
 
 struct CreateOptions {
@@ -68,6 +74,7 @@ struct CreateOptions {
   std::optional<std::string> tag{};
   bool readonly = false;
   Timeout timeout = forever;  ///< For another caller's make().
+  Stream stream{};
 };
 
 /// What happens to a value that is published while a subscriber's queue is full.
@@ -86,6 +93,7 @@ struct TicketOptions {
   Timeout ttl = forever;
   Timeout linger = std::chrono::seconds(300);  ///< How long it outlasts this process's connection.
   Copy copy = Copy::if_needed;
+  Stream stream{};
 };
 
 }  // namespace tensorbus

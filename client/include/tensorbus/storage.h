@@ -7,8 +7,8 @@
 #include <optional>
 #include <string>
 
+#include <tensorbus/device.h>
 #include <tensorbus/export.h>
-#include <tensorbus/storage_kind.h>
 
 namespace tensorbus {
 
@@ -17,23 +17,8 @@ struct Access;
 struct StorageState;
 }  // namespace detail
 
-/// Where a new tensor goes.
-class Device {
- public:
-  static constexpr Device cpu() { return Device(StorageKind::cpu); }
-  static constexpr Device meta() { return Device(StorageKind::meta); }
-
-  [[nodiscard]] constexpr StorageKind kind() const { return kind_; }
-  bool operator==(const Device&) const = default;
-
- private:
-  constexpr explicit Device(StorageKind kind) : kind_(kind) {}
-
-  StorageKind kind_;
-};
-
 /// Bytes with an identity, and no dtype or shape. Copies of this object are one storage, and keep it alive,
-/// whatever becomes of the Bus, the broker or the process that made it. Thread-safe.
+/// whatever becomes of the Bus, the broker or, unless it is borrowed, the process that made it. Thread-safe.
 class TENSORBUS_API Storage {
  public:
   /// 32 hexadecimal digits, the same in every process and never used again. Nothing for private memory.
@@ -41,6 +26,22 @@ class TENSORBUS_API Storage {
   [[nodiscard]] StorageKind kind() const;
   [[nodiscard]] std::uint64_t size_bytes() const;
   [[nodiscard]] bool readonly() const;
+
+  /// Throws unavailable for a GPU that this process does not see, which only Bus::inspect() can bring.
+  [[nodiscard]] Device device() const;
+  /// A cuda storage's GPU, as `nvidia-smi -L` names it. It is the same in every process.
+  [[nodiscard]] std::optional<std::string> device_uuid() const;
+  /// Whether it comes from Bus::borrow(), and so lasts only as long as the process that called that.
+  [[nodiscard]] bool borrowed() const;
+  /// False once a borrowed storage's lender has gone, and for a cuda storage in a forked child. Its bytes
+  /// must not be used then. For a borrowed storage this asks the broker, and can throw broker_lost.
+  [[nodiscard]] bool is_valid() const;
+
+  /// Page-locks a cpu storage on the bus, so that any GPU copies it directly. `device` is one that this
+  /// process uses. The lock serves later storages of the same size and place too, so reused memory is locked
+  /// once. Returns false for a storage that is readonly, under a page, private or not cpu. Throws
+  /// unavailable.
+  bool pin(Device device) const;  // NOLINT(modernize-use-nodiscard)
 
   /// Whether the two are one storage. In one process, that is so whenever their ids are equal.
   bool operator==(const Storage&) const = default;

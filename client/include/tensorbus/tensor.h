@@ -79,18 +79,19 @@ class TENSORBUS_API Tensor {
   [[nodiscard]] const void* identity() const { return state_.get(); }
 
   /// The address of the element whose indexes are all 0, or null if there are no elements. It is valid while
-  /// any view of the storage lives in this process.
+  /// any view of the storage lives in this process. For a cuda tensor it is a device pointer.
   ///
   /// T is the dtype's own type, or void. Where C++ has no such type, as for bfloat16, any type of that size
   /// will do. Throws invalid_argument for another T and for a meta tensor, and permission_denied if the
-  /// storage is readonly and T is not const.
+  /// storage is readonly and T is not const. Throws owner_gone once the broker has said so of a borrowed one.
   template <typename T = void>
   [[nodiscard]] T* data() const {
     if constexpr (!std::is_void_v<T>) check_element(detail::dtype_of<std::remove_cv_t<T>>(), sizeof(T));
     return static_cast<T*>(address(!std::is_const_v<T>));
   }
 
-  /// Writes the elements in row-major order: size_bytes() bytes. Throws invalid_argument for a meta tensor.
+  /// Writes the elements to host memory in row-major order: size_bytes() bytes. For a cuda tensor it first
+  /// waits for the default stream. Throws invalid_argument for a meta tensor.
   void copy_to(void* destination) const;
 
   /// As Python's [start:stop:step] on one dim. A negative step gives a negative stride.
@@ -112,12 +113,13 @@ class TENSORBUS_API Tensor {
   [[nodiscard]] Tensor with_flags(TensorFlags flags) const;
 
   /// This tensor if it is row-major already. Otherwise a copy in a new storage of the same kind, on the same
-  /// bus or private like this one. That can throw out_of_memory or broker_lost.
+  /// bus or private like this one. That can throw out_of_memory or broker_lost. A cuda tensor must be on a
+  /// bus, and is rearranged by way of the host.
   [[nodiscard]] Tensor contiguous() const;
 
   /// For at::fromDLPack and the like. The result keeps the storage alive until its deleter is called.
-  /// Consumers ignore that a storage is readonly, so one on the bus is exported copy-on-write: a write is
-  /// seen only through this process's exports of that storage, and goes with the last of them. Throws
+  /// Consumers ignore that a storage is readonly, so a cpu one on the bus is exported copy-on-write: a write
+  /// is seen only through this process's exports of that storage, and goes with the last of them. Throws
   /// invalid_argument for a meta tensor, the conjugate and negative flags, and a dtype that DLPack lacks.
   [[nodiscard]] DLManagedTensor* to_dlpack() const;
 
@@ -135,6 +137,9 @@ class TENSORBUS_API Tensor {
 /// `owner` is kept until then. Sending it copies it once. Over const memory, the storage is readonly.
 TENSORBUS_API Tensor wrap(void* data, Dims shape, DType dtype, std::shared_ptr<const void> owner = nullptr);
 TENSORBUS_API Tensor wrap(const void* data, Dims shape, DType dtype,
+                          std::shared_ptr<const void> owner = nullptr);
+/// The same over memory of this device, from any allocator. Throws unavailable if there is no such GPU.
+TENSORBUS_API Tensor wrap(void* data, Dims shape, DType dtype, Device device,
                           std::shared_ptr<const void> owner = nullptr);
 
 }  // namespace tensorbus

@@ -64,6 +64,7 @@ char assumed_order(int request) {
 
 void describe(PyTensor& exporter, Py_buffer& buffer, int request) {
   const Tensor& tensor = exporter.tensor;
+  if (tensor.storage().kind() == StorageKind::cuda) throw std::runtime_error("a buffer cannot be on a GPU");
   if (tensor.flags().conjugate || tensor.flags().negative) {
     throw std::runtime_error("a buffer cannot carry the conjugate and negative flags");
   }

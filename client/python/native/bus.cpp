@@ -18,9 +18,8 @@ using nb::literals::operator""_a;
 using Name = std::string_view;
 using CopyArgument = std::optional<bool>;
 
-PyTensor allocate(Bus& self, Dims shape, std::string_view dtype_name, bool is_meta, bool zeroed) {
+PyTensor allocate(Bus& self, Dims shape, std::string_view dtype_name, Device device, bool zeroed) {
   const DType dtype = dtype_named(dtype_name);
-  const Device device = is_meta ? Device::meta() : Device::cpu();
   const WithoutGil released;
   return {zeroed ? self.zeros(std::move(shape), dtype, device) : self.empty(std::move(shape), dtype, device)};
 }
@@ -30,13 +29,23 @@ PyTensor copy_bytes(Bus& self, Address address, std::int64_t bytes) {
   return {self.copy_from(reinterpret_cast<const void*>(address), {bytes}, DType::uint8)};
 }
 
+// The owner is dropped on a thread that must never wait for the GIL, so it only writes its number to a pipe.
+PyTensor borrow(Bus& self, Address address, std::int64_t bytes, int pipe, std::uint64_t number) {
+  const std::shared_ptr<const void> owner(nullptr, [=](const void* /*none*/) {
+    std::ignore = TEMP_FAILURE_RETRY(write(pipe, &number, sizeof number));
+  });
+  // NOLINTNEXTLINE(performance-no-int-to-ptr)
+  return {self.borrow(reinterpret_cast<void*>(address), {bytes}, DType::uint8, owner)};
+}
+
 PyValue share(Bus& self, const PyValue& value, CopyArgument copy) {
   const WithoutGil released;
-  return {self.share(value.value, copy_policy(copy))};
+  return {self.share(value.value, copy_policy(copy), value.stream)};
 }
 
 std::uint64_t put(Bus& self, Name name, const PyValue& value, bool readonly, CopyArgument copy) {
-  return self.put(name, value.value, {.readonly = readonly, .copy = copy_policy(copy)});
+  return self.put(name, value.value,
+                  {.readonly = readonly, .copy = copy_policy(copy), .stream = value.stream});
 }
 
 std::pair<std::uint64_t, PyValue> get(Bus& self, Name name, std::uint64_t newer_than, double seconds) {
@@ -62,7 +71,9 @@ void publish(Bus& self, Name topic, const PyValue& value, double seconds, CopyAr
   // Any copy comes first, so that no attempt repeats it.
   if (value.has_private_memory || copy.value_or(false))
     return publish(self, topic, share(self, value, copy), seconds, false);
-  wait_for(seconds, [&](Timeout timeout) { self.publish(topic, value.value, {timeout, copy_policy(copy)}); });
+  wait_for(seconds, [&](Timeout timeout) {
+    self.publish(topic, value.value, {timeout, copy_policy(copy), value.stream});
+  });
 }
 
 Subscription subscribe(Bus& self, Name topic, std::size_t capacity, bool blocks) {
@@ -71,11 +82,12 @@ Subscription subscribe(Bus& self, Name topic, std::size_t capacity, bool blocks)
 
 std::string ticket(Bus& self, const PyValue& value, std::uint64_t uses, double ttl, double linger,
                    CopyArgument copy) {
-  return self.ticket(value.value, {uses, Seconds(ttl), Seconds(linger), copy_policy(copy)});
+  return self.ticket(value.value, {uses, Seconds(ttl), Seconds(linger), copy_policy(copy), value.stream});
 }
 
 void issue(Bus& self, ReservedTicket& ticket, const PyValue& value, double linger) {
-  self.issue(std::move(ticket), value.value, {.linger = Seconds(linger), .copy = Copy::never});
+  self.issue(std::move(ticket), value.value,
+             {.linger = Seconds(linger), .copy = Copy::never, .stream = value.stream});
 }
 
 std::vector<std::string> names(Bus& self) {
@@ -84,21 +96,35 @@ std::vector<std::string> names(Bus& self) {
   return names;
 }
 
+template <typename... Items>
+nb::object dict(Items&&... items) {
+  return nb::handle(reinterpret_cast<PyObject*>(&PyDict_Type))(std::forward<Items>(items)...);
+}
+
+nb::list as_list(const std::vector<Holder>& holders) {
+  nb::list list;
+  for (const Holder& holder : holders)
+    list.append(dict("description"_a = holder.description, "bytes"_a = holder.bytes));
+  return list;
+}
+
 nb::dict stats(Bus& self) {
   const Stats stats = [&] {
     const WithoutGil released;
     return self.stats();
   }();
-  const nb::handle dict(reinterpret_cast<PyObject*>(&PyDict_Type));
-  nb::list holders;
-  for (const Holder& holder : stats.largest_holders) {
-    holders.append(dict("description"_a = holder.description, "bytes"_a = holder.bytes));
+  nb::list devices;
+  for (const DeviceStats& device : stats.devices) {
+    devices.append(dict("uuid"_a = device.uuid, "live_bytes"_a = device.live_bytes,
+                        "borrowed_bytes"_a = device.borrowed_bytes,
+                        "reserved_bytes"_a = device.reserved_bytes, "quota_bytes"_a = device.quota_bytes,
+                        "largest_holders"_a = as_list(device.largest_holders)));
   }
-  return nb::borrow<nb::dict>(dict("clients"_a = stats.clients, "names"_a = stats.names,
-                                   "storages"_a = stats.storages, "segments"_a = stats.segments,
-                                   "tickets"_a = stats.tickets, "live_bytes"_a = stats.live_bytes,
-                                   "reserved_bytes"_a = stats.reserved_bytes,
-                                   "quota_bytes"_a = stats.quota_bytes, "largest_holders"_a = holders));
+  return nb::borrow<nb::dict>(
+      dict("clients"_a = stats.clients, "names"_a = stats.names, "storages"_a = stats.storages,
+           "segments"_a = stats.segments, "tickets"_a = stats.tickets, "live_bytes"_a = stats.live_bytes,
+           "reserved_bytes"_a = stats.reserved_bytes, "quota_bytes"_a = stats.quota_bytes,
+           "largest_holders"_a = as_list(stats.largest_holders), "devices"_a = devices));
 }
 
 }  // namespace
@@ -109,6 +135,7 @@ void bind_bus(nb::module_& module) {
       .def("socket", &Bus::socket_path)
       .def("allocate", allocate)
       .def("copy_bytes", copy_bytes, ReleasesGil())
+      .def("borrow", borrow, ReleasesGil())
       .def("share", share, "value"_a, "copy"_a.none())
       .def("put", put, "name"_a, "value"_a, "readonly"_a, "copy"_a.none(), ReleasesGil())
       .def("get", get)

@@ -29,7 +29,7 @@ void send(Channel& self, const PyValue& value, double seconds, std::optional<boo
   wait_for(seconds, [&](Timeout timeout) {
     // Room comes first, so that no attempt copies in vain.
     self.wait_for_room(timeout);
-    self.send(value.value, {timeout, copy_policy(copy)});
+    self.send(value.value, {timeout, copy_policy(copy), value.stream});
   });
 }
 

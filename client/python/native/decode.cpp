@@ -2,6 +2,7 @@
 #include <unordered_map>
 
 #include <nanobind/stl/optional.h>
+#include <nanobind/stl/vector.h>
 
 #include "client/python/native/gil.h"
 #include "client/python/native/tensors.h"
@@ -105,10 +106,16 @@ nb::object decode(const PyValue& self, std::optional<Framework> framework, nb::h
   return Decoder(framework, {to_numpy, to_torch, assemble}, std::move(keys)).make(self.value);
 }
 
+void pin_items(const PyValue& self, Device device) {
+  for (const Value& item : self.value.list()) item.tensor().storage().pin(device);
+}
+
 }  // namespace
 
 void bind_decoding(nb::module_& module) {
   nb::class_<PyValue>(module, "Value")
+      .def_ro("gpus", &PyValue::gpus)
+      .def("pin_items", pin_items, ReleasesGil())
       .def("decode", decode, nb::arg().none(), nb::arg(), nb::arg(), nb::arg(), nb::arg());
 }
 

@@ -1,4 +1,5 @@
 // Turns what a caller sends into a Value. It walks the built-in types, and asks Python about any other.
+#include <set>
 #include <unordered_map>
 
 #include <tensorbus/error.h>
@@ -35,7 +36,16 @@ class Simplifier {
     if (is(node, PyTuple_Type)) return nb::tuple(simplify_items(node));
     if (is(node, PyLong_Type)) return checked_integer(node);
     if (node.is_none() || is(node, PyBool_Type) || is(node, PyFloat_Type) || is(node, PyUnicode_Type) ||
-        is(node, PyBytes_Type) || nb::isinstance<PyTensor>(node) || nb::isinstance<Storage>(node)) {
+        is(node, PyBytes_Type)) {
+      return nb::borrow(node);
+    }
+    if (nb::isinstance<PyTensor>(node)) {
+      const Tensor& tensor = nb::inst_ptr<PyTensor>(node)->tensor;
+      note_device(tensor.storage().device(), tensor.flags().framework);
+      return nb::borrow(node);
+    }
+    if (nb::isinstance<Storage>(node)) {
+      note_device(nb::inst_ptr<Storage>(node)->device(), Framework::none);
       return nb::borrow(node);
     }
     if (const auto found = converted_.find(node.ptr()); found != converted_.end())
@@ -46,6 +56,8 @@ class Simplifier {
   }
 
   std::vector<PrivateView*>& private_views() { return private_views_; }
+  [[nodiscard]] std::vector<int> gpus() const { return {gpus_.begin(), gpus_.end()}; }
+  [[nodiscard]] Stream stream() const { return stream_; }
 
  private:
   // A tensor that is sent twice is one leaf. Keeping the original keeps its address unique.
@@ -53,6 +65,13 @@ class Simplifier {
     nb::object original;
     nb::object result;
   };
+
+  // A DLPack producer orders its writes before the default stream.
+  void note_device(Device device, Framework framework) {
+    if (device.kind() != StorageKind::cuda) return;
+    gpus_.insert(device.index());
+    if (framework != Framework::torch) stream_ = Stream();
+  }
 
   static nb::object checked_integer(nb::handle number) {
     std::int64_t unused = 0;
@@ -67,7 +86,8 @@ class Simplifier {
         node = nb::cast(PrivateView(*as_seen));
     }
     if (nb::isinstance<PrivateView>(node)) {
-      private_views_.push_back(nb::inst_ptr<PrivateView>(node));
+      const PrivateView& view = *private_views_.emplace_back(nb::inst_ptr<PrivateView>(node));
+      note_device(view.device, view.flags.framework);
       return node;
     }
     if (!nb::isinstance<PyComposite>(node)) return simplify(node);
@@ -111,6 +131,8 @@ class Simplifier {
   Path path_;
   std::unordered_map<PyObject*, Conversion> converted_;
   std::vector<PrivateView*> private_views_;
+  std::set<int> gpus_;
+  Stream stream_ = Stream::none();
 };
 
 // Lone surrogates pass, so that the client refuses them, with their path.
@@ -164,7 +186,7 @@ PyValue encode(nb::handle value, nb::handle bus, nb::handle converter_for, nb::h
   Simplifier simplifier(bus, converter_for, convert_key, is_snapshot, std::move(keys));
   const nb::object tree = simplifier.simplify(value);
   wrap_together(simplifier.private_views());
-  return {to_value(tree), tree, !simplifier.private_views().empty()};
+  return {to_value(tree), tree, !simplifier.private_views().empty(), simplifier.gpus(), simplifier.stream()};
 }
 
 }  // namespace

@@ -26,6 +26,8 @@ const char* class_name(const Error& failure) {
       return "Closed";
     case ErrorCode::unavailable:
       return "Unavailable";
+    case ErrorCode::owner_gone:
+      return "OwnerGone";
   }
   return "Error";
 }

@@ -36,14 +36,22 @@ Loan::~Loan() {
   book().records.erase(*record_);
 }
 
-// Live storages never overlap, so only the nearest one below can have the address.
-std::optional<Place> Loan::find(Address address) {
+// Only borrowed storages can overlap, and a framework's allocation starts where its storage does. So it is
+// enough to look at those that start at the nearest address below.
+std::optional<Place> Loan::find(Address address, std::uint64_t bytes) {
   const std::lock_guard held(book().mutex);
   const auto above = book().records.upper_bound(address);
   if (above == book().records.begin()) return std::nullopt;
-  const auto& [start, storage] = *std::prev(above);
-  if (address - start >= storage->size_bytes()) return std::nullopt;
-  return Place{*storage, start};
+  const Address start = std::prev(above)->first;
+  const Storage* best = nullptr;
+  for (auto next = std::make_reverse_iterator(above); next != book().records.rend() && next->first == start;
+       ++next) {
+    const Storage& storage = *next->second;
+    const bool is_better = best == nullptr || storage.size_bytes() < best->size_bytes();
+    if (is_better && address - start + bytes <= storage.size_bytes()) best = &storage;
+    if (!storage.borrowed()) break;
+  }
+  return best == nullptr ? std::nullopt : std::optional(Place{*best, start});
 }
 
 }  // namespace tensorbus::python

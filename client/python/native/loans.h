@@ -26,7 +26,8 @@ class Loan {
   Loan& operator=(const Loan&) = delete;
   ~Loan();
 
-  static std::optional<Place> find(Address address);
+  // A storage that has all of these bytes, and if there are several, one that has no more.
+  static std::optional<Place> find(Address address, std::uint64_t bytes = 1);
 
  private:
   using Records = std::multimap<Address, const Storage*>;

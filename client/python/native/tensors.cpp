@@ -1,5 +1,7 @@
 #include "client/python/native/tensors.h"
 
+#include <dlpack/dlpack.h>
+
 #include <array>
 
 #include <nanobind/operators.h>
@@ -19,7 +21,10 @@ namespace {
 using nb::literals::operator""_a;
 using Pair = std::pair<int, int>;
 
-constexpr Pair dlpack_cpu{1, 0};
+Pair dlpack_device(const PyTensor& self) {
+  const Device device = self.tensor.storage().device();
+  return {device.kind() == StorageKind::cuda ? kDLCUDA : kDLCPU, device.index()};
+}
 
 nb::object as_tuple(const Dims& numbers) {
   nb::object tuple = nb::steal(PyTuple_New(std::ssize(numbers)));
@@ -30,7 +35,8 @@ nb::object as_tuple(const Dims& numbers) {
   return tuple;
 }
 
-std::string_view device_of(const Storage& storage) {
+std::string device_of(const Storage& storage) {
+  if (storage.kind() == StorageKind::cuda) return "cuda:" + std::to_string(storage.device().index());
   return storage.kind() == StorageKind::meta ? "meta" : "cpu";
 }
 
@@ -40,8 +46,10 @@ Tensor all_bytes(const Storage& storage) {
 
 nb::object export_dlpack(const PyTensor& self, nb::handle stream, std::optional<Pair> max_version,
                          std::optional<Pair> device, std::optional<bool> copy) try {
-  if (!stream.is_none()) throw nb::value_error("a cpu tensor takes no stream");
-  if (device.value_or(dlpack_cpu) != dlpack_cpu) throw nb::buffer_error("the tensor is not on that device");
+  // The bus leaves no work queued on a tensor, so a consumer's stream has nothing to wait for.
+  if (!stream.is_none() && dlpack_device(self).first == kDLCPU)
+    throw nb::value_error("a cpu tensor takes no stream");
+  if (device && device != dlpack_device(self)) throw nb::buffer_error("the tensor is not on that device");
   if (copy.value_or(false))
     throw nb::buffer_error("tensorbus exports without a copy. Copy the result instead.");
   if (runs_backwards(self.tensor))
@@ -54,7 +62,9 @@ nb::object export_dlpack(const PyTensor& self, nb::handle stream, std::optional<
 void bind_storage(nb::module_& module) {
   nb::class_<Storage>(module, "Storage", "Bytes with an identity. Two objects are equal if their ids are.")
       .def_prop_ro("id", &Storage::id, "32 hexadecimal digits, the same in every process.")
-      .def_prop_ro("device", device_of, "'cpu' or 'meta'.")
+      .def_prop_ro("device", device_of, "'cpu', 'meta', or 'cuda:N' with this process's index.")
+      .def_prop_ro("borrowed", &Storage::borrowed,
+                   "Whether it lasts only as long as the process that lent it.")
       .def_prop_ro("nbytes", &Storage::size_bytes)
       .def_prop_ro("readonly", &Storage::readonly)
       .def(nb::self == nb::self)  // NOLINT(misc-redundant-expression)
@@ -119,7 +129,7 @@ void bind_tensor(nb::module_& module) {
                  "cannot pickle a tensorbus.Tensor. Pass a Bus.ticket() for it, or after install() its "
                  "torch().");
            })
-      .def("__dlpack_device__", [](const PyTensor& /*self*/) { return dlpack_cpu; })
+      .def("__dlpack_device__", dlpack_device)
       .def("__repr__", [](nb::handle self) {
         return nb::str("<tensorbus.Tensor {0.dtype} {0.shape} on {0.device}>").format(self);
       });
@@ -130,6 +140,9 @@ void bind_tensor(nb::module_& module) {
 void bind_tensors(nb::module_& module) {
   bind_storage(module);
   bind_flags(module);
+  nb::class_<Device>(module, "Device").def_static("cuda", &Device::cuda);
+  module.attr("CPU") = Device::cpu();
+  module.attr("META") = Device::meta();
   bind_tensor(module);
 
   nb::list names;
@@ -141,10 +154,11 @@ void bind_tensors(nb::module_& module) {
     if (flags == TensorFlags{.framework = flags.framework}) return std::nullopt;
     return flags;
   });
+  module.def("is_valid", &Storage::is_valid, ReleasesGil());
   module.def("all_bytes", [](const Storage& storage) { return PyTensor{all_bytes(storage)}; });
   module.def("capsule", [](const PyTensor& tensor) { return to_capsule(tensor.tensor.with_flags({})); });
-  module.def("storage_at", [](Address address) -> std::optional<Storage> {
-    if (std::optional<Place> place = Loan::find(address)) return std::move(place->storage);
+  module.def("storage_at", [](Address address, std::uint64_t bytes) -> std::optional<Storage> {
+    if (std::optional<Place> place = Loan::find(address, bytes)) return std::move(place->storage);
     return std::nullopt;
   });
   module.def("tensor_of", [](const Storage& storage, std::string_view dtype, Dims shape, Dims strides,

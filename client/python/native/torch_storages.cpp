@@ -20,7 +20,8 @@ std::string id_of(const Storage& storage) { return storage.id().value_or(""); }
 bool stands_for(nb::handle candidate, const Storage& storage) {
   if (storage.kind() == StorageKind::meta || storage.size_bytes() == 0)
     return nb::cast<std::uint64_t>(call(nb::getattr(candidate, "nbytes"))) == storage.size_bytes();
-  const std::optional<Place> place = Loan::find(nb::cast<Address>(call(nb::getattr(candidate, "data_ptr"))));
+  const std::optional<Place> place =
+      Loan::find(nb::cast<Address>(call(nb::getattr(candidate, "data_ptr"))), storage.size_bytes());
   return place && place->storage == storage;
 }
 
@@ -53,8 +54,9 @@ nb::object adopt(const Storage& storage, nb::object candidate) {
 nb::object first_view(const PyTensor& leaf, nb::handle from_capsule) {
   const Tensor& view = leaf.tensor;
   const Storage& storage = view.storage();
-  const bool fills_storage = storage.kind() == StorageKind::cpu && view.numel() > 0 && view.is_contiguous() &&
-                             !runs_backwards(view) && view.size_bytes() == storage.size_bytes();
+  const bool fills_storage = storage.kind() != StorageKind::meta && view.numel() > 0 &&
+                             view.is_contiguous() && !runs_backwards(view) &&
+                             view.size_bytes() == storage.size_bytes();
   if (!fills_storage || view.flags().conjugate || view.flags().negative ||
       weak_references().contains(id_of(storage)))
     return nb::none();

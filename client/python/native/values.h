@@ -1,6 +1,7 @@
 #pragma once
 
 #include <optional>
+#include <vector>
 
 #include <tensorbus/options.h>
 #include <tensorbus/value.h>
@@ -13,6 +14,9 @@ struct PyValue {
   Value value;
   nb::object tree{};  // It keeps the value's private memory alive.
   bool has_private_memory = false;
+  // The GPUs that it lies on. Python waits for torch's streams there, and the client for this one.
+  std::vector<int> gpus{};
+  Stream stream = Stream::none();
 };
 
 // The keys from a value's root to where a walk is. After an exception they lead to the fault.

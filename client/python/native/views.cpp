@@ -58,7 +58,8 @@ void wrap_group(std::span<PrivateView*> group) {
   }
   auto* data = reinterpret_cast<void*>(span.begin);  // NOLINT(performance-no-int-to-ptr)
   const Storage storage =
-      wrap(data, {static_cast<std::int64_t>(span.end - span.begin)}, DType::uint8).storage();
+      wrap(data, {static_cast<std::int64_t>(span.end - span.begin)}, DType::uint8, group.front()->device)
+          .storage();
   for (PrivateView* view : group) view->tensor = view_in(storage, span.begin, *view);
 }
 
@@ -69,8 +70,9 @@ nb::object leaf_for(PrivateView view) {
     throw Error(ErrorCode::invalid_argument, "it reaches outside its storage of " +
                                                  std::to_string(view.base.end - view.base.begin) + " bytes");
   }
-  const std::optional<Place> place =
-      view.base.begin < view.base.end ? Loan::find(view.base.begin) : std::nullopt;
+  const std::optional<Place> place = view.base.begin < view.base.end
+                                         ? Loan::find(view.base.begin, view.base.end - view.base.begin)
+                                         : std::nullopt;
   if (!place) return nb::cast(std::move(view));
   PyTensor leaf{view_in(place->storage, place->start, view)};
   if (place->storage.readonly() && view.first != reinterpret_cast<Address>(leaf.tensor.data<const void>()))
@@ -96,7 +98,9 @@ DType dtype_from_dlpack(nb::dlpack::dtype wanted) {
 nb::object import_dlpack(nb::handle producer) {
   nb::ndarray<nb::ro> array;
   if (!nb::try_cast(producer, array, false)) throw nb::type_error("it refuses to be exported through DLPack");
-  if (array.device_type() != kDLCPU) throw Error(ErrorCode::unavailable, "it is not in cpu memory");
+  const bool is_on_gpu = array.device_type() == kDLCUDA;
+  if (array.device_type() != kDLCPU && !is_on_gpu)
+    throw Error(ErrorCode::unavailable, "it is not in cpu or cuda memory");
   const auto first = reinterpret_cast<Address>(array.data());
   const DType dtype = dtype_from_dlpack(array.dtype());
   Dims shape(array.shape_ptr(), array.shape_ptr() + array.ndim());
@@ -111,7 +115,8 @@ nb::object import_dlpack(nb::handle producer) {
        .dtype = dtype,
        .shape = std::move(shape),
        .strides = std::move(strides),
-       .flags = {}});
+       .flags = {},
+       .device = is_on_gpu ? Device::cuda(array.device_id()) : Device::cpu()});
 }
 
 }  // namespace
@@ -131,17 +136,19 @@ void wrap_together(std::span<PrivateView*> views) {
 void bind_views(nb::module_& module) {
   const nb::class_<PrivateView> opaque(module, "PrivateView");
   module.def("leaf_from_dlpack", import_dlpack);
-  module.def("leaf_at", [](nb::object owner, Address base, std::size_t base_bytes, Address first,
-                           std::string_view dtype, Dims shape, Dims strides, TensorFlags flags) {
-    return leaf_for({std::move(owner),
-                     {base, base + base_bytes},
-                     {},
-                     first,
-                     dtype_named(dtype),
-                     std::move(shape),
-                     std::move(strides),
-                     flags});
-  });
+  module.def("leaf_at",
+             [](nb::object owner, Address base, std::size_t base_bytes, Address first, std::string_view dtype,
+                Dims shape, Dims strides, TensorFlags flags, Device device) {
+               return leaf_for({std::move(owner),
+                                {base, base + base_bytes},
+                                {},
+                                first,
+                                dtype_named(dtype),
+                                std::move(shape),
+                                std::move(strides),
+                                flags,
+                                device});
+             });
 }
 
 }  // namespace tensorbus::python

@@ -22,6 +22,7 @@ struct PrivateView {
   Dims shape;
   Dims strides;
   TensorFlags flags;
+  Device device = Device::cpu();
   std::optional<Tensor> tensor{};
 };
 

@@ -16,7 +16,7 @@ from tensorbus._errors import (
     Timeout,
     Unavailable,
 )
-from tensorbus._frameworks import storage_id
+from tensorbus._frameworks import is_valid, storage_id
 from tensorbus._native import Storage, Tensor
 
 __version__: str = _native.VERSION
@@ -38,6 +38,7 @@ __all__ = [
     "Timeout",
     "Unavailable",
     "connect",
+    "is_valid",
     "register",
     "storage_id",
 ]

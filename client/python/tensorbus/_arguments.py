@@ -3,11 +3,12 @@
 import math
 import numbers
 import operator
+import re
 from collections.abc import Iterable
 from typing import Any, Literal, SupportsIndex, get_args
 
-from tensorbus import _native, _numpy
-from tensorbus._errors import InvalidArgument, Unavailable
+from tensorbus import _frameworks, _native, _numpy
+from tensorbus._errors import InvalidArgument
 
 Shape = SupportsIndex | Iterable[SupportsIndex]
 FrameworkName = Literal["torch", "numpy", "tensorbus"]
@@ -74,13 +75,17 @@ def dtype(value: Any) -> str:
         raise InvalidArgument(f"the bus has no dtype {value!r:.100}. It has {known}.") from None
 
 
-def is_meta(device: object) -> bool:
-    name = str(device)
-    if name.partition(":")[0] == "cuda":
-        raise Unavailable(f"the bus has cpu and meta storages, and none on {name!r}")
-    if name not in ("cpu", "meta"):
-        raise InvalidArgument(f"device must be 'cpu' or 'meta', not {name!r}")
-    return name == "meta"
+def device(value: object) -> _native.Device:
+    """From a name or a `torch.device`."""
+    name = str(value)
+    if name in ("cpu", "meta"):
+        return _native.CPU if name == "cpu" else _native.META
+    if name == "cuda":
+        cuda = _frameworks.started_torch_cuda()
+        return _native.Device.cuda(cuda.current_device() if cuda else 0)
+    if numbered := re.fullmatch("cuda:([0-9]{1,9})", name):
+        return _native.Device.cuda(int(numbered[1]))
+    raise InvalidArgument(f"device must be 'cpu' or 'meta', or a GPU such as 'cuda:0', not {name!r}")
 
 
 def framework(name: FrameworkName | None) -> _native.Framework | None:

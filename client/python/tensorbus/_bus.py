@@ -22,7 +22,8 @@ class Bus:
     A timeout is in seconds, and None waits for ever. Waits release the GIL and end on Ctrl-C.
 
     Sending calls share the tensors that are on the bus, and copy private ones once. With `copy=True` they
-    copy all, and with `copy=False` they raise instead of copying.
+    copy all, and with `copy=False` they raise instead of copying. For cuda tensors they first wait for
+    torch's current stream.
 
     Receiving calls give each tensor as the kind that was sent, unless `framework` names one.
     """
@@ -41,7 +42,8 @@ class Bus:
     def empty(self, shape: Shape, dtype: Any = "float32", device: object = "cpu") -> Tensor:
         """A row-major tensor in a new storage, whose bytes may be anything.
 
-        `dtype` is a name, or a dtype of NumPy or torch. `device` is "cpu" or "meta". Raises OutOfMemory.
+        `dtype` is a name, or a dtype of NumPy or torch. `device` is "cpu", "meta" or a GPU such as
+        "cuda:0". Raises OutOfMemory, and Unavailable if there is no such GPU.
         """
         return self._allocate(shape, dtype, device, zeroed=False)
 
@@ -216,7 +218,7 @@ class Bus:
 
     def _allocate(self, shape: Shape, dtype: Any, device: object, *, zeroed: bool) -> Tensor:
         return self._native.allocate(
-            _arguments.shape(shape), _arguments.dtype(dtype), _arguments.is_meta(device), zeroed
+            _arguments.shape(shape), _arguments.dtype(dtype), _arguments.device(device), zeroed
         )
 
 

@@ -48,12 +48,19 @@ def encode(
     copy: bool | None = None,
     converters: Callable[[type], Converter] = converter_for,
 ) -> _native.Value:
-    """With `copy`, the result has what a framework has written over a readonly storage."""
+    """With `copy`, the result has what a framework has written over a readonly storage.
+
+    It returns once the writes that torch has queued on its current streams are done.
+    """
     walk = functools.partial(_native.encode, value, bus, converters, _plain_key, copy is True)
     try:
-        return walk([])
+        encoded = walk([])
     except Exception as error:
         raise locate_fault("send", walk) or error  # noqa: B904
+    for gpu in encoded.gpus:
+        if cuda := _frameworks.started_torch_cuda():
+            cuda.current_stream(gpu).synchronize()
+    return encoded
 
 
 def encode_with_classes(

@@ -50,7 +50,7 @@ class LateRefusal(Closed):
 
 
 class OwnerGone(Error):
-    """The process whose memory a storage borrows has gone. No cpu or meta storage borrows any."""
+    """The process whose memory a storage borrows has gone."""
 
 
 class Unavailable(Error):

@@ -28,6 +28,12 @@ def torch_support() -> Any:
     return _values
 
 
+def started_torch_cuda() -> Any:
+    """`torch.cuda` if torch has started CUDA in this process, and else None. Asking starts nothing."""
+    cuda = getattr(sys.modules.get("torch"), "cuda", None)
+    return cuda if cuda is not None and cuda.is_initialized() else None
+
+
 def to_torch(tensor: Tensor) -> "torch.Tensor":
     converted: torch.Tensor = torch_support().from_leaf(tensor)
     return converted
@@ -56,3 +62,12 @@ def storage_id(tensor: object) -> str | None:
     """
     storage = _storage_of(tensor)
     return None if storage is None else storage.id
+
+
+def is_valid(tensor: object) -> bool:
+    """False if a tensor or storage borrows GPU memory from a process that has gone, and so must not be used.
+
+    It is also False for a cuda tensor on the bus that a forked child inherited.
+    """
+    storage = _storage_of(tensor)
+    return storage is None or _native.is_valid(storage)

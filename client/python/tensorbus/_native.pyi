@@ -18,7 +18,10 @@ class Storage:
         """32 hexadecimal digits, the same in every process."""
     @property
     def device(self) -> str:
-        """'cpu' or 'meta'."""
+        """'cpu', 'meta', or 'cuda:N' with this process's index."""
+    @property
+    def borrowed(self) -> bool:
+        """Whether it lasts only as long as the process that lent it."""
     @property
     def nbytes(self) -> int: ...
     @property
@@ -59,6 +62,13 @@ class Tensor:
     ) -> Any: ...
     def __dlpack_device__(self) -> tuple[int, int]: ...
 
+class Device:
+    @staticmethod
+    def cuda(index: int, /) -> Device: ...
+
+CPU: Device
+META: Device
+
 class Framework(enum.Enum):
     NONE = 0
     NUMPY = 1
@@ -85,12 +95,13 @@ class Flags:
 def flags_of(tensor: Tensor, /) -> Flags | None:
     """None if no flag is set."""
 
+def is_valid(storage: Storage, /) -> bool: ...
 def all_bytes(storage: Storage, /) -> Tensor: ...
 def capsule(tensor: Tensor, /) -> Any:
     """An unversioned DLPack capsule that leaves the flags out."""
 
-def storage_at(address: int, /) -> Storage | None:
-    """The storage around an address that a buffer or a capsule gave out."""
+def storage_at(address: int, nbytes: int, /) -> Storage | None:
+    """The storage around bytes that a buffer or a capsule gave out."""
 
 def tensor_of(
     storage: Storage, dtype: str, shape: Sequence[int], strides: Sequence[int], offset: int, flags: Flags, /
@@ -107,6 +118,7 @@ def leaf_at(
     shape: Sequence[int],
     strides: Sequence[int],
     flags: Flags,
+    device: Device,
     /,
 ) -> Tensor | PrivateView:
     """The view whose first element is at `first`, in the allocation at `base`, which `owner` keeps alive."""
@@ -123,6 +135,11 @@ class Composite:
     def __init__(self, tag: str, fields: dict[Any, Any], /) -> None: ...
 
 class Value:
+    @property
+    def gpus(self) -> list[int]:
+        """Of an encoded value: the indexes of those that it lies on."""
+    def pin_items(self, device: Device, /) -> None:
+        """For a list of tensors."""
     def decode(
         self,
         framework: Framework | None,
@@ -168,8 +185,10 @@ class Subscription(Receiver):
 
 class Bus:
     def socket(self) -> Path: ...
-    def allocate(self, shape: Sequence[int], dtype: str, is_meta: bool, zeroed: bool, /) -> Tensor: ...
+    def allocate(self, shape: Sequence[int], dtype: str, device: Device, zeroed: bool, /) -> Tensor: ...
     def copy_bytes(self, address: int, nbytes: int, /) -> Tensor: ...
+    def borrow(self, address: int, nbytes: int, pipe: int, number: int, /) -> Tensor:
+        """Writes `number` to the pipe, as 8 bytes, when the loan ends or fails."""
     def share(self, value: Value, copy: bool | None) -> Value: ...
     def put(self, name: str, value: Value, readonly: bool, copy: bool | None) -> int: ...
     def get(self, name: str, newer_than: int, seconds: float, /) -> tuple[int, Value]: ...

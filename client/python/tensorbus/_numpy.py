@@ -56,7 +56,7 @@ def _empty_storage_under(root: Array) -> Storage | None:
 
 def storage_of(array: Array) -> Storage | None:
     root = _root_of(array)
-    return _native.storage_at(byte_bounds(root)[0]) if root.size else _empty_storage_under(root)
+    return _native.storage_at(byte_bounds(root)[0], 1) if root.size else _empty_storage_under(root)
 
 
 def to_leaf(array: Array) -> Tensor | PrivateView:
@@ -73,7 +73,9 @@ def to_leaf(array: Array) -> Tensor | PrivateView:
     if storage := _empty_storage_under(root):
         return _native.tensor_of(storage, dtype, array.shape, strides, 0, _FLAGS)
     begin, end = byte_bounds(root) if root.size else (0, 0)
-    return _native.leaf_at(array, begin, end - begin, array.ctypes.data, dtype, array.shape, strides, _FLAGS)
+    return _native.leaf_at(
+        array, begin, end - begin, array.ctypes.data, dtype, array.shape, strides, _FLAGS, _native.CPU
+    )
 
 
 def to_array(tensor: Tensor, bases: dict[Storage, Tensor] | None = None) -> Array:
@@ -81,6 +83,8 @@ def to_array(tensor: Tensor, bases: dict[Storage, Tensor] | None = None) -> Arra
     flags = _native.flags_of(tensor)
     if tensor.device == "meta":
         raise InvalidArgument("NumPy has no meta arrays")
+    if tensor.device != "cpu":
+        raise InvalidArgument(f"it is on {tensor.device}, and NumPy has no arrays on a GPU")
     if flags and (flags.conjugate or flags.negative):
         raise InvalidArgument("NumPy has no conjugate or negative bit. The sender can resolve it first.")
     dtype = _dtype_named(tensor.dtype)

@@ -17,7 +17,8 @@ enum class ErrorCode : std::uint8_t {
   broker_lost = 5,        ///< No broker answers. Tensors stay valid.
   permission_denied = 6,  ///< This user may not connect, or this tensor may not be written.
   closed = 7,             ///< The handle is closed, or its channel has ended.
-  unavailable = 8,        ///< The system refused something else, such as a file descriptor.
+  unavailable = 8,        ///< There is no such GPU or driver, or the system refused something else.
+  owner_gone = 9,         ///< The process whose memory a storage borrows has gone.
 };
 
 /// What tensorbus throws. what() says what was asked and what stood in the way.

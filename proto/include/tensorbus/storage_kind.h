@@ -8,6 +8,7 @@ namespace tensorbus {
 enum class StorageKind : std::uint8_t {
   cpu = 0,
   meta = 1,  ///< Nowhere: it has a size and an identity, and costs no memory.
+  cuda = 2,
 };
 
 }  // namespace tensorbus

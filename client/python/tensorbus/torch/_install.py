@@ -26,12 +26,13 @@ class _Heirloom:
     """Kept in a process's configuration, which its children inherit. Unpickling it installs."""
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _inherit, (_link.installed and _link.installed.socket,)
+        link = _link.installed
+        return _inherit, (None,) if link is None else (link.socket, link.pins)
 
 
-def _inherit(socket: str | None) -> _Heirloom:
+def _inherit(socket: str | None, pins: bool = False) -> _Heirloom:
     if socket is not None:
-        _install(socket)
+        _install(socket).pins = pins
     return _Heirloom()
 
 
@@ -49,7 +50,7 @@ def _patch_storages(link: Link) -> None:
     stock_share: Callable[..., UntypedStorage] = UntypedStorage.share_memory_
 
     def share_memory_(self: UntypedStorage, *arguments: Any, **keywords: Any) -> UntypedStorage:
-        if _pickling.bring_to_bus(self, link, writable=True) is None:
+        if self.is_cuda or _pickling.bring_to_bus(self, link, writable=True) is None:
             return stock_share(self, *arguments, **keywords)
         return self
 
@@ -87,18 +88,23 @@ def _install(socket: str) -> Link:
         return link
 
 
-def install(bus: Bus | None = None) -> None:
+def install(bus: Bus | None = None, *, pin: bool = False) -> None:
     """Makes `torch.multiprocessing` and `DataLoader` go through the bus, here and in child processes.
 
     Queues, pipes, pools, process arguments, `share_memory_()` and `is_shared()` keep their meaning. What the
     bus cannot take goes torch's own way. So does everything past a full quota, with one warning.
 
-    `bus` names the broker, and defaults to `connect()`. Calling this again changes nothing but the broker.
+    `bus` names the broker, and defaults to `connect()`. Calling this again changes only the broker and `pin`.
+
+    With `pin`, a process that uses CUDA page-locks the bus memory that it receives, so that
+    `DataLoader(pin_memory=True)` need not copy batches. That starts CUDA in no process.
     """
     if bus is not None and not isinstance(bus, Bus):
         raise TypeError(f"bus must be a tensorbus.Bus or None, not {type(bus).__name__}")
     handle = _native.connect(None) if bus is None else bus._native
-    _install(str(handle.socket())).connect()
+    link = _install(str(handle.socket()))
+    link.pins = bool(pin)
+    link.connect()
 
 
 def uninstall() -> None:

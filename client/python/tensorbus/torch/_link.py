@@ -19,6 +19,7 @@ class Link:
 
     def __init__(self, socket: str) -> None:
         self.socket = socket
+        self.pins = False
         self._bus: _native.Bus | None = None
         self._refused_bytes = 0
         self._refused_until = 0.0

@@ -3,6 +3,7 @@
 import io
 import operator
 import threading
+import warnings
 from collections.abc import Callable
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
@@ -16,7 +17,7 @@ from torch.utils.hooks import warn_if_has_hooks
 from tensorbus import _native
 from tensorbus._decode import decode
 from tensorbus._encode import encode
-from tensorbus._errors import NotFound
+from tensorbus._errors import NotFound, OutOfMemory, Unavailable
 from tensorbus._native import Storage, Tensor
 from tensorbus.torch import _feeding, _layouts, _link, _private, _storages, _values
 from tensorbus.torch._link import Link
@@ -47,7 +48,12 @@ class _Message:
         # Nobody reads what a loader's worker has left behind.
         in_worker = _feeding.feeds_a_loader() or get_worker_info() is not None
         linger = 0.0 if in_worker else _LINGER_SECONDS
-        self._link.call(lambda bus: bus.issue(self._ticket, encode(bus, self._leaves), linger))
+        value = encode(self._link.bus(), self._leaves)
+        # A queue or a pool pickles in a thread of its own, which cannot know the sender's stream.
+        for gpu in value.gpus:
+            if threading.current_thread() is not threading.main_thread():
+                torch.cuda.synchronize(gpu)
+        self._link.call(lambda bus: bus.issue(self._ticket, value, linger))
 
     def __reduce__(self) -> Reduction:
         return self._redeem, (self._link.socket, self._text)
@@ -67,20 +73,33 @@ def redeem_tensors(link: Link, ticket: str) -> object:
     except NotFound as error:
         rule = f"a pickle of tensors loads once, and until {_LINGER_SECONDS:.0f} s after its sender's exit"
         raise NotFound(f"{error}: {rule}") from None
+    if link.pins and torch.cuda.is_initialized():
+        try:
+            value.pin_items(_native.Device.cuda(torch.cuda.current_device()))
+        except (OutOfMemory, Unavailable) as error:
+            link.pins = False
+            warnings.warn(f"tensorbus leaves pinning to torch: {error}", RuntimeWarning, stacklevel=1)
     return decode(value, None)
 
 
 def bring_to_bus(storage: UntypedStorage, link: Link, *, writable: bool = False) -> Storage | None:
-    """The bus storage that has the bytes of a cpu storage. None if it is left to torch."""
-    if not _storages.is_movable(storage):
+    """The bus storage that has the bytes of a cpu or cuda storage. None if it is left to torch."""
+    nbytes, is_cuda = storage.nbytes(), storage.is_cuda
+    if not (nbytes > 0 if is_cuda else _storages.is_movable(storage)):
         return None
-    shared = _native.storage_at(storage.data_ptr())
+    shared = _native.storage_at(storage.data_ptr(), nbytes)
     if shared and not (writable and shared.readonly):
         return shared
     if not _private.can_move_storages():
         _link.warn_once(f"torch {torch.__version__} cannot move a storage in place")
         return None
-    return link.allocating(storage.nbytes(), lambda bus: _storages.move(storage, bus))
+    if not is_cuda:
+        return link.allocating(nbytes, lambda bus: _storages.move(storage, bus))
+    try:
+        return link.call(lambda bus: _storages.lend(storage, bus))
+    except Unavailable as error:
+        _link.warn_once(str(error))
+        return None
 
 
 def _storage_in(message: list[Tensor], index: int) -> UntypedStorage:
@@ -108,13 +127,20 @@ class _Reducers:
 
     def tensor(self, tensor: torch.Tensor) -> Reduction:
         is_refused = tensor.requires_grad and not tensor.is_leaf
-        if is_refused or tensor.is_quantized or tensor.is_mkldnn or not (tensor.is_cpu or tensor.is_meta):
+        if (
+            is_refused
+            or tensor.is_quantized
+            or tensor.is_mkldnn
+            or not (tensor.is_cpu or tensor.is_cuda or tensor.is_meta)
+        ):
             return self._stock[type(tensor)](tensor)
         warn_if_has_hooks(tensor)
         if not _layouts.is_strided(tensor):
             return _layouts.assemble, _layouts.take_apart(tensor)
         storage = tensor.untyped_storage()
         shared = bring_to_bus(storage, self._link)
+        if shared is None and tensor.is_cuda:
+            return self._stock[type(tensor)](tensor)
         if shared is not None and shared.nbytes == storage.nbytes() and _values.has_bus_dtype(tensor):
             return self._add(_values.to_leaf(tensor, self._link.bus()))
         layout = tensor.storage_offset(), tuple(tensor.shape), tensor.stride()

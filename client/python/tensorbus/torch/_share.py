@@ -19,6 +19,8 @@ def _tensors_in(value: object) -> Iterator[torch.Tensor]:
         if _layouts.is_strided(value):
             yield value
             return
+        if value.is_cuda:
+            _check_torch_can_move()
         items = _layouts.take_apart(value)[1].values()
     elif isinstance(value, torch.nn.Module):
         items = [*value.parameters(), *value.buffers()]
@@ -30,12 +32,20 @@ def _tensors_in(value: object) -> Iterator[torch.Tensor]:
         yield from _tensors_in(item)
 
 
+def _check_torch_can_move() -> None:
+    if not _private.can_move_storages():
+        raise Unavailable(f"torch {torch.__version__} cannot move a storage in place. Use Bus.share.")
+
+
 def share_(value: Value, bus: Bus | None = None) -> Value:
     """Moves the storages of a tensor, a module or a nested value to the bus in place, and returns the value.
 
     As with `share_memory_()`, all torch views of a storage follow it, and it can no longer be resized. A
     storage that is shared already, on a bus or by torch, stays where it is. A readonly one is not, and
     moves to a writable copy.
+
+    A cuda storage is borrowed where it lies, with no copy, and is valid only while this process lives. That
+    raises Unavailable for memory that cannot be exported, as under expandable segments or cudaMallocAsync.
 
     `bus` defaults to the one that `install` uses, and else to `connect()`.
     """
@@ -44,10 +54,16 @@ def share_(value: Value, bus: Bus | None = None) -> Value:
         storage = tensor.untyped_storage()
         if tensor.is_meta:
             _storages.identify_meta(storage, handle)
+        elif tensor.is_cuda:
+            if storage.nbytes() > 0 and _private.can_move_storages():
+                _storages.lend(storage, handle)
+            elif storage.nbytes() > 0:
+                _storages.lend_view(tensor, handle)
         elif not tensor.is_cpu:
-            raise Unavailable(f"cannot share a tensor on {tensor.device}: the bus has cpu and meta storages")
+            raise Unavailable(
+                f"cannot share a tensor on {tensor.device}: the bus has cpu, cuda and meta storages"
+            )
         elif _storages.is_movable(storage) and not _storages.shares_writes(storage):
-            if not _private.can_move_storages():
-                raise Unavailable(f"torch {torch.__version__} cannot move a storage in place. Use Bus.share.")
+            _check_torch_can_move()
             _storages.move(storage, handle)
     return value

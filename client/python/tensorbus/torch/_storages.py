@@ -8,7 +8,7 @@ from torch import UntypedStorage
 
 from tensorbus import _native
 from tensorbus._native import PrivateView, Storage, Tensor
-from tensorbus.torch import _private
+from tensorbus.torch import _lending, _private
 
 # A storage with no bytes has no address to be found by, so it carries its bus storage in this attribute.
 _TWIN = "_tensorbus_storage"
@@ -35,8 +35,8 @@ def twin_of(storage: UntypedStorage) -> Storage | None:
 
 def find(storage: UntypedStorage) -> Storage | None:
     """The bus storage that has these bytes."""
-    if storage.device.type == "cpu" and storage.nbytes() > 0:
-        return _native.storage_at(storage.data_ptr())
+    if storage.device.type in ("cpu", "cuda") and (nbytes := storage.nbytes()) > 0:
+        return _native.storage_at(storage.data_ptr(), nbytes)
     return twin_of(storage)
 
 
@@ -55,7 +55,7 @@ def to_torch(storage: Storage) -> UntypedStorage:
     found = _native.torch_storage_of(storage)
     if found is not None:
         return found
-    if storage.device == "cpu" and storage.nbytes > 0:
+    if storage.device != "meta" and storage.nbytes > 0:
         return _native.adopt_torch_storage(storage, _over(_native.all_bytes(storage)))
     byteless = UntypedStorage(storage.nbytes, device=storage.device)
     setattr(byteless, _TWIN, storage)
@@ -67,16 +67,17 @@ def identify_meta(storage: UntypedStorage, bus: _native.Bus) -> Storage:
     with _moving:
         twin = twin_of(storage)
         if twin is None:
-            twin = bus.allocate([storage.nbytes()], "uint8", True, False).storage
+            twin = bus.allocate([storage.nbytes()], "uint8", _native.META, False).storage
             setattr(storage, _TWIN, twin)
             _native.adopt_torch_storage(twin, storage)
         return twin
 
 
 def as_bytes(storage: UntypedStorage) -> Tensor | None:
-    """The bytes of a cpu storage that is on a bus. After `torch.from_numpy` they may be part of one there."""
+    """The bytes of a storage that is on a bus. After `torch.from_numpy` they may be part of one there."""
     address, nbytes = storage.data_ptr(), storage.nbytes()
-    leaf = _native.leaf_at(storage, address, nbytes, address, "uint8", (nbytes,), (1,), _NO_FLAGS)
+    device = _native.Device.cuda(storage.device.index) if storage.is_cuda else _native.CPU
+    leaf = _native.leaf_at(storage, address, nbytes, address, "uint8", (nbytes,), (1,), _NO_FLAGS, device)
     return None if isinstance(leaf, PrivateView) else leaf
 
 
@@ -99,7 +100,7 @@ def move(storage: UntypedStorage, bus: _native.Bus) -> Storage:
     """Puts a movable storage on the bus in place, unless it is on one and shares its writes."""
     with _moving:
         address = storage.data_ptr()
-        shared = _native.storage_at(address)
+        shared = _native.storage_at(address, storage.nbytes())
         if shared is None or shared.readonly:
             view = bus.copy_bytes(address, storage.nbytes())
             shared = view.storage
@@ -110,8 +111,39 @@ def move(storage: UntypedStorage, bus: _native.Bus) -> Storage:
         return shared
 
 
+def lend(storage: UntypedStorage, bus: _native.Bus) -> Storage:
+    """Puts a cuda storage that has bytes on the bus, where they lie, unless it is on one.
+
+    The storage trades its allocation for the bus's view of the same bytes. So it keeps the loan, and the loan
+    keeps the allocation from being reused, for as long as any process holds it.
+    """
+    with _moving:
+        if shared := find(storage):
+            return shared
+        view, owner = _lending.lend(bus, storage.data_ptr(), storage.nbytes())
+        owner.append(_over(view))
+        _private.swap_bytes(storage, owner[0])
+        _native.adopt_torch_storage(view.storage, storage)
+        return view.storage
+
+
+def lend_view(tensor: torch.Tensor, bus: _native.Bus) -> None:
+    """As `lend`, for a torch that cannot move a storage. The tensor trades its storage for the bus's.
+
+    Other views keep the old one, which has the same bytes, and are on the bus while this tensor is.
+    """
+    with _moving:
+        storage = tensor.untyped_storage()
+        view = as_bytes(storage)
+        if view is None:
+            view, owner = _lending.lend(bus, storage.data_ptr(), storage.nbytes())
+            owner.append(storage)
+        # Going through `data` leaves autograd's record of the tensor alone.
+        tensor.data = tensor.data.set_(from_bytes(view), tensor.storage_offset(), tensor.shape, tensor.stride())
+
+
 def allocate(nbytes: int, bus: _native.Bus, *, zeroed: bool) -> UntypedStorage:
-    return to_torch(bus.allocate([nbytes], "uint8", False, zeroed).storage)
+    return to_torch(bus.allocate([nbytes], "uint8", _native.CPU, zeroed).storage)
 
 
 def view_of(

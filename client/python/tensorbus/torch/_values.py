@@ -39,18 +39,19 @@ def to_leaf(tensor: torch.Tensor, bus: _native.Bus) -> Tensor | PrivateView:
     flags = _flags(tensor.is_conj(), tensor.is_neg(), tensor.requires_grad, type(tensor) is Parameter)
     storage = tensor.untyped_storage()
     offset = int(tensor.storage_offset())
-    if tensor.is_cpu:
+    if tensor.is_cpu or tensor.is_cuda:
         owner = _storages.keep_bytes(storage)
         base, nbytes = storage.data_ptr(), storage.nbytes()
         twin = None if nbytes else _storages.twin_of(storage)
     elif tensor.is_meta:
         twin = _storages.identify_meta(storage, bus)
     else:
-        raise Unavailable(f"it is on {tensor.device}, and the bus has cpu and meta storages")
+        raise Unavailable(f"it is on {tensor.device}, and the bus has cpu, cuda and meta storages")
     if twin is not None:
         return _native.tensor_of(twin, dtype, tensor.shape, tensor.stride(), offset, flags)
     first = base + offset * tensor.element_size()
-    return _native.leaf_at(owner, base, nbytes, first, dtype, tensor.shape, tensor.stride(), flags)
+    device = _native.CPU if tensor.is_cpu else _native.Device.cuda(tensor.get_device())
+    return _native.leaf_at(owner, base, nbytes, first, dtype, tensor.shape, tensor.stride(), flags, device)
 
 
 def to_node(tensor: torch.Tensor, bus: _native.Bus) -> Tensor | PrivateView | Composite:

@@ -1,0 +1,92 @@
+#include "client/src/arrival.h"
+
+#include <algorithm>
+
+#include "client/src/unpack.h"
+#include "proto/bundle.h"
+
+namespace tensorbus::detail {
+
+void Arrival::fetch(Lock& lock, const std::function<wire::Reply()>& call, Gpus gpus) {
+  for (reply_ = call(); reply_.unseen_devices_size() > 0; reply_ = call()) see_devices(lock);
+  adopt(lock);
+  // No value has a GPU's storage, and no memory is pinned, until this process has started CUDA.
+  if (gpus == Gpus::open && cuda::is_started()) prepare(lock);
+}
+
+void Arrival::see_devices(Lock& lock) {
+  for (const wire::Id& device : reply_.unseen_devices()) {
+    {
+      const Unlocked unlocked(lock);
+      const cuda::Gpu::Current has_room_for_a_context(cuda::Gpu::with(proto::read_id(device)));
+    }
+    wire::Request request;
+    *request.mutable_see() = device;
+    connection_.notify(request);
+  }
+}
+
+// All or none. The lock must not have been released since the call returned.
+void Arrival::adopt(const Lock& lock) {
+  Ledger& ledger = connection_.ledger(lock);
+  tables_.reserve(static_cast<std::size_t>(reply_.bundles_size()));
+  try {
+    for (const wire::Bundle& bundle : reply_.bundles()) {
+      tables_.push_back({proto::read_storages(bundle.storages())});
+      for (const proto::StorageSpec& spec : tables_.back().specs) ledger.check_reachable(spec);
+    }
+  } catch (const Error&) {
+    connection_.decline(reply_, source_);
+    throw;
+  } catch (const proto::ProtocolError& violation) {
+    connection_.lose(violation);
+    connection_.throw_if_lost();
+  }
+  for (Table& table : tables_) {
+    table.storages.reserve(table.specs.size());
+    for (const proto::StorageSpec& spec : table.specs) {
+      ++table.storages.emplace_back(ledger.obtain(spec, connection_))->holds;
+    }
+  }
+  usable_ = tables_.size();
+}
+
+// A value that fails is reported by a call of its own. If its owner has gone it is consumed, or else it would
+// block its queue for ever.
+void Arrival::prepare(Lock& lock) try {
+  const Unlocked unlocked(lock);
+  for (usable_ = 0; usable_ < tables_.size(); ++usable_) {
+    for (const SharedStorage& storage : tables_[usable_].storages) storage->prepare();
+  }
+} catch (const Error&) {
+  if (usable_ > 0) return give_back(static_cast<int>(usable_));
+  // The driver may have learnt of the owner's death before the broker.
+  connection_.learn_who_has_gone(lock);
+  const auto gone = std::ranges::find_if(tables_[0].storages, [](const SharedStorage& storage) {
+    return storage->device_segment && storage->device_segment->is_owner_gone();
+  });
+  const bool is_lost = gone != tables_[0].storages.end();
+  give_back(is_lost ? 1 : 0);
+  if (is_lost) (*gone)->check_usable();
+  throw;
+}
+
+void Arrival::give_back(int first) {
+  if (source_ == nullptr || first == reply_.bundles_size()) return;
+  wire::Request request;
+  request.mutable_give_back()->set_handle(source_->id);
+  request.mutable_give_back()->mutable_bundles()->Add(reply_.bundles().begin() + first,
+                                                      reply_.bundles().end());
+  connection_.notify(request);
+}
+
+std::vector<Value> Arrival::values() const {
+  std::vector<Value> values;
+  values.reserve(usable_);
+  for (const Table& table : std::span(tables_).first(usable_)) {
+    values.push_back(unpack(reply_.bundles(static_cast<int>(values.size())), table.specs, table.storages));
+  }
+  return values;
+}
+
+}  // namespace tensorbus::detail
