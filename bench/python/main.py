@@ -1,45 +1,22 @@
 """Times tensorbus beside torch.multiprocessing and Ray, and prints a Markdown table."""
 
 import argparse
-import concurrent.futures
-import contextlib
-import dataclasses
 import functools
 import json
-import multiprocessing
 import os
-import random
 import resource
 import socket
-import statistics
 import subprocess
 import sys
-import tempfile
-from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import transports
 import workloads
-from transports import CHANNEL, INSTALL, RAY, TORCH_DEFAULT, TORCH_FILES
-
-ALL = (CHANNEL, INSTALL, TORCH_DEFAULT, TORCH_FILES, RAY)
+from transports import ALL, CHANNEL, INSTALL, TORCH_DEFAULT, TORCH_FILES
+from turns import Row, drivers_of, print_table
 LOADERS = (INSTALL, TORCH_DEFAULT, TORCH_FILES)
 SIZES = {"A scalar": 4, "4 KiB": 4 << 10, "64 KiB": 64 << 10, "1 MiB": 1 << 20, "16 MiB": 16 << 20}
 SIZES |= {"64 MiB": 64 << 20, "256 MiB": 256 << 20, "1 GiB": 1 << 30}
-
-Turn = Callable[[transports.Peer], list[float]]
-
-
-@dataclasses.dataclass
-class Row:
-    work: str
-    turn: Turn
-    rounds: int
-    targets: dict[str, float]
-    """How many times faster than the faster torch strategy."""
-    contenders: tuple[str, ...] = ALL
-    nbytes: int | None = None
-
 
 def size_row(label: str, nbytes: int) -> Row:
     targets = dict.fromkeys((CHANNEL, INSTALL), 5 if nbytes == 64 << 20 else 1)
@@ -65,68 +42,6 @@ ROWS = [
     ),
 ]
 
-peer_of = functools.cache(transports.start)
-
-
-def take_turn(contender: str, turn: Turn) -> list[float]:
-    return turn(peer_of(contender))
-
-
-def start_peer(contender: str) -> None:
-    peer_of(contender)
-
-
-def close_peer(contender: str) -> None:
-    peer_of(contender).close()
-
-
-@contextlib.contextmanager
-def driver(contender: str) -> Iterator[Callable[[Turn], list[float]]]:
-    """A process that takes this contender's turns."""
-    with concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        pool.submit(start_peer, contender).result()
-        try:
-            yield lambda turn: pool.submit(take_turn, contender, turn).result()
-        finally:
-            pool.submit(close_peer, contender).result()
-
-
-@contextlib.contextmanager
-def own_broker() -> Iterator[None]:
-    with tempfile.TemporaryDirectory() as folder:
-        os.environ["TENSORBUS_SOCKET"] = f"{folder}/bus.sock"
-        with subprocess.Popen(["tensorbusd", "--quota", "8GiB"], stderr=subprocess.PIPE) as broker:
-            try:
-                broker.stderr.readline()
-                yield
-            finally:
-                broker.terminate()
-
-
-def measure(row: Row, drivers: dict[str, Callable[[Turn], list[float]]]) -> dict[str, float]:
-    """Median seconds. Contenders take turns in a shuffled order."""
-    samples: dict[str, list[float]] = {name: [] for name in row.contenders if name in drivers}
-    order = random.Random(0)
-    for _ in range(row.rounds):
-        for name in order.sample(list(samples), len(samples)):
-            samples[name] += drivers[name](row.turn)
-    return {name: statistics.median(seconds) for name, seconds in samples.items()}
-
-
-def cell(row: Row, medians: dict[str, float], name: str) -> str:
-    if name not in medians:
-        return ""
-    seconds = medians[name]
-    text = f"{seconds * 1e6:.0f} µs" if seconds < 1e-3 else f"{seconds * 1e3:.1f} ms"
-    if name not in (CHANNEL, INSTALL):
-        return text
-    speedup = min(medians[TORCH_DEFAULT], medians[TORCH_FILES]) / seconds
-    if name not in row.targets:
-        return f"{text}, **{speedup:.2f}**"
-    target = row.targets[name]
-    return f"{text}, **{speedup:.2f}** (≥ {target}: {'met' if speedup >= target else 'MISSED'})"
-
-
 def leave_the_network() -> bool:
     """Restarts this program in a network namespace that has only loopback. False if it may not make one."""
     if [name for _, name in socket.if_nameindex()] == ["lo"]:
@@ -151,18 +66,11 @@ def main() -> None:
     # torch's default takes a descriptor for each tensor.
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
 
-    by_size = {}
-    with own_broker(), contextlib.ExitStack() as stack:
-        drivers = {name: stack.enter_context(driver(name)) for name in contenders}
-        print(f"\n| Work | {' | '.join(contenders)} |\n|---|{'---:|' * len(contenders)}")
-        for row in (row for row in ROWS if arguments.work in row.work):
-            medians = measure(row, drivers)
-            print(
-                f"| {row.work} | {' | '.join(cell(row, medians, name) for name in contenders)} |", flush=True
-            )
-            if row.nbytes:
-                by_size[row.nbytes] = medians
+    rows = [row for row in ROWS if arguments.work in row.work]
+    with drivers_of(contenders) as drivers:
+        medians = print_table(rows, drivers)
     if arguments.sizes:
+        by_size = {row.nbytes: times for row, times in zip(rows, medians, strict=True) if row.nbytes}
         arguments.sizes.write_text(json.dumps(by_size))
 
 

@@ -17,6 +17,7 @@ INSTALL = "install()"
 TORCH_DEFAULT = "torch file_descriptor"
 TORCH_FILES = "torch file_system"
 RAY = "Ray"
+ALL = (CHANNEL, INSTALL, TORCH_DEFAULT, TORCH_FILES, RAY)
 
 FLOATS_IN_A_PAGE = 1024
 
@@ -47,7 +48,8 @@ REPLIES: list[Reply] = [echo, read, touch, read_each]
 class Peer:
     """A forked process at the end of two queues."""
 
-    def __init__(self, there: tuple[Callable, Callable], back: tuple[Callable, Callable]) -> None:
+    def __init__(self, name: str, there: tuple[Callable, Callable], back: tuple[Callable, Callable]) -> None:
+        self.name = name
         (self._send, receive), (answer, self._receive) = there, back
 
         def serve() -> None:
@@ -116,10 +118,10 @@ def start(name: str) -> Peer | RayPeer:
     if name == CHANNEL:
         bus = tensorbus.connect()
         there, back = bus.channel("there"), bus.channel("back")
-        return Peer((there.send, there.recv), (back.send, back.recv))
+        return Peer(name, (there.send, there.recv), (back.send, back.recv))
     if name == INSTALL:
         tensorbus.torch.install()
     else:
         mp.set_sharing_strategy(name.removeprefix("torch "))
     there, back = mp.get_context("fork").Queue(), mp.get_context("fork").Queue()
-    return Peer((there.put, there.get), (back.put, back.get))
+    return Peer(name, (there.put, there.get), (back.put, back.get))

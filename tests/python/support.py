@@ -89,7 +89,7 @@ def run_python(source, *arguments):
             output, errors = program.communicate(timeout=2 * PATIENCE)
         finally:
             program.kill()
-    assert (program.returncode, errors) == (0, "")
+    assert (program.returncode, errors) == (0, ""), errors
     return output
 
 

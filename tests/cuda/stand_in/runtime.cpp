@@ -111,6 +111,15 @@ cudaError_t cudaFree(void* start) {
   return in_context([&] { return start == nullptr ? CUDA_SUCCESS : cuMemFree(as_pointer(start)); });
 }
 
+cudaError_t cudaDeviceGetDefaultMemPool(cudaMemPool_t* pool, int) { return answer(pool, cudaMemPool_t{}); }
+cudaError_t cudaMemPoolSetAttribute(cudaMemPool_t, cudaMemPoolAttr, void*) { return cudaSuccess; }
+
+cudaError_t cudaMallocAsync(void** start, size_t bytes, cudaStream_t stream) {
+  return in_context([&] { return cuMemAllocAsync(as_pointer_target(start), bytes, stream); });
+}
+
+cudaError_t cudaFreeAsync(void* start, cudaStream_t) { return cudaFree(start); }
+
 cudaError_t cudaHostAlloc(void** start, size_t bytes, unsigned) {
   *start = std::malloc(bytes);
   return in_context([&] { return cuMemHostRegister(*start, bytes, 0); });

@@ -1,0 +1,108 @@
+"""Has contenders take turns at rows of work, each in a process of its own, and prints a Markdown table."""
+
+import concurrent.futures
+import contextlib
+import dataclasses
+import functools
+import multiprocessing
+import os
+import random
+import statistics
+import subprocess
+import tempfile
+from collections.abc import Callable, Iterator
+
+import transports
+from transports import ALL, CHANNEL, INSTALL, TORCH_DEFAULT, TORCH_FILES
+
+Turn = Callable[[transports.Peer], list[float]]
+Driver = Callable[[Turn], list[float]]
+
+
+@dataclasses.dataclass
+class Row:
+    work: str
+    turn: Turn
+    rounds: int
+    targets: dict[str, float]
+    """How many times faster than the faster torch strategy."""
+    contenders: tuple[str, ...] = ALL
+    nbytes: int | None = None
+
+
+peer_of = functools.cache(transports.start)
+
+
+def take_turn(contender: str, turn: Turn) -> list[float]:
+    return turn(peer_of(contender))
+
+
+def start_peer(contender: str) -> None:
+    peer_of(contender)
+
+
+def close_peer(contender: str) -> None:
+    peer_of(contender).close()
+
+
+@contextlib.contextmanager
+def driver(contender: str) -> Iterator[Driver]:
+    """A process that takes this contender's turns."""
+    with concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        pool.submit(start_peer, contender).result()
+        try:
+            yield lambda turn: pool.submit(take_turn, contender, turn).result()
+        finally:
+            pool.submit(close_peer, contender).result()
+
+
+@contextlib.contextmanager
+def own_broker() -> Iterator[None]:
+    with tempfile.TemporaryDirectory() as folder:
+        os.environ["TENSORBUS_SOCKET"] = f"{folder}/bus.sock"
+        with subprocess.Popen(["tensorbusd", "--quota", "8GiB"], stderr=subprocess.PIPE) as broker:
+            try:
+                broker.stderr.readline()
+                yield
+            finally:
+                broker.terminate()
+
+
+@contextlib.contextmanager
+def drivers_of(contenders: tuple[str, ...]) -> Iterator[dict[str, Driver]]:
+    with own_broker(), contextlib.ExitStack() as stack:
+        yield {name: stack.enter_context(driver(name)) for name in contenders}
+
+
+def measure(row: Row, drivers: dict[str, Driver]) -> dict[str, float]:
+    """Median seconds. Contenders take turns in a shuffled order."""
+    samples: dict[str, list[float]] = {name: [] for name in row.contenders if name in drivers}
+    order = random.Random(0)
+    for _ in range(row.rounds):
+        for name in order.sample(list(samples), len(samples)):
+            samples[name] += drivers[name](row.turn)
+    return {name: statistics.median(seconds) for name, seconds in samples.items()}
+
+
+def cell(row: Row, medians: dict[str, float], name: str) -> str:
+    if name not in medians:
+        return ""
+    seconds = medians[name]
+    text = f"{seconds * 1e6:.0f} µs" if seconds < 1e-3 else f"{seconds * 1e3:.1f} ms"
+    if name not in (CHANNEL, INSTALL):
+        return text
+    speedup = min(medians[peer] for peer in (TORCH_DEFAULT, TORCH_FILES) if peer in medians) / seconds
+    if name not in row.targets:
+        return f"{text}, **{speedup:.2f}**"
+    target = row.targets[name]
+    return f"{text}, **{speedup:.2f}** (≥ {target}: {'met' if speedup >= target else 'MISSED'})"
+
+
+def print_table(rows: list[Row], drivers: dict[str, Driver]) -> list[dict[str, float]]:
+    """Returns each row's medians."""
+    print(f"\n| Work | {' | '.join(drivers)} |\n|---|{'---:|' * len(drivers)}")
+    medians = []
+    for row in rows:
+        medians.append(measure(row, drivers))
+        print(f"| {row.work} | {' | '.join(cell(row, medians[-1], name) for name in drivers)} |", flush=True)
+    return medians
