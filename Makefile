@@ -1,5 +1,5 @@
 # Shortcuts over the CMake presets. Each installs the packages that it lacks.
-.PHONY: build demo wheel test test-wheel test-asan test-tsan bench lint format clean
+.PHONY: build demo wheel test test-wheel test-asan test-tsan gpu-kit bench lint format clean
 .NOTPARALLEL:
 
 JOBS ?= $(shell nproc)
@@ -12,6 +12,10 @@ DEV_PYTHON = PYTHONDONTWRITEBYTECODE= PYTHONPYCACHEPREFIX="$(CURDIR)/build/pycac
 
 # $(call compile,PRESET,CONFIGURE_OPTIONS,BUILD_OPTIONS)
 compile = cmake --preset $(1) --log-level=WARNING $(2) >/dev/null && cmake --build --preset $(1) --parallel $(JOBS) $(3)
+# $(call build_wheel,PYTHON,WORK_FOLDER,RESULT_FOLDER). auditwheel copies in the libraries that users may lack.
+build_wheel = rm -rf $(2)/plain && CMAKE_BUILD_PARALLEL_LEVEL=$(JOBS) "$(VENV)/uv" build --wheel --no-build-isolation \
+  --python "$(1)" --config-setting build-dir=$(2)/cmake --out-dir $(2)/plain && \
+  PATH="$(VENV):$$PATH" auditwheel repair --wheel-dir $(3) $(2)/plain/*.whl
 
 build:
 	@deploy/install-packages build
@@ -20,14 +24,10 @@ build:
 demo: build
 	@build/release/examples/demo
 
-# auditwheel copies in the shared libraries that a user's machine may lack.
 wheel:
 	@deploy/install-packages build python
 	@deploy/make-venv wheel
-	@rm -rf build/wheel/plain
-	@CMAKE_BUILD_PARALLEL_LEVEL=$(JOBS) "$(VENV)/uv" build --wheel --no-build-isolation --python "$(VENV)/python" \
-	  --config-setting build-dir=build/wheel/cmake --out-dir build/wheel/plain
-	@PATH="$(VENV):$$PATH" auditwheel repair --wheel-dir dist build/wheel/plain/*.whl
+	@$(call build_wheel,$(VENV)/python,build/wheel,dist)
 
 test:
 	@deploy/install-packages build test python
@@ -35,15 +35,28 @@ test:
 	@$(call compile,dev,$(WITH_PYTHON))
 	@ctest --preset dev --parallel $(JOBS)
 	@$(DEV_PYTHON) -m pytest
+	@tests/cuda/stand_in/run build/dev/stand_in env $(DEV_PYTHON) -m pytest tests/python/cuda
 
 test-wheel: wheel
 	@tests/wheel/run "$(VENV)/python" "$$(ls -t dist/*.whl | head -n 1)"
 
 # The sanitizers of GCC 12 and 13 fail to start under the address randomization of newer kernels.
 test-asan test-tsan: test-%:
-	@deploy/install-packages build test
+	@deploy/install-packages build test python
+	@deploy/make-venv cuda
 	@$(call compile,$*)
 	@setarch -R ctest --preset $* --parallel $(JOBS)
+
+# uv looks for Python 3.12 in $PATH, to which pyenv's are added, and else downloads one.
+gpu-kit:
+	@deploy/install-packages build test python
+	@deploy/make-venv cuda wheel
+	@$(call compile,dev,,--target cuda_tests stand_in_runtime)
+	@rm -rf build/kit/repaired
+	@PATH="$$(printf %s: ~/.pyenv/versions/3.12*/bin)$$PATH" "$(VENV)/uv" venv --quiet --allow-existing --python 3.12 build/kit/venv
+	@"$(VENV)/uv" pip install --quiet --python build/kit/venv --group wheel
+	@$(call build_wheel,build/kit/venv/bin/python,build/kit,build/kit/repaired)
+	@PATH="$(VENV):$$PATH" tests/cuda/kit/assemble build/kit/repaired/*.whl dist/gpu-kit
 
 bench:
 	@deploy/install-packages build test python bench

@@ -14,9 +14,11 @@ import transports
 import workloads
 from transports import ALL, CHANNEL, INSTALL, TORCH_DEFAULT, TORCH_FILES
 from turns import Row, drivers_of, print_table
+
 LOADERS = (INSTALL, TORCH_DEFAULT, TORCH_FILES)
 SIZES = {"A scalar": 4, "4 KiB": 4 << 10, "64 KiB": 64 << 10, "1 MiB": 1 << 20, "16 MiB": 16 << 20}
 SIZES |= {"64 MiB": 64 << 20, "256 MiB": 256 << 20, "1 GiB": 1 << 30}
+
 
 def size_row(label: str, nbytes: int) -> Row:
     targets = dict.fromkeys((CHANNEL, INSTALL), 5 if nbytes == 64 << 20 else 1)
@@ -41,6 +43,7 @@ ROWS = [
         {},
     ),
 ]
+
 
 def leave_the_network() -> bool:
     """Restarts this program in a network namespace that has only loopback. False if it may not make one."""

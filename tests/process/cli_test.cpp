@@ -196,8 +196,10 @@ TEST_F(Cli, ListsShowsAndRemoves) {
   bus.channel("jobs").send(matrix);
   EXPECT_EQ(cli({"ls"}).out,
             "NAME   VERSION  STORAGES  SIZE  ACCESS\nmodel  1        2         48 B  writable\n");
-  EXPECT_EQ(json::parse(cli({"ls", "--json"}).out),
-            json::parse(R"([{"name":"model","version":1,"storages":2,"bytes":48,"device_bytes":0,"readonly":false}])"));
+  EXPECT_EQ(
+      json::parse(cli({"ls", "--json"}).out),
+      json::parse(
+          R"([{"name":"model","version":1,"storages":2,"bytes":48,"device_bytes":0,"readonly":false}])"));
 
   const json storages = json::parse(cli({"show", "model", "--json"}).out).at("storages");
   const std::string this_process = "pid " + std::to_string(getpid()) + " \"process_tests\"";

@@ -116,7 +116,7 @@ def test_closing_ends_the_handle_and_no_tensor(bus):
         (lambda bus: bus.empty((2**40, 2**40)), ValueError, "shape"),
         (lambda bus: bus.empty(1, "float33"), ValueError, "float33"),
         (lambda bus: bus.empty(1, device="tpu"), ValueError, "tpu"),
-        (lambda bus: bus.empty(1, device="cuda:0"), tensorbus.Unavailable, "cuda:0"),
+        (lambda bus: bus.empty(1, device="cuda:99"), tensorbus.Unavailable, "cuda:99"),
         (lambda bus: bus.put(b"name", 1), TypeError, "name must be"),
         (lambda bus: bus.put("", 1), ValueError, "name"),
         (lambda bus: bus.put("name", np.ones(1), copy=False), ValueError, "cop"),

@@ -139,7 +139,9 @@ def lend_view(tensor: torch.Tensor, bus: _native.Bus) -> None:
             view, owner = _lending.lend(bus, storage.data_ptr(), storage.nbytes())
             owner.append(storage)
         # Going through `data` leaves autograd's record of the tensor alone.
-        tensor.data = tensor.data.set_(from_bytes(view), tensor.storage_offset(), tensor.shape, tensor.stride())
+        tensor.data = tensor.data.set_(
+            from_bytes(view), tensor.storage_offset(), tensor.shape, tensor.stride()
+        )
 
 
 def allocate(nbytes: int, bus: _native.Bus, *, zeroed: bool) -> UntypedStorage:
