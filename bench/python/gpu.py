@@ -133,7 +133,8 @@ def print_memory() -> None:
     one_hand_over = 100 * FLOATS * 4
     print(
         f"\n| {HAND_OVERS} hand-overs of 100 new tensors | Peak in the first {SETTLED_AFTER} "
-        "| Growth of the peak after that | Flat: under one hand-over |\n|---|---:|---:|---|"
+        "| Growth of the peak after that | Flat: under one hand-over | In the last half |"
+        "\n|---|---:|---:|---|---:|"
     )
     for name, sort in (CHANNEL, "owned"), (CHANNEL, "borrowed"), (CHANNEL, "private"), (TORCH_DEFAULT, ""):
         # New processes, which have no idle memory to give back meanwhile.
@@ -142,7 +143,9 @@ def print_memory() -> None:
         early = max(used[:SETTLED_AFTER])
         growth = max(used[SETTLED_AFTER:]) - early
         verdict = "" if name != CHANNEL else "met" if growth < one_hand_over else "MISSED"
-        print(f"| {name} {sort} | {early / MIB:.0f} MiB | {growth / MIB:+.0f} MiB | {verdict} |", flush=True)
+        late = max(used) - max(used[: HAND_OVERS // 2])
+        cells = f"{early / MIB:.0f} MiB", f"{growth / MIB:+.0f} MiB", verdict, f"{late / MIB:+.0f} MiB"
+        print(f"| {name} {sort} | {' | '.join(cells)} |", flush=True)
 
 
 def main() -> None:

@@ -8,15 +8,19 @@ namespace tensorbus::core {
 struct Quota {
   std::uint64_t limit = 0;
   std::uint64_t used = 0;
+  std::uint64_t charges = 0;  // Those that refer to this, even if they are empty.
 };
 
 // A part of the quota, given back when this is destroyed.
 class Charge {
  public:
-  explicit Charge(Quota& quota) : quota_(quota) {}
+  explicit Charge(Quota& quota) : quota_(quota) { ++quota_.charges; }
   Charge(const Charge&) = delete;
   Charge& operator=(const Charge&) = delete;
-  ~Charge() { shrink(bytes_); }
+  ~Charge() {
+    shrink(bytes_);
+    --quota_.charges;
+  }
 
   [[nodiscard]] bool try_grow(std::uint64_t bytes) {
     if (bytes > quota_.limit - quota_.used) return false;

@@ -19,10 +19,17 @@ Segments::Segments(QuotaLimits limits, std::function<std::string(DeviceId)> desc
       outbox_(outbox) {}
 
 const Quota& Segments::add_device(DeviceId device, std::uint64_t total_bytes) {
-  if (quotas_.size() > proto::max_devices && !quotas_.contains(device)) {
+  const auto is_unused = [](const auto& entry) {
+    return entry.first != proto::host && entry.second.charges == 0;
+  };
+  if (quotas_.size() > proto::max_devices && !quotas_.contains(device) &&
+      std::erase_if(quotas_, is_unused) == 0) {
     throw proto::error(ErrorCode::unavailable, "a broker serves at most {} GPUs", proto::max_devices);
   }
-  return quotas_.try_emplace(device, Quota{.limit = device_limit_.value_or(total_bytes)}).first->second;
+  Quota& quota = quotas_[device];
+  // So no client's wrong figure can stand in another's way.
+  quota.limit = device_limit_.value_or(std::max(quota.limit, total_bytes));
+  return quota;
 }
 
 SegmentId Segments::add(PeerId owner, SegmentFile file) {
@@ -50,6 +57,12 @@ void Segments::reserve(Call call, SegmentId segment, proto::Pieces pieces, Time 
   if (target.try_reserve(pieces)) return outbox_.answer(call, 0);
 
   waiting_.push_back({call, segment, pieces, now + trim_patience});
+  ask_owners_to_trim();
+}
+
+void Segments::report_full_device(Time now) {
+  if (now < next_report_) return;
+  next_report_ = now + trim_patience / 2;
   ask_owners_to_trim();
 }
 

@@ -31,7 +31,9 @@ class Segments {
 
   // Answers at once if the quota has room. If not, asks owners to trim, and lets advance() answer.
   void reserve(Call call, SegmentId segment, proto::Pieces pieces, Time now);
-  void ask_owners_to_trim();
+  // Asks owners to trim too, unless it has just done so. Its caller waits for nothing, and so could flood
+  // them.
+  void report_full_device(Time now);
   // Answers the reservations that fit by now, and refuses those that have waited too long.
   void advance(Time now);
   [[nodiscard]] std::optional<Time> next_deadline() const;
@@ -59,11 +61,14 @@ class Segments {
 
   [[nodiscard]] Error out_of_quota(const Segment& segment, proto::Pieces pieces) const;
 
+  void ask_owners_to_trim();
+
   std::map<DeviceId, Quota> quotas_;
   std::optional<std::uint64_t> device_limit_;
   std::function<std::string(DeviceId)> describe_holders_;
   Outbox& outbox_;
   SegmentId last_id_ = proto::no_segment;
+  Time next_report_{};
   std::map<SegmentId, Segment*> all_;
   std::map<OwnedKey, std::shared_ptr<Segment>> owned_;
   std::list<Reservation> waiting_;

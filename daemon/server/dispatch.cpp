@@ -45,7 +45,7 @@ void handle_notice(const Context& context, Request& request) {
     case Request::kSee:
       return registry.storages().note_device(peer, proto::read_id(request.see()));
     case Request::kAskToTrim:
-      return registry.segments().ask_owners_to_trim();
+      return registry.segments().report_full_device(context.now);
     case Request::kWatchPunches:
       return registry.segments().report_punches(peer, request.watch_punches());
     default:

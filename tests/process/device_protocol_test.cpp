@@ -76,6 +76,41 @@ TEST_F(DeviceProtocol, AStorageMustLieInABackedSegmentOfItsOwnDevice) {
               HasSubstr("unsealed"));
 }
 
+TEST_F(DeviceProtocol, AClientsFalseGpusAndFalseSizesHoldUpNoLaterClient) {
+  {
+    RawClient liar(broker.socket());
+    for (std::uint64_t number = 3; number < 3 + 1024; ++number) {
+      Request request = adding(2 * mib);
+      request.mutable_add_device_segment()->mutable_device()->set_low(number);
+      ASSERT_FALSE(liar.call(request).has_failure());
+    }
+    EXPECT_THAT(liar.call(adding(2 * mib)).failure().message(), HasSubstr("at most 1024 GPUs"));
+  }
+  ASSERT_TRUE(eventually([&] { return bus.stats().segments == 0; }));
+  RawClient client(broker.socket());
+  Request tiny = adding(2 * mib);
+  tiny.mutable_add_device_segment()->set_device_bytes(0);
+  EXPECT_FALSE(client.call(tiny).has_failure());
+  EXPECT_FALSE(reserve(client, client.call(adding(2 * mib)).number()).has_failure());
+}
+
+TEST_F(DeviceProtocol, AFloodOfRequestsToTrimIsNotPassedOn) {
+  constexpr int flood = 10'000;
+  RawClient owner(broker.socket());
+  owner.add_segment();
+  RawClient flooder(broker.socket());
+  Request request;
+  request.mutable_ask_to_trim();
+  for (int sent = 0; sent < flood; ++sent) flooder.notify(request);
+  request.mutable_ping();
+  flooder.call(request);
+  owner.try_post(request);
+  int heard = 0;
+  while (owner.next_event().value_or(wire::Event()).has_trim_for_ms()) ++heard;
+  EXPECT_GT(heard, 0);
+  EXPECT_LT(heard, flood / 10);
+}
+
 TEST_F(DeviceProtocol, ASegmentMustBePossibleAndPaidForBeforeItIsAttached) {
   RawClient client(broker.socket());
   for (const Request& request : {adding(0), adding(std::uint64_t{1} << 60), adding(2 * mib, "short")}) {

@@ -5,6 +5,7 @@
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/vector.h>
 #include <tensorbus/bus.h>
+#include <tensorbus/error.h>
 
 #include "client/python/native/dtypes.h"
 #include "client/python/native/tensors.h"
@@ -35,7 +36,14 @@ PyTensor borrow(Bus& self, Address address, std::int64_t bytes, int pipe, std::u
     std::ignore = TEMP_FAILURE_RETRY(write(pipe, &number, sizeof number));
   });
   // NOLINTNEXTLINE(performance-no-int-to-ptr)
-  return {self.borrow(reinterpret_cast<void*>(address), {bytes}, DType::uint8, owner)};
+  Tensor lent = self.borrow(reinterpret_cast<void*>(address), {bytes}, DType::uint8, owner);
+  if (owner.use_count() == 1) {
+    throw Error(
+        ErrorCode::unavailable,
+        "cannot borrow bytes that are lent already, to a view that torch does not have. The traceback "
+        "of an interrupted call may be keeping it.");
+  }
+  return {std::move(lent)};
 }
 
 PyValue share(Bus& self, const PyValue& value, CopyArgument copy) {

@@ -14,7 +14,8 @@ enum class State : std::uint8_t { untouched, starting, started, forked };
 
 std::atomic<State> state = State::untouched;
 
-[[gnu::constructor]] void watch_forks() {
+// Ahead of the connections' handler, which drops segments in the child, and must find CUDA gone by then.
+[[gnu::constructor(101)]] void watch_forks() {
   pthread_atfork(nullptr, nullptr, [] {
     if (state != State::untouched) state = State::forked;
   });

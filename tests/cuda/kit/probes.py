@@ -55,6 +55,11 @@ class Driver:
         self.cuMemExportToShareableHandle(byref(descriptor), handle, DESCRIPTOR, NO_FLAGS)
         return descriptor.value
 
+    def import_from(self, descriptor):
+        handle = c_uint64()
+        self.cuMemImportFromShareableHandle(byref(handle), c_void_p(descriptor), DESCRIPTOR)
+        return handle
+
     def map(self, handle, access=READ_WRITE):
         start = c_uint64()
         self.cuMemAddressReserve(byref(start), SIZE, c_uint64(0), c_uint64(0), NO_FLAGS)
@@ -95,9 +100,27 @@ def export_allocation(holder):
 
 
 def import_allocation(descriptor):
-    driver, handle = Driver(), c_uint64()
-    driver.cuMemImportFromShareableHandle(byref(handle), c_void_p(descriptor), DESCRIPTOR)
-    yield driver.read(driver.map(handle))
+    driver = Driver()
+    yield driver.read(driver.map(driver.import_from(descriptor)))
+
+
+def queue_writes(descriptor):
+    driver, ballast = Driver(), c_uint64()
+    start = driver.map(driver.import_from(descriptor))
+    driver.cuMemAlloc_v2(byref(ballast), c_uint64(1 << 30))
+    for _ in range(400):
+        driver.cuMemsetD8Async(ballast, 0, c_uint64(1 << 30), None)
+        driver.cuMemsetD8Async(start, 0, SIZE, None)
+    yield "queued"
+
+
+def reuse(descriptor):
+    driver = Driver()
+    start = driver.map(driver.import_from(descriptor))
+    yield "ready"
+    driver.mark(start)
+    time.sleep(1)
+    yield driver.read(start)
 
 
 def export_block():

@@ -122,9 +122,21 @@ def graphs():
     yield "Dropping a bus tensor while a graph is captured", result_of("drop_during_a_capture")
 
 
+def holder_killed():
+    with (
+        orphaned_allocation() as descriptor,
+        Probe("reuse", descriptor, descriptors=[descriptor]) as owner,
+        Probe("queue_writes", descriptor, descriptors=[descriptor]) as holder,
+    ):
+        assert (next(owner), next(holder)) == ("ready", "queued")
+        holder.kill()
+        holder.stdout.read()
+        yield "Memory that is reused once a holder with queued writes was killed and hung up", next(owner)
+
+
 if __name__ == "__main__":
     print("| | Question | Found |\n|---|---|---|")
-    groups = creator_killed, exporter_killed, elsewhere, readonly, descriptors, with_torch, pinning, graphs
-    for letter, group in zip("ABCDEFGH", groups, strict=True):
+    groups = [creator_killed, exporter_killed, elsewhere, readonly, descriptors, with_torch, pinning]
+    for letter, group in zip("ABCDEFGHI", [*groups, graphs, holder_killed], strict=True):
         for question, found in group():
             print(f"| {letter} | {question} | {found} |", flush=True)

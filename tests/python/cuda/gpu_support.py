@@ -1,4 +1,4 @@
-"""The suite runs on whichever driver is loaded. The stand-in has no kernels, so all here is done by copying."""
+"""The suite runs on whichever driver is loaded. The stand-in has no kernels, so tests only copy."""
 
 import ctypes
 import multiprocessing

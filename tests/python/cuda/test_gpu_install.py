@@ -116,5 +116,5 @@ def receive_a_host_tensor(inbox, outbox):
 def test_pinning_starts_cuda_in_no_process(bus):
     tensorbus.torch.install(bus, pin=True)
     inbox, outbox = start(receive_a_host_tensor)
-    inbox.put(torch.ones(1 << 16))
+    inbox.put(bus.zeros(1 << 16).torch())
     assert outbox.get(timeout=PATIENCE) == (True, False)

@@ -283,6 +283,44 @@ def test_a_forked_child_is_told_that_it_cannot_use_a_gpu(bus, sort):
     assert (bus.get("host").tolist(), grid.tolist()) == ([0, 1, 2], GRID.tolist())
 
 
+def test_a_forked_childs_attempt_to_lend_ends_no_loan_of_its_parent(bus):
+    first, private = make(bus, "borrowed", GRID), GRID.cuda()
+
+    def try_it():
+        bus.get("go", timeout=PATIENCE)
+        with pytest.raises(tensorbus.Unavailable, match="spawn"):
+            tensorbus.torch.share_(private, bus)
+
+    child = Child(try_it)
+    second = make(bus, "borrowed", GRID)
+    bus.put("go", None)
+    child.result()
+    # Loans end in order, so by the end of this one any stray word of the child's has been heard.
+    before = torch.cuda.memory_allocated()
+    del first
+    assert eventually(lambda: torch.cuda.memory_allocated() < before)
+    _others = [(-GRID).cuda() for _ in range(10)]
+    assert second.tolist() == GRID.tolist()
+
+
+def test_lending_again_after_an_interrupt_never_frees_the_tensors_memory(bus, monkeypatch):
+    def interrupt(*_arguments):
+        raise KeyboardInterrupt
+
+    grid = GRID.cuda()
+    with monkeypatch.context() as patched:
+        for step in "_over", "from_bytes":
+            patched.setattr(tensorbus.torch._storages, step, interrupt)
+        with pytest.raises(KeyboardInterrupt) as kept:
+            tensorbus.torch.share_(grid, bus)
+    with pytest.raises(tensorbus.Unavailable, match="interrupted"):
+        tensorbus.torch.share_(grid, bus)
+    del kept
+    assert on_bus(tensorbus.torch.share_(grid, bus))
+    _others = [(-GRID).cuda() for _ in range(10)]
+    assert grid.tolist() == GRID.tolist()
+
+
 @pytest.mark.parametrize("allocator", ["expandable_segments:True", "backend:cudaMallocAsync"])
 def test_memory_that_cannot_be_exported_is_refused_copied_or_left_to_torch(bus, monkeypatch, allocator):
     monkeypatch.setenv("PYTORCH_CUDA_ALLOC_CONF", allocator)

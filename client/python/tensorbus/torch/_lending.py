@@ -4,11 +4,12 @@ import functools
 import itertools
 import os
 import threading
-from typing import Any
+
+from torch import UntypedStorage
 
 from tensorbus import _native
 
-_owners: dict[int, list[Any]] = {}
+_owners: dict[int, list[UntypedStorage]] = {}
 _numbers = itertools.count()
 
 
@@ -25,8 +26,12 @@ def _returns_pipe() -> int:
     return writing
 
 
-def lend(bus: _native.Bus, address: int, nbytes: int) -> tuple[_native.Tensor, list[Any]]:
-    """The bytes as a tensor on the bus, and a list that is kept until no process holds them."""
+# A child's numbers in its parent's pipe would end the parent's loans.
+os.register_at_fork(after_in_child=_returns_pipe.cache_clear)
+
+
+def lend(bus: _native.Bus, storage: UntypedStorage) -> tuple[_native.Tensor, list[UntypedStorage]]:
+    """The bytes as a tensor on the bus, and a list with the storage, kept until no process holds them."""
     number = next(_numbers)
-    owner = _owners[number] = []
-    return bus.borrow(address, nbytes, _returns_pipe(), number), owner
+    owners = _owners[number] = [storage]
+    return bus.borrow(storage.data_ptr(), storage.nbytes(), _returns_pipe(), number), owners

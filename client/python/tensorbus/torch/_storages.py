@@ -120,9 +120,11 @@ def lend(storage: UntypedStorage, bus: _native.Bus) -> Storage:
     with _moving:
         if shared := find(storage):
             return shared
-        view, owner = _lending.lend(bus, storage.data_ptr(), storage.nbytes())
-        owner.append(_over(view))
-        _private.swap_bytes(storage, owner[0])
+        view, owners = _lending.lend(bus, storage)
+        # In this order, the list has the allocation wherever an interrupt comes.
+        owners.append(_over(view))
+        _private.swap_bytes(*owners)
+        del owners[0]
         _native.adopt_torch_storage(view.storage, storage)
         return view.storage
 
@@ -136,8 +138,7 @@ def lend_view(tensor: torch.Tensor, bus: _native.Bus) -> None:
         storage = tensor.untyped_storage()
         view = as_bytes(storage)
         if view is None:
-            view, owner = _lending.lend(bus, storage.data_ptr(), storage.nbytes())
-            owner.append(storage)
+            view, _ = _lending.lend(bus, storage)
         # Going through `data` leaves autograd's record of the tensor alone.
         tensor.data = tensor.data.set_(
             from_bytes(view), tensor.storage_offset(), tensor.shape, tensor.stride()
