@@ -101,6 +101,8 @@ TEST_F(CudaOwned, AWriteToAReadonlyNameFaultsAndChangesNothing) {
       [](Link& /*parent*/) { EXPECT_ANY_THROW(filled(connect().get("again").at("weights").tensor(), 2)); });
   EXPECT_EQ(careless.wait(), 0);
   EXPECT_TRUE(is_all(weights, 1) && counts_from(model.at("host").tensor()));
+  // Last, because it ends this process's use of the GPU.
+  EXPECT_ANY_THROW(filled(weights, 2));
 }
 
 TEST_F(CudaOwned, ViewsAreUploadedDownloadedRearrangedAndExported) {
