@@ -81,6 +81,16 @@ TEST_F(CudaOwned, APrivateTensorOfAnyAllocatorIsCopiedOnceAfterItsQueuedWrites) 
   }
 }
 
+TEST_F(CudaOwned, ATinyStorageDoesNotKeepALargeAllocationThatHasFallenEmpty) {
+  for (const std::int64_t large : {100 * mib, 1100 * mib}) {
+    bus.put("large", bus.empty({large}, DType::uint8, gpu0));
+    bus.delete_name("large");
+    ASSERT_TRUE(eventually([&] { return gpu_stats().live_bytes == 0; }));
+    const Tensor tiny = bus.empty({8}, DType::uint8, gpu0);
+    EXPECT_TRUE(eventually([&] { return gpu_stats().reserved_bytes == 2 * mib; }));
+  }
+}
+
 TEST_F(CudaOwned, ASnapshotIsApartFromItsOriginal) {
   for (const Sort sort : {Sort::owned, Sort::borrowed}) {
     const Tensor original = make(bus, sort, 4096, 1);

@@ -3,11 +3,22 @@
 #include <algorithm>
 
 namespace tensorbus::cuda {
+namespace {
 
-// The oldest segment that has room, so that the newest can fall empty.
-std::optional<Arena::Block> Arena::take(proto::DeviceId device, std::uint64_t bytes) {
+// One live storage keeps its whole segment, so this also bounds what a small one can keep.
+constexpr std::uint64_t largest_shared_segment_bytes = std::uint64_t{1} << 30;
+
+}  // namespace
+
+// The oldest segment that has room, so that the newest can fall empty. One that is far too large is left to
+// go.
+std::optional<Arena::Block> Arena::take(proto::DeviceId device, std::uint64_t bytes, std::uint64_t upcoming) {
+  const std::uint64_t fitting = 4 * std::max(roomy_bytes(device, upcoming), proto::piece_bytes);
   for (auto& [id, segment] : segments_) {
-    if (segment.device != device) continue;
+    const bool is_too_large = segment.bytes > largest_shared_segment_bytes
+                                  ? segment.bytes > 2 * bytes
+                                  : segment.blocks == 0 && segment.bytes > fitting;
+    if (segment.device != device || is_too_large) continue;
     if (const auto offset = segment.free.best_fit(padded(bytes), 1)) {
       segment.free.erase({*offset, *offset + padded(bytes)});
       ++segment.blocks;
@@ -25,11 +36,10 @@ void Arena::give_back(const Block& block) {
 }
 
 std::uint64_t Arena::roomy_bytes(proto::DeviceId device, std::uint64_t upcoming) const {
-  // One live storage keeps its whole segment, so this also bounds what a small one can keep.
-  constexpr std::uint64_t largest_shared_segment_bytes = std::uint64_t{1} << 30;
-  std::uint64_t owned = 0;
-  for (const auto& [id, segment] : segments_) owned += segment.device == device ? segment.bytes : 0;
-  return std::min(std::max(upcoming, owned / 4), largest_shared_segment_bytes);
+  std::uint64_t in_use = 0;
+  for (const auto& [id, segment] : segments_)
+    in_use += segment.device == device && segment.blocks > 0 ? segment.bytes : 0;
+  return std::min(std::max(upcoming, in_use / 4), largest_shared_segment_bytes);
 }
 
 Arena::Block Arena::add_segment(proto::SegmentId id, proto::DeviceId device, std::uint64_t segment_bytes,

@@ -18,7 +18,8 @@ class Arena {
   // The room that a storage takes. Every storage starts where torch's allocator could have put it.
   static constexpr std::uint64_t padded(std::uint64_t bytes) { return proto::round_up(bytes, 512); }
 
-  std::optional<Block> take(proto::DeviceId device, std::uint64_t bytes);
+  // `upcoming` is the room for this storage and those that will be asked for next.
+  std::optional<Block> take(proto::DeviceId device, std::uint64_t bytes, std::uint64_t upcoming);
   void give_back(const Block& block);
   [[nodiscard]] bool has(proto::SegmentId segment) const { return segments_.contains(segment); }
 

@@ -44,9 +44,10 @@ void* find(void* library, const char* symbol) {
 
 api::Calls load() {
   void* library = dlopen("libcuda.so.1", RTLD_NOW | RTLD_LOCAL);
-  // NOLINTNEXTLINE(concurrency-mt-unsafe): glibc keeps the message for each thread.
-  if (library == nullptr)
+  if (library == nullptr) {
+    // NOLINTNEXTLINE(concurrency-mt-unsafe): glibc keeps the message for each thread.
     throw proto::error(ErrorCode::unavailable, "there is no CUDA driver: {}", dlerror());
+  }
   api::Calls calls;
 #define TENSORBUS_FIND(name, symbol, ...) \
   calls.name = reinterpret_cast<decltype(calls.name)>(find(library, #symbol));
