@@ -25,9 +25,14 @@ add_library(tensorbus_client SHARED
   src/dlpack.cpp
   src/housekeeper.cpp
   src/ledger.cpp
+  src/meta/converter.cpp
+  src/meta/plans.cpp
+  src/meta/storages.cpp
+  src/meta/tensors.cpp
   src/names.cpp
   src/new_segment.cpp
   src/pack.cpp
+  src/rebuild.cpp
   src/storage.cpp
   src/survey.cpp
   src/tensor.cpp

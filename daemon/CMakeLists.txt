@@ -1,4 +1,5 @@
 add_library(tensorbus_core STATIC
+  core/bindings.cpp
   core/channels.cpp
   core/names.cpp
   core/queue.cpp

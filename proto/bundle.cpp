@@ -151,6 +151,11 @@ const StorageSpec& TreeReader::storage_of_node() const {
 void TreeReader::check_tensor() const {
   if (node_.dtype() > std::numeric_limits<std::uint8_t>::max()) throw ProtocolError("a dtype is unknown");
   if (node_.flags() >= 2 * wire::Node::Flag_MAX) throw ProtocolError("a tensor has an unknown flag");
+  const bool is_possible = node_.stands_for_kind() <= static_cast<std::uint32_t>(StorageKind::cuda) &&
+                           node_.stands_for_index() <= std::numeric_limits<int>::max();
+  if (node_.has_stands_for_kind() && (!is_possible || storage_of_node().kind != StorageKind::meta)) {
+    throw ProtocolError("a tensor stands for an unknown device, or is not meta");
+  }
   try {
     check_view(static_cast<DType>(node_.dtype()), span_of(node_.shape()), span_of(node_.strides()),
                node_.offset(), storage_of_node().bytes);

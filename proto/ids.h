@@ -52,7 +52,7 @@ class IdHash {
   Id128 seed_{random_word(), random_word()};
 };
 
-// What never changes about a storage.
+// None of this ever changes, except that a meta storage can grow.
 struct StorageSpec {
   StorageId id;
   StorageKind kind = StorageKind::cpu;
@@ -62,6 +62,11 @@ struct StorageSpec {
   DeviceId device = host;
 
   bool operator==(const StorageSpec&) const = default;
+
+  [[nodiscard]] bool is_same_storage(StorageSpec other) const {
+    if (kind == StorageKind::meta) other.bytes = bytes;
+    return *this == other;
+  }
 
   // The memory that it takes.
   [[nodiscard]] std::uint64_t real_bytes() const { return kind == StorageKind::meta ? 0 : bytes; }

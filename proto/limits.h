@@ -8,7 +8,8 @@ namespace tensorbus::proto {
 
 inline constexpr std::uint32_t protocol_version = 1;
 inline constexpr std::uint64_t feature_cuda = 1;
-inline constexpr std::uint64_t all_features = feature_cuda;
+inline constexpr std::uint64_t feature_meta = 2;
+inline constexpr std::uint64_t all_features = feature_cuda | feature_meta;
 
 inline constexpr std::size_t max_rank = 64;
 inline constexpr std::size_t max_depth = 128;

@@ -38,6 +38,8 @@ add_test_program(process_tests
   process/fork_test.cpp
   process/isolation_test.cpp
   process/lifetime_test.cpp
+  process/materialize_test.cpp
+  process/meta_test.cpp
   process/names_test.cpp
   process/protocol_test.cpp
   process/quota_test.cpp
@@ -48,6 +50,9 @@ add_test_program(process_tests
 target_compile_definitions(process_tests PRIVATE EXAMPLES_FOLDER="$<TARGET_FILE_DIR:example_demo>")
 target_link_libraries(process_tests PRIVATE nlohmann_json::nlohmann_json)
 add_dependencies(process_tests tensorbus_cli example_consumer example_demo example_model_worker example_producer)
+
+add_executable(replay_views python/replay_views.cpp)
+target_link_libraries(replay_views PRIVATE tensorbus::client nlohmann_json::nlohmann_json)
 
 add_subdirectory(cuda)
 

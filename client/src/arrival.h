@@ -23,6 +23,8 @@ class Arrival {
   [[nodiscard]] const wire::Reply& reply() const { return reply_; }
   // Builds the trees, which takes time, so call it without the lock.
   [[nodiscard]] std::vector<Value> values() const;
+  // Those of the first bundle.
+  [[nodiscard]] const std::vector<SharedStorage>& storages() const { return tables_.at(0).storages; }
 
  private:
   struct Table {

@@ -1,7 +1,9 @@
 #include <tensorbus/bus.h>
+#include <tensorbus/meta.h>
 
 #include "client/src/bus_state.h"
 #include "client/src/cuda/allocation.h"
+#include "client/src/meta/storages.h"
 #include "client/src/pack.h"
 #include "client/src/unpack.h"
 #include "proto/bundle.h"
@@ -11,7 +13,11 @@ namespace {
 
 using detail::Access;
 
+thread_local int dry_runs = 0;
+
 Tensor make_tensor(const detail::BusState& bus, Dims shape, DType dtype, Device device, detail::Fill fill) {
+  if (dry_runs > 0 && device != Device::meta())
+    return make_tensor(bus, std::move(shape), dtype, Device::meta(), fill).standing_for(device);
   proto::Layout layout = proto::Layout::dense(dtype, std::move(shape));
   bus.check_open();
   const std::uint64_t bytes = layout.extent().end;
@@ -29,6 +35,9 @@ std::vector<Holder> read_holders(const google::protobuf::RepeatedPtrField<wire::
 
 }  // namespace
 
+DryRun::DryRun() { ++dry_runs; }
+DryRun::~DryRun() { --dry_runs; }
+
 const std::filesystem::path& Bus::socket_path() const { return state_->socket; }
 
 Tensor Bus::empty(Dims shape, DType dtype, Device device) {
@@ -40,6 +49,7 @@ Tensor Bus::zeros(Dims shape, DType dtype, Device device) {
 }
 
 Tensor Bus::copy_from(const void* data, Dims shape, DType dtype, Device device) {
+  if (dry_runs > 0) return empty(std::move(shape), dtype, device);
   state_->check_open();
   wire::Bundle unused;
   const Tensor source = wrap(data, std::move(shape), dtype);
@@ -73,7 +83,8 @@ Stats Bus::stats() {
 std::vector<std::vector<std::string>> Bus::holders(const std::vector<Storage>& storages) {
   wire::Request request;
   std::string& table = *request.mutable_list_holders();
-  for (const Storage& storage : storages) proto::append_storage(table, {Access::state(storage)->spec.id});
+  for (const Storage& storage : storages)
+    proto::append_storage(table, {detail::id_of(*Access::state(storage)).value_or(proto::StorageId())});
   if (table.size() > proto::max_bundle_bytes || storages.size() > proto::max_nodes) {
     throw proto::invalid("cannot list the holders of {} storages at once", storages.size());
   }

@@ -69,7 +69,7 @@ Lock Connection::lock_for_call() {
 
 Lock Connection::lock_for_cuda() {
   Lock held = lock_for_call();
-  if ((features_ & proto::feature_cuda) == 0) {
+  if (!has_feature(proto::feature_cuda)) {
     throw proto::error(ErrorCode::unavailable, "this broker is too old for CUDA. Upgrade tensorbusd.");
   }
   return held;

@@ -54,6 +54,7 @@ class Connection : public std::enable_shared_from_this<Connection> {
 
   void greet();
   [[nodiscard]] std::uint64_t broker_id() const { return broker_id_; }
+  [[nodiscard]] bool has_feature(std::uint64_t bit) const { return (features_ & bit) != 0; }
 
   // Throws broker_lost.
   Lock lock_for_call();

@@ -7,6 +7,7 @@
 
 #include "client/src/connection.h"
 #include "client/src/cuda/allocation.h"
+#include "client/src/meta/storages.h"
 
 namespace tensorbus::detail {
 namespace {
@@ -21,16 +22,6 @@ bool is_uploaded(const StorageState& storage, const PutOptions& options) {
 cuda::Gpu* target_of(const StorageState& storage, const PutOptions& options) {
   if (is_uploaded(storage, options)) return &cuda::Gpu::at(options.upload_to.index());
   return storage.spec.kind == StorageKind::cuda ? &cuda::Gpu::with(storage.spec.device) : nullptr;
-}
-
-// A meta storage of another broker has one twin here for as long as it lives, so its views keep their
-// aliasing.
-SharedStorage twin_of(StorageState& meta, Connection& connection) {
-  const SharedStorage candidate = allocate(connection, StorageKind::meta, meta.spec.bytes);
-  const Lock lock = meta.connection->lock();
-  const auto found = std::ranges::find_if(
-      meta.twins, [&](const SharedStorage& twin) { return twin->connection.get() == &connection; });
-  return found != meta.twins.end() ? *found : meta.twins.emplace_back(candidate);
 }
 
 void await_writes(const std::vector<StorageUse>& uses, Stream stream) {
@@ -85,8 +76,8 @@ std::vector<SharedStorage> bring_to_bus(Connection& connection, const std::vecto
     StorageState& original = *uses[index].storage;
     const proto::Extent extent = uses[index].extent;
     if (!must_copy(original, connection, options)) {
-      const bool is_here = original.connection.get() == &connection;
-      storages[index] = is_here ? original.shared_from_this() : twin_of(original, connection);
+      const bool is_meta = original.spec.kind == StorageKind::meta;
+      storages[index] = is_meta ? meta_at(connection, original) : original.shared_from_this();
       continue;
     }
     cuda::Gpu* const gpu = target_of(original, options);

@@ -16,7 +16,8 @@ const std::shared_ptr<Sort>& Ledger::segment(proto::SegmentId id) const {
 }
 
 void Ledger::check_reachable(const proto::StorageSpec& spec) const {
-  if (const auto known = storages_.find(spec.id); known != storages_.end() && known->second->spec != spec) {
+  if (const auto known = storages_.find(spec.id);
+      known != storages_.end() && !known->second->spec.is_same_storage(spec)) {
     throw proto::ProtocolError("a storage has changed since it was first seen");
   }
   if (spec.segment == proto::no_segment) return;
@@ -32,7 +33,10 @@ SharedStorage Ledger::find(proto::StorageId id) const {
 }
 
 SharedStorage Ledger::obtain(const proto::StorageSpec& spec, Connection& connection) {
-  if (SharedStorage alive = find(spec.id)) return alive;
+  if (SharedStorage alive = find(spec.id)) {
+    alive->grow(spec.bytes);
+    return alive;
+  }
   SharedStorage storage;
   if (spec.segment == proto::no_segment) {
     storage = std::make_shared<StorageState>(spec, nullptr, false, nullptr);

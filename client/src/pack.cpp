@@ -101,6 +101,10 @@ class TreeWriter {
     node_.set_flags(bit(flags.conjugate, Node::CONJUGATE) | bit(flags.negative, Node::NEGATIVE) |
                     bit(flags.requires_grad, Node::REQUIRES_GRAD) | bit(flags.parameter, Node::PARAMETER));
     node_.set_framework(static_cast<std::uint32_t>(flags.framework));
+    if (const std::optional<Device> device = tensor.stands_for()) {
+      node_.set_stands_for_kind(static_cast<std::uint32_t>(device->kind()));
+      node_.set_stands_for_index(static_cast<std::uint32_t>(device->index()));
+    }
     if (const auto label = survey_.labels.find(tensor.identity()); label != survey_.labels.end()) {
       node_.set_label(label->second);
     }
@@ -133,7 +137,7 @@ std::vector<SharedStorage> pack(Connection& connection, const Value& value, cons
   });
   std::vector<SharedStorage> storages = bring_to_bus(connection, surveyed.uses, options);
   for (const SharedStorage& storage : storages)
-    proto::append_storage(*bundle.mutable_storages(), storage->spec);
+    proto::append_storage(*bundle.mutable_storages(), storage->spec_now());
   TreeWriter(surveyed, storages, *bundle.mutable_nodes()).write(value);
 
   const std::size_t bytes = bundle.storages().size() + bundle.nodes().size() + options.metadata.size();

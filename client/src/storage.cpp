@@ -3,11 +3,13 @@
 #include "client/src/connection.h"
 #include "client/src/cuda/finisher.h"
 #include "client/src/cuda/pins.h"
+#include "client/src/meta/storages.h"
 
 namespace tensorbus {
 namespace detail {
 
 StorageState::~StorageState() {
+  if (was_in_a_memo) leave_memos(*this);
   if (!connection || left_behind) return;
   const Lock lock = connection->lock();
   connection->ledger(lock).erase(*this);
@@ -49,15 +51,28 @@ void StorageState::prepare() {
   }
 }
 
+void StorageState::grow(std::uint64_t least_bytes) {
+  std::uint64_t seen = bytes;
+  while (seen < least_bytes && !bytes.compare_exchange_weak(seen, least_bytes)) {
+  }
+}
+
+proto::StorageSpec StorageState::spec_now() const {
+  proto::StorageSpec now = spec;
+  if (connection->has_feature(proto::feature_meta)) now.bytes = bytes;
+  return now;
+}
+
 }  // namespace detail
 
 std::optional<std::string> Storage::id() const {
-  if (!state_->connection) return std::nullopt;
-  return fmt::format("{:016x}{:016x}", state_->spec.id.high, state_->spec.id.low);
+  const std::optional<proto::StorageId> id = detail::id_of(*state_);
+  if (!id) return std::nullopt;
+  return fmt::format("{:016x}{:016x}", id->high, id->low);
 }
 
 StorageKind Storage::kind() const { return state_->spec.kind; }
-std::uint64_t Storage::size_bytes() const { return state_->spec.bytes; }
+std::uint64_t Storage::size_bytes() const { return state_->bytes; }
 bool Storage::readonly() const { return state_->readonly; }
 bool Storage::borrowed() const { return state_->device_segment && state_->device_segment->facts().borrowed; }
 

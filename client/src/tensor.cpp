@@ -3,7 +3,7 @@
 #include <cstring>
 
 #include "client/src/cuda/allocation.h"
-#include "client/src/state.h"
+#include "client/src/meta/storages.h"
 #include "proto/errors.h"
 #include "proto/limits.h"
 
@@ -134,7 +134,8 @@ void Tensor::check_element(std::optional<DType> type, std::size_t bytes) const {
 
 void* Tensor::address(bool for_writing) const {
   StorageState& memory = *Access::state(storage());
-  if (memory.spec.kind == StorageKind::meta) throw proto::invalid("a meta tensor has no bytes");
+  if (memory.spec.kind == StorageKind::meta)
+    throw proto::invalid("a meta tensor has no bytes. Materialize it first.");
   if (for_writing && memory.readonly) {
     throw proto::error(ErrorCode::permission_denied, "the tensor is readonly. Ask for data<const T>().");
   }
@@ -155,10 +156,14 @@ Tensor Tensor::contiguous() const {
   if (storage().kind() == StorageKind::cuda)
     return Access::tensor(contiguous_on_gpu(*this), std::move(dense), flags());
   const StorageState& original = *Access::state(storage());
+  if (original.spec.kind == StorageKind::meta) {
+    return Access::tensor(detail::new_meta(original.connection.get(), size_bytes()), std::move(dense),
+                          flags(), stands_for());
+  }
   SharedStorage copy = original.connection
-                           ? detail::allocate(*original.connection, original.spec.kind, size_bytes())
+                           ? detail::allocate(*original.connection, StorageKind::cpu, size_bytes())
                            : allocate_private(size_bytes());
-  if (original.spec.kind != StorageKind::meta) copy_to(copy->data);
+  copy_to(copy->data);
   return Access::tensor(std::move(copy), std::move(dense), flags());
 }
 

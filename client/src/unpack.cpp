@@ -3,6 +3,7 @@
 #include <bit>
 #include <unordered_map>
 
+#include "client/src/meta/storages.h"
 #include "proto/bundle.h"
 #include "proto/errors.h"
 
@@ -10,6 +11,13 @@ namespace tensorbus::detail {
 namespace {
 
 using wire::Node;
+
+std::optional<Device> stands_for(const Node& node) {
+  if (!node.has_stands_for_kind()) return std::nullopt;
+  const auto kind = static_cast<StorageKind>(node.stands_for_kind());
+  if (kind == StorageKind::cuda) return Device::cuda(static_cast<int>(node.stands_for_index()));
+  return kind == StorageKind::cpu ? Device::cpu() : Device::meta();
+}
 
 class TreeBuilder {
  public:
@@ -43,7 +51,7 @@ class TreeBuilder {
         return Composite{std::move(tag), build_dict(node.count())};
       }
       case Node::STORAGE:
-        return Access::storage(storages_[node.storage()]);
+        return Access::storage(original_of(storages_[node.storage()]));
       case Node::TENSOR:
         if (node.label() == 0) return build_tensor(node);
         return labelled_.try_emplace(node.label(), build_tensor(node)).first->second;
@@ -73,13 +81,15 @@ class TreeBuilder {
   [[nodiscard]] Tensor build_tensor(const Node& node) const {
     const auto has = [&](std::uint32_t flag) { return (node.flags() & flag) != 0; };
     const bool is_known = node.framework() <= static_cast<std::uint32_t>(Framework::torch);
-    return {Access::storage(storages_[node.storage()]),
-            static_cast<DType>(node.dtype()),
-            Dims(node.shape().begin(), node.shape().end()),
-            Dims(node.strides().begin(), node.strides().end()),
-            node.offset(),
-            {has(Node::CONJUGATE), has(Node::NEGATIVE), has(Node::REQUIRES_GRAD), has(Node::PARAMETER),
-             is_known ? static_cast<Framework>(node.framework()) : Framework::none}};
+    SharedStorage storage = original_of(storages_[node.storage()]);
+    auto layout = proto::Layout::make(
+        static_cast<DType>(node.dtype()), Dims(node.shape().begin(), node.shape().end()),
+        Dims(node.strides().begin(), node.strides().end()), node.offset(), storage->bytes);
+    return Access::tensor(
+        std::move(storage), std::move(layout),
+        {has(Node::CONJUGATE), has(Node::NEGATIVE), has(Node::REQUIRES_GRAD), has(Node::PARAMETER),
+         is_known ? static_cast<Framework>(node.framework()) : Framework::none},
+        stands_for(node));
   }
 
   proto::TreeReader reader_;

@@ -5,12 +5,13 @@
 
 #include <fmt/ranges.h>
 
+#include "client/src/state.h"
 #include "proto/errors.h"
-#include "proto/layout.h"
 
 namespace tensorbus {
 namespace {
 
+using detail::Access;
 using proto::checked_add;
 using proto::checked_multiply;
 using proto::invalid;
@@ -82,11 +83,13 @@ std::optional<Dims> strides_for(const Dims& shape, const Tensor& tensor) {
 }  // namespace
 
 Tensor Tensor::as_strided(Dims shape, Dims strides, std::optional<std::int64_t> offset) const {
-  return {storage(), dtype(), std::move(shape), std::move(strides), offset.value_or(this->offset()), flags()};
+  auto layout = proto::Layout::make(dtype(), std::move(shape), std::move(strides),
+                                    offset.value_or(this->offset()), storage().size_bytes());
+  return Access::tensor(Access::state(storage()), std::move(layout), flags(), stands_for());
 }
 
 Tensor Tensor::with_flags(TensorFlags flags) const {
-  return {storage(), dtype(), shape(), strides(), offset(), flags};
+  return Access::tensor(Access::state(storage()), state_->layout, flags, stands_for());
 }
 
 Tensor Tensor::slice(std::int64_t dim, std::optional<std::int64_t> start, std::optional<std::int64_t> stop,

@@ -17,20 +17,22 @@ Registry::Registry(QuotaLimits limits, Outbox& outbox)
       storages_(segments_, outbox),
       names_(storages_, outbox),
       channels_(storages_, outbox),
-      tickets_(storages_) {}
+      tickets_(storages_),
+      bindings_(segments_, storages_, outbox) {}
 
 void Registry::introduce(PeerId peer, std::string description) { peers_[peer] = std::move(description); }
 
 void Registry::fork(PeerId parent, PeerId child, std::span<const Hold> storages,
                     std::span<const HandleId> handles) {
   introduce(child, "a child of " + peers_.at(parent));
-  for (const Hold& storage : storages) storages_.add_hold(child, storage);
+  storages_.inherit(parent, child, storages);
   for (const HandleId handle : handles) channels_.inherit({parent, handle}, child);
 }
 
 void Registry::dismiss(PeerId peer) {
   names_.forget(peer);
   channels_.forget(peer);
+  bindings_.forget(peer);
 }
 
 void Registry::drop(PeerId peer, Time now) {
@@ -44,18 +46,19 @@ void Registry::drop(PeerId peer, Time now) {
 void Registry::cancel(Call call) {
   names_.cancel(call);
   channels_.cancel(call);
+  bindings_.cancel(call);
 }
 
 void Registry::advance(Time now) {
   tickets_.advance(now);
   segments_.advance(now);
+  bindings_.advance(now);
 }
 
 std::optional<Time> Registry::next_deadline() const {
-  const auto expiry = tickets_.next_deadline();
-  const auto refusal = segments_.next_deadline();
-  if (expiry && refusal) return std::min(*expiry, *refusal);
-  return expiry ? expiry : refusal;
+  return std::min(
+      {tickets_.next_deadline(), segments_.next_deadline(), bindings_.next_deadline()},
+      [](std::optional<Time> left, std::optional<Time> right) { return left && (!right || left < right); });
 }
 
 bool Registry::keeps_nothing() const {
@@ -90,6 +93,7 @@ std::vector<Registry::Holder> Registry::largest_holders(DeviceId device, std::si
     holders.push_back(
         {description, storages_.bytes_held_by(peer, device) + segments_.unregistered_bytes(peer, device)});
   }
+  holders.push_back({"materialized meta storages", storages_.usage(device).bound_bytes});
   std::erase_if(holders, [](const Holder& holder) { return holder.bytes == 0; });
   std::ranges::sort(holders, std::greater<>(), &Holder::bytes);
   holders.resize(std::min(most, holders.size()));

@@ -6,6 +6,7 @@
 #include <string>
 #include <vector>
 
+#include "daemon/core/bindings.h"
 #include "daemon/core/channels.h"
 #include "daemon/core/names.h"
 #include "daemon/core/tickets.h"
@@ -28,6 +29,7 @@ class Registry {
   Names& names() { return names_; }
   Channels& channels() { return channels_; }
   Tickets& tickets() { return tickets_; }
+  Bindings& bindings() { return bindings_; }
 
   // Adds the peer, or changes how it appears in listings.
   void introduce(PeerId peer, std::string description);
@@ -63,6 +65,7 @@ class Registry {
   Names names_;
   Channels channels_;
   Tickets tickets_;
+  Bindings bindings_;
   std::map<PeerId, std::string> peers_;
 };
 

@@ -1,5 +1,7 @@
 #include "daemon/core/storages.h"
 
+#include <algorithm>
+
 #include "proto/errors.h"
 
 namespace tensorbus::core {
@@ -17,6 +19,19 @@ Storage::~Storage() {
   registry_.all_.erase(spec_.id);
   if (segment_) registry_.total_for(*this) -= spec_.bytes;
   if (segment_ && !stranded_) segment_->vacate(spec_);
+  if (binding_ && binding_->segment_)
+    registry_.usage_[binding_->spec_.device].bound_bytes -= binding_->spec_.bytes;
+}
+
+void Storage::grow(std::uint64_t least_bytes) {
+  if (least_bytes <= spec_.bytes) return;
+  spec_.bytes = least_bytes;
+  has_grown_ = true;
+}
+
+void Storage::bind(Hold real) {
+  binding_ = std::move(real);
+  if (binding_->segment_) registry_.usage_[binding_->spec_.device].bound_bytes += binding_->spec_.bytes;
 }
 
 std::uint64_t Bundle::bytes_of(StorageKind kind) const {
@@ -38,8 +53,11 @@ Hold Storages::admit(PeerId peer, const proto::StorageSpec& spec) {
   if (spec.device != proto::host) note_device(peer, spec.device);
   const auto& holds = peers_[peer].holds;
   if (const auto held = holds.find(spec.id); held != holds.end()) {
-    if (held->second.storage->spec() != spec) throw ProtocolError("a storage differs from its registration");
-    return held->second.storage;
+    const Hold& storage = held->second.storage;
+    if (!storage->spec().is_same_storage(spec))
+      throw ProtocolError("a storage differs from its registration");
+    storage->grow(spec.bytes);
+    return storage;
   }
   if (all_.contains(spec.id)) throw ProtocolError("a request names a storage that its sender does not hold");
   auto segment = spec.segment == proto::no_segment ? nullptr : segments_.owned(peer, spec.segment);
@@ -65,7 +83,22 @@ std::vector<DeviceId> Storages::unseen(PeerId peer, const Bundle& bundle) const 
   return {devices.begin(), devices.end()};
 }
 
+bool Storages::has_outgrown(PeerId peer, const Bundle& bundle) const {
+  return std::ranges::any_of(bundle.holds, [&](const Hold& storage) {
+    const auto holder = storage->has_grown() ? peers_.find(peer) : peers_.end();
+    if (holder == peers_.end() || !holder->second.needs_fixed_sizes) return false;
+    const auto held = holder->second.holds.find(storage->spec().id);
+    return held != holder->second.holds.end() && held->second.first_bytes != storage->spec().bytes;
+  });
+}
+
 bool Storages::refuse_unless_taken(Call call, const Bundle& bundle) {
+  if (has_outgrown(call.peer, bundle)) {
+    outbox_.refuse(call, proto::error(ErrorCode::unavailable,
+                                      "the value has a meta storage that has grown since this process got "
+                                      "it, and this client is too old for that. Upgrade tensorbus."));
+    return true;
+  }
   const std::vector<DeviceId> devices = unseen(call.peer, bundle);
   if (!devices.empty()) outbox_.refuse_unseen(call, devices);
   return !devices.empty();
@@ -81,12 +114,24 @@ void Storages::deliver(Call call, const Delivery& delivery) {
   outbox_.deliver(call, delivery);
 }
 
-void Storages::add_hold(PeerId peer, const Hold& storage) {
+void Storages::inherit(PeerId parent, PeerId child, std::span<const Hold> storages) {
+  const PeerHolds& parents = peers_[parent];
+  peers_[child].needs_fixed_sizes = parents.needs_fixed_sizes;
+  for (const Hold& storage : storages) {
+    CountedHold& hold = add_hold(child, storage);
+    if (const auto held = parents.holds.find(storage->spec().id); held != parents.holds.end())
+      hold.first_bytes = held->second.first_bytes;
+  }
+}
+
+Storages::CountedHold& Storages::add_hold(PeerId peer, const Hold& storage) {
   PeerHolds& holder = peers_[peer];
   CountedHold& hold = holder.holds[storage->spec().id];
-  if (hold.count++ > 0) return;
+  if (hold.count++ > 0) return hold;
   hold.storage = storage;
+  hold.first_bytes = storage->spec().bytes;
   holder.bytes[storage->spec().device] += storage->spec().real_bytes();
+  return hold;
 }
 
 void Storages::release(PeerId peer, proto::StorageId id, std::uint64_t count) {

@@ -31,11 +31,19 @@ class Storage {
   // A process that the broker cannot watch uses these bytes, so they are never reused or punched.
   void strand() { stranded_ = true; }
 
+  // These are for a meta storage. It keeps the real one that it is bound to.
+  void grow(std::uint64_t least_bytes);
+  [[nodiscard]] bool has_grown() const { return has_grown_; }
+  void bind(std::shared_ptr<Storage> real);
+  [[nodiscard]] const std::shared_ptr<Storage>& binding() const { return binding_; }
+
  private:
   proto::StorageSpec spec_;
   std::shared_ptr<Segment> segment_;
   Storages& registry_;
+  std::shared_ptr<Storage> binding_;
   bool stranded_ = false;
+  bool has_grown_ = false;
 };
 
 using Hold = std::shared_ptr<Storage>;
@@ -43,7 +51,7 @@ using Hold = std::shared_ptr<Storage>;
 // A value that the broker keeps. The core never looks inside its encoding.
 struct Bundle {
   std::vector<Hold> holds;
-  std::string storages;
+  std::string storages;  // As its sender wrote it. Empty if the broker made the bundle.
   std::string nodes;
   std::string metadata;
 
@@ -61,6 +69,7 @@ class Storages {
   struct Usage {
     std::uint64_t live_bytes = 0;
     std::uint64_t borrowed_bytes = 0;  // Apart from those.
+    std::uint64_t bound_bytes = 0;     // What meta storages keep.
   };
 
   Storages(Segments& segments, Outbox& outbox) : segments_(segments), outbox_(outbox) {}
@@ -72,13 +81,15 @@ class Storages {
   // them. So a value is never spent on a client that cannot open it, or is too old to know it.
   void note_device(PeerId peer, DeviceId device);
   [[nodiscard]] bool can_take(PeerId peer, const Bundle& bundle) const {
-    return unseen(peer, bundle).empty();
+    return unseen(peer, bundle).empty() && !has_outgrown(peer, bundle);
   }
+  // For a peer from before meta storages could grow. It is never shown another size for one that it holds.
+  void keep_sizes_fixed(PeerId peer) { peers_[peer].needs_fixed_sizes = true; }
   // Refuses the call if its peer cannot take the bundle, and returns whether it did.
   bool refuse_unless_taken(Call call, const Bundle& bundle);
   // Answers the call with the bundles, and gives its peer their segments and a hold on their storages.
   void deliver(Call call, const Delivery& delivery);
-  void add_hold(PeerId peer, const Hold& storage);
+  void inherit(PeerId parent, PeerId child, std::span<const Hold> storages);
   void release(PeerId peer, proto::StorageId id, std::uint64_t count);
   void forget(PeerId peer) { peers_.erase(peer); }
 
@@ -93,14 +104,18 @@ class Storages {
   struct CountedHold {
     Hold storage;
     std::uint64_t count = 0;
+    std::uint64_t first_bytes = 0;  // Its size when the peer got it.
   };
   struct PeerHolds {
     std::unordered_map<proto::StorageId, CountedHold, proto::IdHash> holds;
     std::map<DeviceId, std::uint64_t> bytes;
     std::set<DeviceId> seen;
+    bool needs_fixed_sizes = false;
   };
 
   Hold admit(PeerId peer, const proto::StorageSpec& spec);
+  CountedHold& add_hold(PeerId peer, const Hold& storage);
+  [[nodiscard]] bool has_outgrown(PeerId peer, const Bundle& bundle) const;
   [[nodiscard]] std::vector<DeviceId> unseen(PeerId peer, const Bundle& bundle) const;
   // The total that a storage with bytes counts in.
   std::uint64_t& total_for(const Storage& storage);

@@ -77,6 +77,8 @@ void handle_call(const Context& context, Request& request) {
       return reserve(context, request.reserve());
     case Request::kSeal:
       return seal(context, request.seal());
+    case Request::kBind:
+      return bind(context, request.bind());
     case Request::kPut:
       return put(context, *request.mutable_put());
     case Request::kGet:
@@ -111,7 +113,8 @@ void handle_call(const Context& context, Request& request) {
 }
 
 bool would_wait(const Request& request) {
-  return request.receive().wait() || request.await_room().wait() || request.get().wait();
+  return request.receive().wait() || request.await_room().wait() || request.get().wait() ||
+         (request.has_bind() && request.bind().offers().empty());
 }
 
 }  // namespace

@@ -52,6 +52,7 @@ void attach(const Context& context, proto::SegmentId segment);
 void reserve(const Context& context, const wire::Pieces& pieces);
 void surrender(const Context& context, const wire::Pieces& pieces);
 void seal(const Context& context, const wire::Seal& seal);
+void bind(const Context& context, const wire::Bind& bind);
 void release(const Context& context, const wire::Release& release);
 
 // route_handlers.cpp

@@ -1,5 +1,7 @@
 #include "daemon/server/mailroom.h"
 
+#include <algorithm>
+
 #include "proto/bundle.h"
 #include "proto/errors.h"
 #include "proto/failure.h"
@@ -8,6 +10,18 @@ namespace tensorbus::server {
 
 using core::Call;
 using core::PeerId;
+
+namespace {
+
+void write_storages(std::string& table, const core::Bundle& bundle) {
+  if (!bundle.storages.empty() && std::ranges::none_of(bundle.holds, &core::Storage::has_grown)) {
+    table = bundle.storages;
+    return;
+  }
+  for (const core::Hold& storage : bundle.holds) proto::append_storage(table, storage->spec());
+}
+
+}  // namespace
 
 void Mailroom::shut_down() {
   shut_down_ = true;
@@ -70,7 +84,7 @@ void Mailroom::deliver(Call call, const core::Delivery& delivery) {
   event.mutable_reply()->set_number(delivery.number);
   for (const core::SharedBundle& bundle : delivery.bundles) {
     wire::Bundle& copy = *event.mutable_reply()->add_bundles();
-    copy.set_storages(bundle->storages);
+    write_storages(*copy.mutable_storages(), *bundle);
     copy.set_nodes(bundle->nodes);
     if (!bundle->metadata.empty()) copy.set_metadata(bundle->metadata);
   }

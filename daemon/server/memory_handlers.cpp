@@ -96,6 +96,26 @@ void seal(const Context& context, const wire::Seal& seal) {
   context.answer();
 }
 
+void bind(const Context& context, const wire::Bind& bind) {
+  const std::vector<proto::StorageSpec> specs = proto::read_storages(bind.storages());
+  core::Storages& storages = context.registry().storages();
+  // The sender counts its storages as registered whether or not the call is refused.
+  const std::vector<core::Hold> metas = storages.admit(context.call.peer, specs);
+  const std::vector<core::Hold> offers =
+      storages.admit(context.call.peer, proto::read_storages(bind.offers()));
+  const auto high = proto::span_of(bind.device_high());
+  const auto low = proto::span_of(bind.device_low());
+  if (high.size() != specs.size() || low.size() != specs.size() ||
+      (!offers.empty() && offers.size() != specs.size())) {
+    throw ProtocolError("the lists of a binding differ in length");
+  }
+  std::vector<core::Bindings::Want> wants;
+  for (std::size_t at = 0; at < specs.size(); ++at) {
+    wants.push_back({metas[at], specs[at].bytes, {high[at], low[at]}, offers.empty() ? nullptr : offers[at]});
+  }
+  context.registry().bindings().bind(context.call, std::move(wants), context.now);
+}
+
 void release(const Context& context, const wire::Release& release) {
   if (release.id_high_size() != release.count_size() || release.id_low_size() != release.count_size()) {
     throw ProtocolError("the lists of a release differ in length");

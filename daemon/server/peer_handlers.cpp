@@ -21,6 +21,8 @@ void greet(const Context& context, const wire::Hello& hello) {
   if (hello.version() == 0) throw proto::ProtocolError("a greeting has no version");
   context.session.greeted = true;
   rename(context, hello.process());
+  if ((hello.features() & proto::feature_meta) == 0)
+    context.registry().storages().keep_sizes_fixed(context.call.peer);
   wire::Event event;
   wire::Welcome& welcome = *event.mutable_reply()->mutable_welcome();
   welcome.set_version(std::min(hello.version(), proto::protocol_version));

@@ -70,6 +70,13 @@ class TENSORBUS_API Bus {
   Tensor borrow(void* data, Dims shape, DType dtype, std::shared_ptr<const void> owner);
   /// The same structure with every tensor on this bus. Views of one storage stay views of one storage.
   Value share(const Value& value, Copy copy = Copy::if_needed, Stream stream = {});
+  /// The same structure, with each meta storage replaced by the real one that it is bound to. One that is not
+  /// bound yet is bound to zeros on `device`, or else on the device that its views stand for, or else on the
+  /// cpu. A binding lasts as long as its meta storage, and every process gets the same.
+  ///
+  /// It binds all or none. Throws out_of_memory, and invalid_argument if a storage is bound on another device
+  /// or has outgrown its binding. It may wait a few seconds for another caller that is allocating.
+  Value materialize(const Value& value, std::optional<Device> device = std::nullopt);
 
   /// Keeps the value under `name`, replacing any other at one stroke, and returns its version.
   /// Versions only increase, across deletion too. Readers of the old version keep it.

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <compare>
 #include <optional>
 
 #include <tensorbus/storage_kind.h>
@@ -18,7 +19,7 @@ class Device {
 
   [[nodiscard]] constexpr StorageKind kind() const { return kind_; }
   [[nodiscard]] constexpr int index() const { return index_; }
-  bool operator==(const Device&) const = default;
+  auto operator<=>(const Device&) const = default;
 
  private:
   constexpr Device(StorageKind kind, int index) : kind_(kind), index_(index) {}

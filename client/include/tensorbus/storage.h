@@ -21,9 +21,11 @@ struct StorageState;
 /// whatever becomes of the Bus, the broker or, unless it is borrowed, the process that made it. Thread-safe.
 class TENSORBUS_API Storage {
  public:
-  /// 32 hexadecimal digits, the same in every process and never used again. Nothing for private memory.
+  /// 32 hexadecimal digits, the same in every process and never used again. Nothing for private memory,
+  /// and for a meta twin that has not been sent.
   [[nodiscard]] std::optional<std::string> id() const;
   [[nodiscard]] StorageKind kind() const;
+  /// A meta storage can grow. No other size ever changes.
   [[nodiscard]] std::uint64_t size_bytes() const;
   [[nodiscard]] bool readonly() const;
 

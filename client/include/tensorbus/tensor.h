@@ -53,11 +53,12 @@ struct TensorFlags {
   bool operator==(const TensorFlags&) const = default;
 };
 
-/// A view of a storage. It is cheap to copy, and its layout never changes, so threads may share one.
+/// A view of a storage. It is cheap to copy, and no copy ever sees its layout change, so threads may share
+/// one.
 ///
 /// Strides and the offset count elements. A negative dim or index counts from the end. Methods that return
-/// a view keep the storage and the flags, never ask the broker, and throw invalid_argument for a view
-/// that cannot be made.
+/// a view keep the storage, the flags and the device, never ask the broker, and throw invalid_argument for a
+/// view that cannot be made.
 class TENSORBUS_API Tensor {
  public:
   /// Throws invalid_argument unless every element lies inside the storage.
@@ -70,6 +71,10 @@ class TENSORBUS_API Tensor {
   [[nodiscard]] const Dims& strides() const;
   [[nodiscard]] std::int64_t offset() const;
   [[nodiscard]] TensorFlags flags() const;
+  /// The device that a meta view stands for, if any. This process need not have it.
+  [[nodiscard]] std::optional<Device> stands_for() const;
+  /// That device, or else the storage's. Code that touches bytes asks storage().kind() instead.
+  [[nodiscard]] Device device() const;
   [[nodiscard]] std::int64_t numel() const;
   /// numel() times the size of an element.
   [[nodiscard]] std::uint64_t size_bytes() const;
@@ -111,6 +116,18 @@ class TENSORBUS_API Tensor {
   [[nodiscard]] Tensor as_strided(Dims shape, Dims strides,
                                   std::optional<std::int64_t> offset = std::nullopt) const;
   [[nodiscard]] Tensor with_flags(TensorFlags flags) const;
+  /// For a meta tensor.
+  [[nodiscard]] Tensor standing_for(std::optional<Device> device) const;
+
+  /// Makes this object, and none of its copies, a view of `storage` with the same dtype and flags. A meta
+  /// storage grows if the view needs more, and never shrinks. Other processes learn of that from the next
+  /// value that mentions it. For any other storage, a view that is too large throws invalid_argument.
+  Tensor& set_storage(const Storage& storage, std::int64_t offset, Dims shape, Dims strides);
+
+  /// This tensor if nothing would change. Otherwise it must be meta, and the result has a new meta storage.
+  /// It keeps strides that leave no gap or overlap, and is else row-major. Can throw broker_lost.
+  [[nodiscard]] Tensor to(Device device) const;
+  [[nodiscard]] Tensor to(DType dtype) const;
 
   /// This tensor if it is row-major already. Otherwise a copy in a new storage of the same kind, on the same
   /// bus or private like this one. That can throw out_of_memory or broker_lost. A cuda tensor must be on a

@@ -7,6 +7,7 @@
 #include <tensorbus/dtype.h>
 #include <tensorbus/error.h>
 #include <tensorbus/listings.h>
+#include <tensorbus/meta.h>
 #include <tensorbus/options.h>
 #include <tensorbus/storage.h>
 #include <tensorbus/tensor.h>

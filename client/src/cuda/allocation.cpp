@@ -67,7 +67,8 @@ Arena::Block grow(Connection& connection, Lock& lock, Gpu& gpu, std::uint64_t by
 
 // Dropped storages come back by way of the finisher and then the broker.
 std::optional<Arena::Block> take_freed(Connection& connection, Lock& lock, const Gpu& gpu,
-                                       std::uint64_t bytes, std::chrono::milliseconds patience) {
+                                       std::uint64_t bytes, std::uint64_t upcoming,
+                                       std::chrono::milliseconds patience) {
   {
     const Unlocked unlocked(lock);
     await_jobs(patience);
@@ -75,21 +76,21 @@ std::optional<Arena::Block> take_freed(Connection& connection, Lock& lock, const
   wire::Request request;
   request.mutable_ping();
   connection.call(lock, request);
-  return connection.device_arena(lock).take(gpu.uuid(), bytes);
+  return connection.device_arena(lock).take(gpu.uuid(), bytes, upcoming);
 }
 
 Arena::Block place(Connection& connection, Lock& lock, Gpu& gpu, std::uint64_t bytes,
                    std::uint64_t upcoming) {
   Arena& arena = connection.device_arena(lock);
-  if (const auto block = arena.take(gpu.uuid(), bytes)) return *block;
-  if (const auto block = take_freed(connection, lock, gpu, bytes, 20ms)) return *block;
+  if (const auto block = arena.take(gpu.uuid(), bytes, upcoming)) return *block;
+  if (const auto block = take_freed(connection, lock, gpu, bytes, upcoming, 20ms)) return *block;
   try {
     return grow(connection, lock, gpu, bytes, arena.roomy_bytes(gpu.uuid(), upcoming));
   } catch (const Error& failure) {
     if (!is_out_of_memory(failure)) throw;
   }
   // Before refusing, wait for queued work that keeps dropped storages, and ask for no spare room.
-  if (const auto block = take_freed(connection, lock, gpu, bytes, 10s)) return *block;
+  if (const auto block = take_freed(connection, lock, gpu, bytes, upcoming, 10s)) return *block;
   return grow(connection, lock, gpu, bytes, 0);
 }
 

@@ -1,0 +1,86 @@
+#include <pthread.h>
+
+#include <unordered_map>
+
+#include <tensorbus/meta.h>
+
+#include "client/src/meta/storages.h"
+#include "client/src/rebuild.h"
+#include "client/src/threads.h"
+
+// Both storages of an entry point back at it, and remove it before they go. So under the lock, every pointer
+// here is to a storage that lives, or whose destructor waits for the lock.
+namespace tensorbus {
+namespace detail {
+
+struct Memo {
+  std::unordered_map<StorageState*, StorageState*> twins;
+};
+
+namespace {
+
+// No other lock is taken under it, and no storage dies under it.
+std::mutex memos_mutex;
+
+[[gnu::constructor]] void watch_forks() {
+  const auto unlock = [] { memos_mutex.unlock(); };
+  pthread_atfork([] { memos_mutex.lock(); }, unlock, unlock);
+}
+
+void remove(MemoEntry entry) {
+  StorageState* const twin = entry.memo->twins.extract(entry.real).mapped();
+  for (StorageState* side : {entry.real, twin}) std::erase(side->memo_entries, entry);
+}
+
+void add(MemoEntry entry, StorageState& twin) {
+  entry.memo->twins.emplace(entry.real, &twin);
+  for (StorageState* side : {entry.real, &twin}) {
+    side->was_in_a_memo = true;
+    side->memo_entries.push_back(entry);
+  }
+}
+
+}  // namespace
+
+void leave_memos(StorageState& storage) {
+  const Lock lock(memos_mutex);
+  while (!storage.memo_entries.empty()) remove(storage.memo_entries.back());
+}
+
+}  // namespace detail
+
+using detail::Access;
+
+MetaConverter::MetaConverter() : memo_(std::make_unique<detail::Memo>()) {}
+
+MetaConverter::~MetaConverter() {
+  const detail::Lock lock(detail::memos_mutex);
+  while (!memo_->twins.empty()) detail::remove({memo_.get(), memo_->twins.begin()->first});
+}
+
+Storage MetaConverter::convert(const Storage& storage) {
+  if (storage.kind() == StorageKind::meta) return storage;
+  const detail::MemoEntry entry{memo_.get(), Access::state(storage).get()};
+  detail::SharedStorage candidate = detail::new_meta(nullptr, storage.size_bytes());
+  const detail::Lock lock(detail::memos_mutex);
+  if (const auto known = memo_->twins.find(entry.real); known != memo_->twins.end()) {
+    if (detail::SharedStorage alive = known->second->weak_from_this().lock())
+      return Access::storage(std::move(alive));
+    detail::remove(entry);
+  }
+  detail::add(entry, *candidate);
+  return Access::storage(std::move(candidate));
+}
+
+Tensor MetaConverter::convert(const Tensor& tensor) { return convert(Value(tensor)).tensor(); }
+
+Value MetaConverter::convert(const Value& value) {
+  return detail::with_storages(value, [this](const Storage& storage) { return convert(storage); });
+}
+
+std::size_t MetaConverter::size() const {
+  const detail::Lock lock(detail::memos_mutex);
+  return memo_->twins.size();
+}
+
+}  // namespace tensorbus

@@ -1,0 +1,129 @@
+#include "daemon/core/bindings.h"
+
+#include <algorithm>
+#include <limits>
+
+#include "proto/errors.h"
+#include "proto/text.h"
+
+namespace tensorbus::core {
+namespace {
+
+using proto::describe_bytes;
+
+std::string describe(DeviceId device) {
+  return device == proto::host ? "cpu" : proto::describe_device(device);
+}
+
+void check_serves(const Storage& real, const Bindings::Want& want) {
+  const proto::StorageSpec& spec = real.spec();
+  if (spec.device == want.device && spec.bytes >= want.bytes) return;
+  throw proto::invalid(
+      "cannot materialize a meta storage as {} bytes on {}: it is bound to {} bytes on {}, and a binding "
+      "never changes",
+      want.bytes, describe(want.device), spec.bytes, describe(spec.device));
+}
+
+// How long a stopped client can hold up the others. A running one clears memory several times faster.
+std::chrono::seconds time_to_allocate(std::uint64_t bytes) {
+  constexpr std::uint64_t most_gibibytes = 300;
+  return std::chrono::seconds(3 + std::min(bytes >> 30, most_gibibytes));
+}
+
+std::uint64_t saturated_sum(std::uint64_t left, std::uint64_t right) {
+  return left + std::min(right, std::numeric_limits<std::uint64_t>::max() - left);
+}
+
+}  // namespace
+
+void Bindings::bind(Call call, std::vector<Want> wants, Time now) {
+  for (const Want& want : wants) {
+    const bool offers_meta = want.offer && want.offer->spec().kind == StorageKind::meta;
+    if (want.meta->spec().kind != StorageKind::meta || offers_meta)
+      throw proto::invalid("only a meta storage can be bound, and only to a real one");
+  }
+  if (!try_bind(call, wants, now)) waiting_.emplace(call, std::move(wants));
+}
+
+bool Bindings::try_bind(Call call, const std::vector<Want>& wants, Time now) {
+  const auto bundle = std::make_shared<Bundle>();
+  std::vector<const Want*> unbound;
+  for (const Want& want : wants) {
+    const Hold& real = want.meta->binding() ? want.meta->binding() : want.offer;
+    real ? check_serves(*real, want) : unbound.push_back(&want);
+    bundle->holds.push_back(real ? real : want.meta);
+  }
+  const std::uint64_t bytes = checked_total(unbound);
+  if (storages_.refuse_unless_taken(call, *bundle)) return true;
+  if (std::ranges::any_of(unbound, [&](const Want* want) { return claimed_.contains(want->meta.get()); }))
+    return false;
+
+  if (unbound.empty()) {
+    for (const Want& want : wants) {
+      if (!want.meta->binding()) want.meta->bind(want.offer);
+    }
+  } else {
+    claim(call, unbound, now + time_to_allocate(bytes));
+  }
+  const SharedBundle answer = bundle;
+  storages_.deliver(call, {.bundles = {&answer, 1}});
+  return true;
+}
+
+std::uint64_t Bindings::checked_total(const std::vector<const Want*>& unbound) const {
+  std::map<DeviceId, std::uint64_t> needed;
+  for (const Want* want : unbound)
+    needed[want->device] = saturated_sum(needed[want->device], want->meta->spec().bytes);
+  std::uint64_t total = 0;
+  for (const auto& [device, bytes] : needed) {
+    const auto quota = segments_.quotas().find(device);
+    if (quota != segments_.quotas().end() && bytes > quota->second.limit) {
+      throw proto::error(ErrorCode::out_of_memory, "cannot materialize {} on {}, where the whole quota is {}",
+                         describe_bytes(bytes), describe(device), describe_bytes(quota->second.limit));
+    }
+    total = saturated_sum(total, bytes);
+  }
+  return total;
+}
+
+void Bindings::claim(Call call, const std::vector<const Want*>& unbound, Time expiry) {
+  Claim& claim = claims_[call] = {{}, expiry};
+  for (const Want* want : unbound) claimed_.insert(claim.storages.emplace_back(want->meta).get());
+  expiries_.emplace(expiry, call);
+}
+
+void Bindings::cancel(Call call) {
+  const auto ended = claims_.extract(call);
+  if (ended.empty()) return;
+  for (const Hold& storage : ended.mapped().storages) claimed_.erase(storage.get());
+  expiries_.erase({ended.mapped().expiry, call});
+  a_claim_has_ended_ = true;
+}
+
+void Bindings::forget(PeerId peer) {
+  const Call first{peer, 0};
+  const Call end{peer + 1, 0};
+  waiting_.erase(waiting_.lower_bound(first), waiting_.lower_bound(end));
+  for (auto next = claims_.lower_bound(first); next != claims_.end() && next->first < end;)
+    cancel(next++->first);
+}
+
+void Bindings::advance(Time now) {
+  while (!expiries_.empty() && expiries_.begin()->first <= now) cancel(expiries_.begin()->second);
+  if (!std::exchange(a_claim_has_ended_, false)) return;
+  std::erase_if(waiting_, [&](const auto& waiter) {
+    try {
+      return try_bind(waiter.first, waiter.second, now);
+    } catch (const Error& refusal) {
+      outbox_.refuse(waiter.first, refusal);
+      return true;
+    }
+  });
+}
+
+std::optional<Time> Bindings::next_deadline() const {
+  if (a_claim_has_ended_ && !waiting_.empty()) return Time();
+  return expiries_.empty() ? std::nullopt : std::optional(expiries_.begin()->first);
+}
+
+}  // namespace tensorbus::core
