@@ -13,8 +13,10 @@ nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS
   native/encode.cpp
   native/errors.cpp
   native/loans.cpp
+  native/meta.cpp
   native/module.cpp
   native/tensors.cpp
+  native/torch_metas.cpp
   native/torch_storages.cpp
   native/views.cpp)
 set_target_properties(nanobind-static PROPERTIES CXX_CLANG_TIDY "")

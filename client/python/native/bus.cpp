@@ -51,6 +51,10 @@ PyValue share(Bus& self, const PyValue& value, CopyArgument copy) {
   return {self.share(value.value, copy_policy(copy), value.stream)};
 }
 
+PyValue materialize(Bus& self, const PyValue& value, std::optional<Device> device) {
+  return {self.materialize(self.share(value.value), device)};
+}
+
 std::uint64_t put(Bus& self, Name name, const PyValue& value, bool readonly, CopyArgument copy) {
   return self.put(name, value.value,
                   {.readonly = readonly, .copy = copy_policy(copy), .stream = value.stream});
@@ -145,6 +149,7 @@ void bind_bus(nb::module_& module) {
       .def("copy_bytes", copy_bytes, ReleasesGil())
       .def("borrow", borrow, ReleasesGil())
       .def("share", share, "value"_a, "copy"_a.none())
+      .def("materialize", materialize, "value"_a, "device"_a.none(), ReleasesGil())
       .def("put", put, "name"_a, "value"_a, "readonly"_a, "copy"_a.none(), ReleasesGil())
       .def("get", get)
       .def("get_or_create", get_or_create, "name"_a, "make"_a, "tag"_a.none(), "readonly"_a, "seconds"_a)

@@ -107,7 +107,9 @@ nb::object decode(const PyValue& self, std::optional<Framework> framework, nb::h
 }
 
 void pin_items(const PyValue& self, Device device) {
-  for (const Value& item : self.value.list()) item.tensor().storage().pin(device);
+  for (const Value& item : self.value.list()) {
+    if (item.kind() == Value::Kind::tensor) item.tensor().storage().pin(device);
+  }
 }
 
 }  // namespace

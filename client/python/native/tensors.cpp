@@ -26,19 +26,12 @@ Pair dlpack_device(const PyTensor& self) {
   return {device.kind() == StorageKind::cuda ? kDLCUDA : kDLCPU, device.index()};
 }
 
-nb::object as_tuple(const Dims& numbers) {
-  nb::object tuple = nb::steal(PyTuple_New(std::ssize(numbers)));
-  if (!tuple.is_valid()) throw nb::python_error();
-  Py_ssize_t index = 0;
-  for (const std::int64_t number : numbers)
-    PyTuple_SetItem(tuple.ptr(), index++, nb::int_(number).release().ptr());
-  return tuple;
+std::string name_of(Device device) {
+  if (device.kind() == StorageKind::cuda) return "cuda:" + std::to_string(device.index());
+  return device.kind() == StorageKind::meta ? "meta" : "cpu";
 }
 
-std::string device_of(const Storage& storage) {
-  if (storage.kind() == StorageKind::cuda) return "cuda:" + std::to_string(storage.device().index());
-  return storage.kind() == StorageKind::meta ? "meta" : "cpu";
-}
+std::string device_of(const Storage& storage) { return name_of(storage.device()); }
 
 Tensor all_bytes(const Storage& storage) {
   return {storage, DType::uint8, {static_cast<std::int64_t>(storage.size_bytes())}, {1}};
@@ -61,7 +54,9 @@ nb::object export_dlpack(const PyTensor& self, nb::handle stream, std::optional<
 
 void bind_storage(nb::module_& module) {
   nb::class_<Storage>(module, "Storage", "Bytes with an identity. Two objects are equal if their ids are.")
-      .def_prop_ro("id", &Storage::id, "32 hexadecimal digits, the same in every process.")
+      .def_prop_ro(
+          "id", &Storage::id,
+          "32 hexadecimal digits, the same in every process. None for a meta twin that has not been sent.")
       .def_prop_ro("device", device_of, "'cpu', 'meta', or 'cuda:N' with this process's index.")
       .def_prop_ro("borrowed", &Storage::borrowed,
                    "Whether it lasts only as long as the process that lent it.")
@@ -106,7 +101,9 @@ void bind_tensor(nb::module_& module) {
       .def_prop_ro(
           "offset", [](const PyTensor& self) { return self.tensor.offset(); }, "In elements.")
       .def_prop_ro("dtype", [](const PyTensor& self) { return to_string(self.tensor.dtype()); })
-      .def_prop_ro("device", [](const PyTensor& self) { return device_of(self.tensor.storage()); })
+      .def_prop_ro(
+          "device", [](const PyTensor& self) { return name_of(self.tensor.device()); },
+          "Its storage's, or the one that a meta view stands for.")
       .def_prop_ro("nbytes", [](const PyTensor& self) { return self.tensor.size_bytes(); })
       .def_prop_ro("storage", [](const PyTensor& self) { return self.tensor.storage(); })
       .def(
@@ -131,11 +128,22 @@ void bind_tensor(nb::module_& module) {
            })
       .def("__dlpack_device__", dlpack_device)
       .def("__repr__", [](nb::handle self) {
-        return nb::str("<tensorbus.Tensor {0.dtype} {0.shape} on {0.device}>").format(self);
+        const bool stands_for = nb::cast<const PyTensor&>(self).tensor.stands_for().has_value();
+        return nb::str("<tensorbus.Tensor {0.dtype} {0.shape} on {1}{0.device}>")
+            .format(self, stands_for ? "meta, for " : "");
       });
 }
 
 }  // namespace
+
+nb::object as_tuple(const Dims& numbers) {
+  nb::object tuple = nb::steal(PyTuple_New(std::ssize(numbers)));
+  if (!tuple.is_valid()) throw nb::python_error();
+  Py_ssize_t index = 0;
+  for (const std::int64_t number : numbers)
+    PyTuple_SetItem(tuple.ptr(), index++, nb::int_(number).release().ptr());
+  return tuple;
+}
 
 void bind_tensors(nb::module_& module) {
   bind_storage(module);

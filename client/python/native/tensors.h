@@ -25,6 +25,8 @@ inline bool runs_backwards(const Tensor& tensor) {
   return std::ranges::any_of(tensor.strides(), [](std::int64_t stride) { return stride < 0; });
 }
 
+nb::object as_tuple(const Dims& numbers);
+
 // buffer.cpp: the buffer protocol.
 int get_buffer(PyObject* exporter, Py_buffer* buffer, int request) noexcept;
 void release_buffer(PyObject* exporter, Py_buffer* buffer) noexcept;

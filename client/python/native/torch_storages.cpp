@@ -1,9 +1,9 @@
-// In one process, one torch.UntypedStorage for each storage id.
+// In one process, one torch.UntypedStorage for each id of a real storage.
 #include <string>
 #include <unordered_map>
 
 #include "client/python/native/gil.h"
-#include "client/python/native/tensors.h"
+#include "client/python/native/torch_metas.h"
 
 namespace tensorbus::python {
 namespace {
@@ -18,7 +18,7 @@ std::string id_of(const Storage& storage) { return storage.id().value_or(""); }
 
 // Since it was recorded, torch may have resized it or moved its bytes elsewhere.
 bool stands_for(nb::handle candidate, const Storage& storage) {
-  if (storage.kind() == StorageKind::meta || storage.size_bytes() == 0)
+  if (storage.size_bytes() == 0)
     return nb::cast<std::uint64_t>(call(nb::getattr(candidate, "nbytes"))) == storage.size_bytes();
   const std::optional<Place> place =
       Loan::find(nb::cast<Address>(call(nb::getattr(candidate, "data_ptr"))), storage.size_bytes());
@@ -51,18 +51,20 @@ nb::object adopt(const Storage& storage, nb::object candidate) {
 }
 
 // A new storage that is just this tensor takes one call of torch, in place of three.
-nb::object first_view(const PyTensor& leaf, nb::handle from_capsule) {
+nb::object first_view(const PyTensor& leaf, nb::handle from_capsule, nb::handle new_meta) {
   const Tensor& view = leaf.tensor;
   const Storage& storage = view.storage();
-  const bool fills_storage = storage.kind() != StorageKind::meta && view.numel() > 0 &&
-                             view.is_contiguous() && !runs_backwards(view) &&
+  const bool is_meta = storage.kind() == StorageKind::meta;
+  const bool fills_storage = view.numel() > 0 && view.is_contiguous() && !runs_backwards(view) &&
                              view.size_bytes() == storage.size_bytes();
   if (!fills_storage || view.flags().conjugate || view.flags().negative ||
-      weak_references().contains(id_of(storage)))
+      (is_meta ? has_torch_meta(storage) : weak_references().contains(id_of(storage))))
     return nb::none();
-  const nb::object tensor = call(from_capsule, to_capsule(view));
-  const nb::object candidate = call(nb::getattr(tensor, "untyped_storage"));
-  return adopt(storage, candidate).is(candidate) ? tensor : nb::none();
+  const nb::object tensor = is_meta ? call(new_meta, as_tuple(view.shape()), as_tuple(view.strides()))
+                                    : call(from_capsule, to_capsule(view));
+  static const nb::handle method = PyUnicode_InternFromString("untyped_storage");
+  const nb::object candidate = call(nb::getattr(tensor, method));
+  return (is_meta ? pair_meta : adopt)(storage, candidate).is(candidate) ? tensor : nb::none();
 }
 
 }  // namespace

@@ -17,6 +17,7 @@ from tensorbus._errors import (
     Unavailable,
 )
 from tensorbus._frameworks import is_valid, storage_id
+from tensorbus._meta import footprint, to_meta
 from tensorbus._native import Storage, Tensor
 
 __version__: str = _native.VERSION
@@ -38,9 +39,11 @@ __all__ = [
     "Timeout",
     "Unavailable",
     "connect",
+    "footprint",
     "is_valid",
     "register",
     "storage_id",
+    "to_meta",
 ]
 
 # Tracebacks and pickles then use the public names.

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Literal
 
-from tensorbus import _arguments, _classes, _native
+from tensorbus import _arguments, _classes, _meta, _native
 from tensorbus._arguments import FrameworkName, Shape, seconds, text
 from tensorbus._channel import Channel, Subscription
 from tensorbus._decode import decode
@@ -57,6 +57,17 @@ class Bus:
         encoded, classes = encode_with_classes(self._native, value, copy)
         shared = self._native.share(encoded, _arguments.copy(copy))
         return decode(shared, chosen, _classes.rebuildable(classes))
+
+    def materialize(self, value: Any, device: object = None) -> Any:
+        """The same structure and aliasing, with real memory for each meta storage. The rest is left as it is.
+
+        A storage is bound once, to zeros on `device`, or else on the device that it stands for, or else on
+        the cpu. Every process gets that same memory for as long as the meta storage lives.
+
+        It binds all or none. Raises OutOfMemory, and InvalidArgument if a storage is bound on another device
+        or has outgrown its binding.
+        """
+        return _meta.materialize(self._native, value, None if device is None else _arguments.device(device))
 
     def put(self, name: str, value: object, readonly: bool = False, *, copy: bool | None = None) -> int:
         """Keeps the value under `name`, replacing any other at one stroke, and returns its version.
@@ -217,9 +228,10 @@ class Bus:
         return f"<tensorbus.Bus {str(self.socket)!r}>"
 
     def _allocate(self, shape: Shape, dtype: Any, device: object, *, zeroed: bool) -> Tensor:
-        return self._native.allocate(
-            _arguments.shape(shape), _arguments.dtype(dtype), _arguments.device(device), zeroed
-        )
+        layout, asked = (_arguments.shape(shape), _arguments.dtype(dtype)), _arguments.device(device)
+        if _meta.thread.dry_runs and asked is not _native.META:
+            return _native.standing_for(self._native.allocate(*layout, _native.META, False), asked)
+        return self._native.allocate(*layout, asked, zeroed)
 
 
 def connect(socket: str | os.PathLike[str] | None = None) -> Bus:

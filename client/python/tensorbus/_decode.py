@@ -9,6 +9,7 @@ from tensorbus._native import Framework, Storage, Tensor
 from tensorbus._paths import locate_fault
 
 _TORCH_TAGS = "torch."
+TORCH_STORAGE = "torch.storage"
 
 
 def _decode(
@@ -23,6 +24,11 @@ def _decode(
     def assemble(tag: str, fields: dict[Any, Any]) -> object:
         if framework is not Framework.NONE and tag == _numpy.SCALAR:
             return _numpy.to_scalar(fields)
+        if tag == TORCH_STORAGE and framework is Framework.NONE and isinstance(fields.get("bytes"), Tensor):
+            whole = fields["bytes"]
+            return whole.storage if whole.nbytes == whole.storage.nbytes or whole.device == "meta" else whole
+        if tag == TORCH_STORAGE and framework is Framework.NUMPY:
+            return fields["bytes"]
         if framework is Framework.NONE or not tag.startswith(_TORCH_TAGS):
             return _classes.assemble(tag, fields, classes.get(tag))
         if framework is Framework.NUMPY:

@@ -25,6 +25,9 @@ def converter_for(cls: type) -> Converter:
     if _frameworks.is_torch(cls):
         to_node: Converter = _frameworks.torch_support().to_node
         return to_node
+    if _frameworks.is_torch_storage(cls):
+        storage_node: Converter = _frameworks.torch_support().storage_node
+        return storage_node
     if issubclass(cls, np.ndarray):
         return lambda array, _: _numpy.to_leaf(array)
     if issubclass(cls, np.str_):

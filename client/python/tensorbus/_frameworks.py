@@ -19,6 +19,10 @@ def is_torch(cls: type, base: str = "Tensor") -> bool:
     return issubclass(cls, getattr(sys.modules.get("torch"), base, ()))
 
 
+def is_torch_storage(cls: type) -> bool:
+    return is_torch(cls, "UntypedStorage") or is_torch(cls, "TypedStorage")
+
+
 @functools.cache
 def torch_support() -> Any:
     try:
@@ -26,6 +30,14 @@ def torch_support() -> Any:
     except ImportError as error:
         raise Unavailable(f"it needs torch, which cannot be imported ({error})") from error
     return _values
+
+
+@functools.cache
+def torch_twins() -> Any:
+    """For a caller that has one of torch's objects."""
+    from tensorbus.torch import _twins  # noqa: PLC0415
+
+    return _twins
 
 
 def started_torch_cuda() -> Any:
@@ -46,7 +58,7 @@ def _storage_of(value: object) -> Storage | None:
         return value.storage
     if isinstance(value, np.ndarray):
         return _numpy.storage_of(value)
-    if is_torch(type(value)) or is_torch(type(value), "UntypedStorage"):
+    if is_torch(type(value)) or is_torch_storage(type(value)):
         storage: Storage | None = torch_support().storage_of(value)
         return storage
     if hasattr(value, "__dlpack__"):

@@ -106,6 +106,39 @@ def storage_at(address: int, nbytes: int, /) -> Storage | None:
 def tensor_of(
     storage: Storage, dtype: str, shape: Sequence[int], strides: Sequence[int], offset: int, flags: Flags, /
 ) -> Tensor: ...
+def grow(meta: Storage, nbytes: int, /) -> None: ...
+def meta_of(storage: _torch.UntypedStorage, nbytes: int, /) -> Storage | None:
+    """The bus's side of torch's meta storage, grown to the `nbytes` that this has."""
+
+def identify_meta(storage: _torch.UntypedStorage, nbytes: int, bus: Bus, /) -> Storage:
+    """The same, which is made on `bus` if there is none."""
+
+def meta_leaf(
+    storage: _torch.UntypedStorage,
+    nbytes: int,
+    bus: Bus,
+    dtype: str,
+    shape: Sequence[int],
+    strides: Sequence[int],
+    offset: int,
+    flags: Flags,
+    /,
+) -> Tensor:
+    """A view of that."""
+
+def torch_meta_of(storage: Storage, /) -> _torch.UntypedStorage | None: ...
+def pair_meta(storage: Storage, candidate: _torch.UntypedStorage, /) -> _torch.UntypedStorage:
+    """As `adopt_torch_storage`, for a meta storage."""
+
+def standing_for(meta: Tensor, device: Device, /) -> Tensor: ...
+def stands_for_a_device(tensor: Tensor, /) -> bool: ...
+def new_token() -> Storage:
+    """A private storage of no bytes, to have a twin on behalf of memory that the bus does not know."""
+
+def twin_of(storage: Storage, /) -> Storage:
+    """From the one MetaConverter of this process."""
+
+def twin_count() -> int: ...
 
 class PrivateView: ...
 
@@ -128,7 +161,9 @@ def torch_storage_of(storage: Storage, /) -> _torch.UntypedStorage | None: ...
 def adopt_torch_storage(storage: Storage, candidate: _torch.UntypedStorage, /) -> _torch.UntypedStorage:
     """Makes `candidate` the torch storage of `storage`, unless another was first. Returns the one."""
 
-def first_torch_view(tensor: Tensor, from_capsule: Callable[[Any], _torch.Tensor], /) -> _torch.Tensor | None:
+def first_torch_view(
+    tensor: Tensor, from_capsule: Callable[[Any], _torch.Tensor], new_meta: Callable[..., _torch.Tensor], /
+) -> _torch.Tensor | None:
     """None unless the tensor is the whole of a storage that torch has not seen. Flags are left out."""
 
 class Composite:
@@ -190,6 +225,8 @@ class Bus:
     def borrow(self, address: int, nbytes: int, pipe: int, number: int, /) -> Tensor:
         """Writes `number` to the pipe, as 8 bytes, when the loan ends or fails."""
     def share(self, value: Value, copy: bool | None) -> Value: ...
+    def materialize(self, value: Value, device: Device | None) -> Value:
+        """It shares the value first."""
     def put(self, name: str, value: Value, readonly: bool, copy: bool | None) -> int: ...
     def get(self, name: str, newer_than: int, seconds: float, /) -> tuple[int, Value]: ...
     def get_or_create(

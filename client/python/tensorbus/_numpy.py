@@ -39,7 +39,7 @@ def _dtype_named(name: str) -> np.dtype[Any]:
         raise InvalidArgument(f"NumPy has no {name}, unless ml_dtypes has it and is imported") from None
 
 
-def _root_of(array: Array) -> Array:
+def root_of(array: Array) -> Array:
     """The array that all its views were taken from."""
     # as_strided puts an object that is no array into the chain.
     link: Any = array
@@ -55,7 +55,7 @@ def _empty_storage_under(root: Array) -> Storage | None:
 
 
 def storage_of(array: Array) -> Storage | None:
-    root = _root_of(array)
+    root = root_of(array)
     return _native.storage_at(byte_bounds(root)[0], 1) if root.size else _empty_storage_under(root)
 
 
@@ -69,7 +69,7 @@ def to_leaf(array: Array) -> Tensor | PrivateView:
             f"its strides {array.strides} are not whole {dtype} elements. Send a copy of it."
         )
     strides = [stride // item for stride in array.strides]
-    root = _root_of(array)
+    root = root_of(array)
     if storage := _empty_storage_under(root):
         return _native.tensor_of(storage, dtype, array.shape, strides, 0, _FLAGS)
     begin, end = byte_bounds(root) if root.size else (0, 0)
@@ -81,8 +81,8 @@ def to_leaf(array: Array) -> Tensor | PrivateView:
 def to_array(tensor: Tensor, bases: dict[Storage, Tensor] | None = None) -> Array:
     """Arrays that are made with the same `bases` have one base object for each storage."""
     flags = _native.flags_of(tensor)
-    if tensor.device == "meta":
-        raise InvalidArgument("NumPy has no meta arrays")
+    if tensor.storage.device == "meta":
+        raise InvalidArgument("NumPy has no meta arrays. Materialize it first.")
     if tensor.device != "cpu":
         raise InvalidArgument(f"it is on {tensor.device}, and NumPy has no arrays on a GPU")
     if flags and (flags.conjugate or flags.negative):

@@ -232,6 +232,51 @@ def test_a_readonly_name_is_a_snapshot(bus):
     assert bus.get("grid", framework="tensorbus").storage.readonly
 
 
+@pytest.mark.skipif(
+    not tensorbus.torch._private.can_move_storages(), reason="this torch cannot move a storage"
+)
+@pytest.mark.usefixtures("installed")
+@pytest.mark.parametrize("share", [tensorbus.torch.share_, torch.Tensor.share_memory_])
+def test_sharing_a_readonly_tensor_in_place_moves_it_to_a_writable_copy(bus, share):
+    bus.put("grid", GRID.cuda(), readonly=True)
+    grid = share(bus.get("grid"))
+    grid[0].copy_(-GRID[0])
+    bus.put("tuned", grid, copy=False)
+    assert next(Worker(read_name, "tuned")) == [(-GRID[0]).tolist(), *GRID[1:].tolist()]
+    assert bus.get("grid").tolist() == GRID.tolist()
+
+
+def materialize_and_write(bus):
+    grid = bus.materialize(bus.get("plan"))
+    yield str(grid.device), grid.tolist()
+    grid.copy_(GRID)
+    torch.cuda.synchronize()
+    yield
+
+
+def test_a_plan_is_materialized_once_on_the_gpu_that_it_stands_for(bus):
+    with tensorbus.torch.dry_run():
+        plan = torch.empty(4, 6, device="cuda:0")
+    bus.put("plan", plan)
+    worker = Worker(materialize_and_write)
+    assert next(worker) == ("cuda:0", [[0] * 6] * 4)
+    next(worker)
+    worker.kill()
+    assert bus.materialize(plan).tolist() == GRID.tolist()
+    with pytest.raises(tensorbus.InvalidArgument, match=f"bound to 96 bytes on {uuid_of(0)}"):
+        bus.materialize(plan, "cpu")
+
+
+@pytest.mark.parametrize("sort", [*SORTS, "private"])
+def test_a_bare_storage_is_sent_and_has_a_twin(bus, sort):
+    grid = make(bus, sort, GRID)
+    bus.put("bare", [grid[1], grid.untyped_storage()])
+    row, bare = bus.get("bare")
+    assert (row.untyped_storage(), row.tolist(), bare.nbytes()) == (bare, GRID[1].tolist(), 96)
+    assert tensorbus.to_meta(row).untyped_storage() is tensorbus.to_meta(bare)
+    assert tensorbus.footprint([row, bare]) == {"cuda:0": 96}
+
+
 class Producer:
     """Any other framework's array."""
 

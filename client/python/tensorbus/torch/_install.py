@@ -50,6 +50,8 @@ def _patch_storages(link: Link) -> None:
     stock_share: Callable[..., UntypedStorage] = UntypedStorage.share_memory_
 
     def share_memory_(self: UntypedStorage, *arguments: Any, **keywords: Any) -> UntypedStorage:
+        if self.is_cuda:
+            link.call(lambda bus: _storages.unseal(self, bus))
         if self.is_cuda or _pickling.bring_to_bus(self, link, writable=True) is None:
             return stock_share(self, *arguments, **keywords)
         return self

@@ -1,12 +1,14 @@
 """Sparse and nested tensors, as a tag and fields whose tensors are all strided."""
 
+import contextlib
+import weakref
 from typing import Any
 
 import torch
 from torch.nn import Parameter
 
 from tensorbus._errors import InvalidArgument
-from tensorbus.torch import _private
+from tensorbus.torch import _fake, _private
 
 _NESTED = "torch.nested"
 _JAGGED = "torch.jagged"
@@ -14,23 +16,45 @@ _COO = "torch.sparse_coo"
 _BY_ROWS = {"torch.sparse_csr": torch.sparse_csr, "torch.sparse_bsr": torch.sparse_bsr}
 _BY_COLUMNS = {"torch.sparse_csc": torch.sparse_csc, "torch.sparse_bsc": torch.sparse_bsc}
 _COMPRESSED = _BY_ROWS | _BY_COLUMNS
+_NESTED_GEOMETRY = "sizes", "strides", "offsets"
+
+# torch compares ragged sizes by the object that has the offsets or lengths. So each view has one that serves.
+_ragged: weakref.WeakValueDictionary[object, torch.Tensor] = weakref.WeakValueDictionary()
 
 
 def is_strided(tensor: torch.Tensor) -> bool:
     return tensor.layout is torch.strided and not tensor.is_nested
 
 
+@_fake.outside_the_mode
 def with_autograd(tensor: torch.Tensor, requires_grad: bool, parameter: bool) -> torch.Tensor:
     if parameter:
         return Parameter(tensor, requires_grad)
     return tensor.requires_grad_() if requires_grad else tensor
 
 
+def _place_of(view: torch.Tensor) -> object:
+    return id(view.untyped_storage()), view.dtype, view.storage_offset(), view.shape, view.stride()
+
+
+def _first_seen(view: torch.Tensor) -> torch.Tensor:
+    place = _place_of(view)
+    first = _ragged.setdefault(place, view)
+    # It may have been changed in place since.
+    if _place_of(first) != place:
+        first = _ragged[place] = view
+    return first
+
+
+def _with_known_raggedness(parts: dict[str, Any]) -> dict[str, Any]:
+    return parts | {key: _first_seen(parts[key]) for key in ("offsets", "lengths") if parts[key] is not None}
+
+
 def _parts(tag: str, tensor: torch.Tensor) -> dict[str, Any]:
     if tag == _NESTED:
         return {"values": tensor.values(), **_private.nested_geometry(tensor)}
     if tag == _JAGGED:
-        return _private.jagged_parts(tensor)
+        return _with_known_raggedness(_private.jagged_parts(tensor))
     shape = tuple(tensor.shape)
     if tag == _COO:
         indices, values = _private.coo_parts(tensor)
@@ -49,6 +73,7 @@ def _parts(tag: str, tensor: torch.Tensor) -> dict[str, Any]:
     }
 
 
+@_fake.outside_the_mode
 def take_apart(tensor: torch.Tensor) -> tuple[str, dict[str, Any]]:
     """The fields alias the tensor."""
     tag = _NESTED if tensor.layout is torch.strided else str(tensor.layout)
@@ -56,10 +81,18 @@ def take_apart(tensor: torch.Tensor) -> tuple[str, dict[str, Any]]:
     return tag, _parts(tag, tensor.detach()) | autograd
 
 
+def on_device(fields: dict[str, Any]) -> dict[str, torch.Tensor]:
+    """The fields that lie where the tensor does. A strided nested tensor keeps its geometry on the host."""
+    on_host = _NESTED_GEOMETRY if "sizes" in fields else ()
+    return {
+        key: part for key, part in fields.items() if isinstance(part, torch.Tensor) and key not in on_host
+    }
+
+
 def _whole(tag: str, parts: dict[str, Any]) -> torch.Tensor:
     values = parts["values"]
     if tag == _JAGGED:
-        return _private.jagged_view(parts).detach()
+        return _private.jagged_view(_with_known_raggedness(parts)).detach()
     if tag == _NESTED:
         if parts["offsets"].numel() == 0:
             return torch.nested.nested_tensor([], dtype=values.dtype, device=values.device)
@@ -74,7 +107,8 @@ def _whole(tag: str, parts: dict[str, Any]) -> torch.Tensor:
     return torch.sparse_compressed_tensor(*indices, values, layout=_COMPRESSED[tag], **options)
 
 
+@_fake.outside_the_mode
 def assemble(tag: str, fields: dict[str, Any]) -> torch.Tensor:
-    return with_autograd(
-        _whole(tag, fields), fields.get("requires_grad", False), fields.get("parameter", False)
-    )
+    with getattr(fields["values"], "fake_mode", None) or contextlib.nullcontext():
+        whole = _whole(tag, fields)
+    return with_autograd(whole, fields.get("requires_grad", False), fields.get("parameter", False))

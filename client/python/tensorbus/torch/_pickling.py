@@ -137,6 +137,8 @@ class _Reducers:
         warn_if_has_hooks(tensor)
         if not _layouts.is_strided(tensor):
             return _layouts.assemble, _layouts.take_apart(tensor)
+        if tensor.is_meta and _values.has_bus_dtype(tensor):
+            return self._add(self._link.call(lambda bus: _values.to_leaf(tensor, bus)))
         storage = tensor.untyped_storage()
         shared = bring_to_bus(storage, self._link)
         if shared is None and tensor.is_cuda:
@@ -146,6 +148,9 @@ class _Reducers:
         layout = tensor.storage_offset(), tuple(tensor.shape), tensor.stride()
         flags = tensor.is_conj(), tensor.is_neg(), tensor.requires_grad, type(tensor) is Parameter
         return _rebuild_tensor, (storage, tensor.dtype, layout, flags)
+
+    def fake(self, tensor: torch.Tensor) -> Reduction:
+        return self._add(self._link.call(lambda bus: _values.to_node(tensor, bus)))
 
     def storage(self, storage: UntypedStorage) -> Reduction:
         view: Tensor | None
@@ -192,5 +197,6 @@ def patch_pickler(patches: Patches, link: Link, redeem: Callable[[str, str], obj
     patches.set_attribute(pickler, "__init__", init)
     patches.set_attribute(pickler, "dump", dump)
     patches.set_item(pickler._extra_reducers, UntypedStorage, reducers.storage)
+    patches.set_item(pickler._extra_reducers, _private.FakeTensor, reducers.fake)
     for cls in (torch.Tensor, Parameter):
         patches.set_item(pickler._extra_reducers, cls, reducers.tensor)

@@ -1,20 +1,91 @@
 """Every use of a private name of torch. When a release of torch breaks tensorbus, look here."""
 
 import sys
+import threading
 from typing import Any
 
 import torch
+from torch._subclasses import fake_tensor
 from torch._utils import ExceptionWrapper
 from torch.nested._internal.nested_tensor import NestedTensor, nested_view_from_values_offsets_lengths
 from torch.utils.data._utils import collate, worker
 
 JaggedTensor = NestedTensor
+FakeTensor = fake_tensor.FakeTensor
+COLLECTIVES_MODULE = "torch.distributed.distributed_c10d"
 
 # What the stock collate allocates a batch with, in a worker.
 NEW_SHARED = torch.UntypedStorage, "_new_shared"
 WORKER_LOOP = worker, "_worker_loop"
 
 from_capsule: Any = torch._C._from_dlpack
+count_dispatch_modes = torch._C._len_torch_dispatch_stack
+without_fake_mode = fake_tensor.unset_fake_temporarily
+
+
+class _ForgetfulConverter(fake_tensor.FakeTensorConverter):
+    """Module.to() swaps fake parameters, which torch refuses while its memo has a weak reference to one."""
+
+    def set_tensor_memo(self, t: torch.Tensor, v: Any) -> None:
+        if not t.is_meta:
+            super().set_tensor_memo(t, v)
+
+
+class _ModeState(threading.local):
+    def __init__(self) -> None:
+        self.in_kernel_invocation = False
+        self.enter_stack: list[Any] = []
+
+
+def _for_each_thread(name: str) -> Any:
+    return property(lambda mode: getattr(mode.state, name), lambda mode, to: setattr(mode.state, name, to))
+
+
+class SharedFakeMode(fake_tensor.FakeTensorMode):
+    """One that threads can share, and that never runs an operator on real bytes."""
+
+    in_kernel_invocation = _for_each_thread("in_kernel_invocation")
+    enter_stack = _for_each_thread("enter_stack")
+
+    def __init__(self) -> None:
+        # Jagged tensors need this, and it takes long to import.
+        from torch.fx.experimental.symbolic_shapes import ShapeEnv  # noqa: PLC0415
+
+        self.state = _ModeState()
+        super().__init__(allow_non_fake_inputs=True, shape_env=ShapeEnv(), static_shapes=True)
+        self.fake_tensor_converter = _ForgetfulConverter()
+
+    def dispatch(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        # With no fake argument, torch would take `real.mul_(0)` for arithmetic on constants, and do it.
+        is_real = args and type(args[0]) in (torch.Tensor, torch.nn.Parameter)
+        if is_real and fake_tensor.should_allow_numbers_as_tensors(func):
+            args = self.from_tensor(args[0]), *args[1:]
+        return super().dispatch(func, types, args, kwargs or {})
+
+
+def active_fake_mode() -> Any:
+    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE)
+
+
+def is_symbolic(tensor: torch.Tensor) -> bool:
+    return tensor._has_symbolic_sizes_strides
+
+
+def finished_work() -> Any:
+    """What an asynchronous collective returns."""
+    future: Any = torch.futures.Future()
+    future.set_result([])
+    return torch._C._distributed_c10d._create_work_from_future(future)
+
+
+def untyped_storage(storage: Any) -> torch.UntypedStorage:
+    """Unlike the public way, this does not warn that TypedStorage is deprecated."""
+    untyped: torch.UntypedStorage = getattr(storage, "_untyped_storage", storage)
+    return untyped
+
+
+def typed_storage(storage: torch.UntypedStorage, dtype: torch.dtype) -> torch.TypedStorage:
+    return torch.TypedStorage(wrap_storage=storage, dtype=dtype, _internal=True)
 
 
 def can_move_storages() -> bool:

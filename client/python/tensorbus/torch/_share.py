@@ -1,35 +1,28 @@
 """Moves a value's torch storages to the bus in place."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import TypeVar
 
 import torch
 
-from tensorbus import _classes
+from tensorbus import _trees
 from tensorbus._bus import Bus, connect
 from tensorbus._errors import Unavailable
-from tensorbus.torch import _layouts, _link, _private, _storages
+from tensorbus.torch import _fake, _layouts, _link, _private, _storages
 
 Value = TypeVar("Value")
 
 
-def _tensors_in(value: object) -> Iterator[torch.Tensor]:
-    items: Iterable[object] = ()
-    if isinstance(value, torch.Tensor):
-        if _layouts.is_strided(value):
-            yield value
-            return
-        if value.is_cuda:
+def _strided_tensors_in(value: object) -> Iterator[torch.Tensor]:
+    for leaf in _trees.leaves_of(value):
+        if not isinstance(leaf, torch.Tensor):
+            continue
+        if _layouts.is_strided(leaf):
+            yield leaf
+            continue
+        if leaf.is_cuda:
             _check_torch_can_move()
-        items = _layouts.take_apart(value)[1].values()
-    elif isinstance(value, torch.nn.Module):
-        items = [*value.parameters(), *value.buffers()]
-    elif isinstance(value, (list, tuple)):
-        items = value
-    elif tag := _classes.tag_of(type(value)):
-        items = _classes.take_apart(value, tag)[1].values()
-    for item in items:
-        yield from _tensors_in(item)
+        yield from _strided_tensors_in(_layouts.take_apart(leaf)[1])
 
 
 def _check_torch_can_move() -> None:
@@ -50,11 +43,13 @@ def share_(value: Value, bus: Bus | None = None) -> Value:
     `bus` defaults to the one that `install` uses, and else to `connect()`.
     """
     handle = bus._native if bus is not None else _link.installed_bus() or connect()._native
-    for tensor in _tensors_in(value):
+    for tensor in _strided_tensors_in(value):
+        _fake.check_is_concrete(tensor)
         storage = tensor.untyped_storage()
-        if tensor.is_meta:
+        if storage.device.type == "meta":
             _storages.identify_meta(storage, handle)
         elif tensor.is_cuda:
+            _storages.unseal(storage, handle)
             if storage.nbytes() > 0 and _private.can_move_storages():
                 _storages.lend(storage, handle)
             elif storage.nbytes() > 0:

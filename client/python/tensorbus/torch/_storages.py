@@ -7,11 +7,14 @@ import torch
 from torch import UntypedStorage
 
 from tensorbus import _native
+from tensorbus._decode import decode
+from tensorbus._encode import encode
+from tensorbus._errors import Unavailable
 from tensorbus._native import PrivateView, Storage, Tensor
-from tensorbus.torch import _lending, _private
+from tensorbus.torch import _fake, _lending, _private
 
-# A storage with no bytes has no address to be found by, so it carries its bus storage in this attribute.
-_TWIN = "_tensorbus_storage"
+# An empty storage has no address to be found by, so it carries its bus storage in this attribute.
+_ATTACHED = "_tensorbus_storage"
 _OLD_BYTES = "_tensorbus_old_bytes"
 _NO_FLAGS = _native.Flags()
 
@@ -27,17 +30,19 @@ def _renew_lock() -> None:
 os.register_at_fork(after_in_child=_renew_lock)
 
 
-def twin_of(storage: UntypedStorage) -> Storage | None:
-    """For a meta or empty storage. One that has been resized since is another storage."""
-    twin: Storage | None = getattr(storage, _TWIN, None)
-    return twin if twin is not None and twin.nbytes == storage.nbytes() else None
+def attached_to(storage: UntypedStorage) -> Storage | None:
+    """For an empty cpu or cuda storage."""
+    return getattr(storage, _ATTACHED, None)
 
 
 def find(storage: UntypedStorage) -> Storage | None:
     """The bus storage that has these bytes."""
-    if storage.device.type in ("cpu", "cuda") and (nbytes := storage.nbytes()) > 0:
+    device, nbytes = storage.device.type, storage.nbytes()
+    if device == "meta":
+        return _native.meta_of(storage, nbytes)
+    if device in ("cpu", "cuda") and nbytes > 0:
         return _native.storage_at(storage.data_ptr(), nbytes)
-    return twin_of(storage)
+    return attached_to(storage)
 
 
 def shares_writes(storage: UntypedStorage) -> bool:
@@ -51,26 +56,31 @@ def _over(view: Tensor) -> UntypedStorage:
     return storage
 
 
+def _meta_to_torch(shared: Storage) -> UntypedStorage:
+    storage = _native.torch_meta_of(shared)
+    if storage is None:
+        storage = _native.pair_meta(shared, UntypedStorage(shared.nbytes, device="meta"))
+    if storage.nbytes() < shared.nbytes:
+        storage.resize_(shared.nbytes)
+    return storage
+
+
 def to_torch(storage: Storage) -> UntypedStorage:
+    if storage.device == "meta":
+        return _meta_to_torch(storage)
     found = _native.torch_storage_of(storage)
     if found is not None:
         return found
-    if storage.device != "meta" and storage.nbytes > 0:
+    if storage.nbytes > 0:
         return _native.adopt_torch_storage(storage, _over(_native.all_bytes(storage)))
-    byteless = UntypedStorage(storage.nbytes, device=storage.device)
-    setattr(byteless, _TWIN, storage)
+    byteless = UntypedStorage(0, device=storage.device)
+    setattr(byteless, _ATTACHED, storage)
     return _native.adopt_torch_storage(storage, byteless)
 
 
 def identify_meta(storage: UntypedStorage, bus: _native.Bus) -> Storage:
     """A meta storage gets its identity the first time."""
-    with _moving:
-        twin = twin_of(storage)
-        if twin is None:
-            twin = bus.allocate([storage.nbytes()], "uint8", _native.META, False).storage
-            setattr(storage, _TWIN, twin)
-            _native.adopt_torch_storage(twin, storage)
-        return twin
+    return _native.identify_meta(storage, storage.nbytes(), bus)
 
 
 def as_bytes(storage: UntypedStorage) -> Tensor | None:
@@ -83,7 +93,7 @@ def as_bytes(storage: UntypedStorage) -> Tensor | None:
 
 def from_bytes(view: Tensor) -> UntypedStorage:
     storage = view.storage
-    return to_torch(storage) if view.nbytes == storage.nbytes else _over(view)
+    return to_torch(storage) if view.nbytes == storage.nbytes or storage.device == "meta" else _over(view)
 
 
 def is_movable(storage: UntypedStorage) -> bool:
@@ -111,6 +121,19 @@ def move(storage: UntypedStorage, bus: _native.Bus) -> Storage:
         return shared
 
 
+def unseal(storage: UntypedStorage, bus: _native.Bus) -> None:
+    """Moves a cuda storage that is readonly on a bus to a writable copy. Any other stays as it is."""
+    with _moving:
+        shared = find(storage)
+        if shared is None or not shared.readonly:
+            return
+        if not _private.can_move_storages():
+            raise Unavailable(f"torch {torch.__version__} cannot move a readonly storage. Use a clone().")
+        view = decode(bus.share(encode(bus, as_bytes(storage)), True), _native.Framework.NONE)
+        _private.swap_bytes(storage, _over(view))
+        _native.adopt_torch_storage(view.storage, storage)
+
+
 def lend(storage: UntypedStorage, bus: _native.Bus) -> Storage:
     """Puts a cuda storage that has bytes on the bus, where they lie, unless it is on one.
 
@@ -129,6 +152,7 @@ def lend(storage: UntypedStorage, bus: _native.Bus) -> Storage:
         return view.storage
 
 
+@_fake.outside_the_mode
 def lend_view(tensor: torch.Tensor, bus: _native.Bus) -> None:
     """As `lend`, for a torch that cannot move a storage. The tensor trades its storage for the bus's.
 
@@ -149,6 +173,7 @@ def allocate(nbytes: int, bus: _native.Bus, *, zeroed: bool) -> UntypedStorage:
     return to_torch(bus.allocate([nbytes], "uint8", _native.CPU, zeroed).storage)
 
 
+@_fake.outside_the_mode
 def view_of(
     storage: UntypedStorage, dtype: torch.dtype, offset: int, shape: tuple[int, ...], strides: tuple[int, ...]
 ) -> torch.Tensor:

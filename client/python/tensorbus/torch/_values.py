@@ -7,19 +7,33 @@ import torch
 from torch.nn import Parameter
 
 from tensorbus import _native
+from tensorbus._decode import TORCH_STORAGE
 from tensorbus._errors import InvalidArgument, Unavailable
 from tensorbus._native import Composite, PrivateView, Storage, Tensor
-from tensorbus.torch import _layouts, _private, _storages
+from tensorbus.torch import _fake, _layouts, _private, _storages
+from tensorbus.torch._private import FakeTensor
 
 _DTYPES: dict[str, torch.dtype] = {
     name: getattr(torch, name) for name in _native.DTYPES if hasattr(torch, name)
 }
 _NAMES = {dtype: name for name, dtype in _DTYPES.items()}
-# Every release of torch takes these through DLPack.
-_DLPACK_DTYPES = frozenset(
-    {"bool", "uint8", "int8", "int16", "int32", "int64", "float16", "bfloat16", "float32", "float64"}
-)
-_CLASSES = (torch.Tensor, Parameter, _private.JaggedTensor)
+# For the dtypes that every release of torch takes through DLPack.
+_NEW_META = {
+    name: functools.partial(torch.empty_strided, dtype=_DTYPES[name], device=torch.device("meta"))
+    for name in (
+        "bool",
+        "uint8",
+        "int8",
+        "int16",
+        "int32",
+        "int64",
+        "float16",
+        "bfloat16",
+        "float32",
+        "float64",
+    )
+}
+_CLASSES = (torch.Tensor, Parameter, FakeTensor, _private.JaggedTensor)
 
 
 @functools.cache
@@ -36,27 +50,46 @@ def to_leaf(tensor: torch.Tensor, bus: _native.Bus) -> Tensor | PrivateView:
     dtype = _NAMES.get(tensor.dtype)
     if dtype is None:
         raise TypeError(f"the bus does not take the dtype {tensor.dtype}")
-    flags = _flags(tensor.is_conj(), tensor.is_neg(), tensor.requires_grad, type(tensor) is Parameter)
+    is_fake = type(tensor) is FakeTensor
+    if is_fake:
+        _fake.check_is_concrete(tensor)
+    is_parameter = isinstance(tensor, Parameter) if is_fake else type(tensor) is Parameter
+    flags = _flags(tensor.is_conj(), tensor.is_neg(), tensor.requires_grad, is_parameter)
     storage = tensor.untyped_storage()
     offset = int(tensor.storage_offset())
-    if tensor.is_cpu or tensor.is_cuda:
-        owner = _storages.keep_bytes(storage)
-        base, nbytes = storage.data_ptr(), storage.nbytes()
-        twin = None if nbytes else _storages.twin_of(storage)
-    elif tensor.is_meta:
-        twin = _storages.identify_meta(storage, bus)
-    else:
+    if is_fake or tensor.is_meta:
+        view = _native.meta_leaf(
+            storage, storage.nbytes(), bus, dtype, tensor.shape, tensor.stride(), offset, flags
+        )
+        return _native.standing_for(view, _fake.device_of(tensor)) if is_fake else view
+    if not (tensor.is_cpu or tensor.is_cuda):
         raise Unavailable(f"it is on {tensor.device}, and the bus has cpu, cuda and meta storages")
-    if twin is not None:
-        return _native.tensor_of(twin, dtype, tensor.shape, tensor.stride(), offset, flags)
+    owner = _storages.keep_bytes(storage)
+    base, nbytes = storage.data_ptr(), storage.nbytes()
+    if not nbytes and (empty := _storages.attached_to(storage)):
+        return _native.tensor_of(empty, dtype, tensor.shape, tensor.stride(), offset, flags)
     first = base + offset * tensor.element_size()
     device = _native.CPU if tensor.is_cpu else _native.Device.cuda(tensor.get_device())
     return _native.leaf_at(owner, base, nbytes, first, dtype, tensor.shape, tensor.stride(), flags, device)
 
 
-def to_node(tensor: torch.Tensor, bus: _native.Bus) -> Tensor | PrivateView | Composite:
+def check_class(tensor: torch.Tensor) -> None:
     if type(tensor) not in _CLASSES:
         raise TypeError(f"{type(tensor).__qualname__} is a subclass of Tensor, which the bus does not take")
+
+
+def storage_node(storage: Any, _bus: _native.Bus) -> Composite:
+    untyped = _private.untyped_storage(storage)
+    whole = _storages.view_of(untyped, torch.uint8, 0, (untyped.nbytes(),), (1,))
+    if untyped is not storage and storage.dtype not in _NAMES:
+        raise TypeError(f"the bus does not take the dtype {storage.dtype}")
+    return Composite(
+        TORCH_STORAGE, {"bytes": whole, "dtype": None if untyped is storage else _NAMES[storage.dtype]}
+    )
+
+
+def to_node(tensor: torch.Tensor, bus: _native.Bus) -> Tensor | PrivateView | Composite:
+    check_class(tensor)
     if tensor.requires_grad and not tensor.is_leaf:
         raise InvalidArgument(
             "it requires grad and is no leaf, and autograd cannot cross processes. Send detach() of it."
@@ -76,26 +109,40 @@ def _view_of_storage(leaf: Tensor) -> torch.Tensor:
 
 
 def from_leaf(leaf: Tensor) -> torch.Tensor:
-    tensor = _native.first_torch_view(leaf, _private.from_capsule) if leaf.dtype in _DLPACK_DTYPES else None
+    new_meta, tensor = _NEW_META.get(leaf.dtype), None
+    if new_meta and not _private.count_dispatch_modes():
+        tensor = _native.first_torch_view(leaf, _private.from_capsule, new_meta)
     if tensor is None:
         tensor = _view_of_storage(leaf)
     flags = _native.flags_of(leaf)
-    if flags is None:
-        return tensor
-    _private.set_lazy_bits(tensor, flags.conjugate, flags.negative)
-    return _layouts.with_autograd(tensor, flags.requires_grad, flags.parameter)
+    if flags is not None:
+        _private.set_lazy_bits(tensor, flags.conjugate, flags.negative)
+    if _native.stands_for_a_device(leaf):
+        tensor = _fake.over(tensor, leaf.device, _fake.current_mode())
+    return tensor if flags is None else _layouts.with_autograd(tensor, flags.requires_grad, flags.parameter)
 
 
-def assemble(tag: str, fields: dict[str, Any]) -> torch.Tensor:
+def _assemble_storage(whole: torch.Tensor, dtype: str | None) -> Any:
+    storage = whole.untyped_storage()
+    if not whole.is_meta and whole.numel() != storage.nbytes():
+        # Its sender had it from `torch.from_numpy`, over a part of a storage of the bus.
+        storage = _private.from_capsule(whole.__dlpack__()).untyped_storage()
+    return storage if dtype is None else _private.typed_storage(storage, _DTYPES[dtype])
+
+
+def assemble(tag: str, fields: dict[str, Any]) -> Any:
     # C++ marks its tensors with no framework.
     converted = {name: from_leaf(field) for name, field in fields.items() if isinstance(field, Tensor)}
-    return _layouts.assemble(tag, fields | converted)
+    fields = fields | converted
+    if tag == TORCH_STORAGE:
+        return _assemble_storage(fields["bytes"], fields.get("dtype"))
+    return _layouts.assemble(tag, fields)
 
 
-def storage_of(value: torch.Tensor | torch.UntypedStorage) -> Storage | None:
+def storage_of(value: Any) -> Storage | None:
     """For a sparse or nested tensor, that of its values."""
-    if isinstance(value, torch.UntypedStorage):
-        return _storages.find(value)
+    if not isinstance(value, torch.Tensor):
+        return _storages.find(_private.untyped_storage(value))
     if not _layouts.is_strided(value):
         value = _layouts.take_apart(value)[1]["values"]
     return _storages.find(value.untyped_storage())

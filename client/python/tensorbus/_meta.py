@@ -1,0 +1,138 @@
+"""Plans: values whose storages have no memory."""
+
+import collections
+import threading
+import weakref
+from collections.abc import Hashable, Iterator
+from typing import Any
+
+import numpy as np
+from numpy.lib.array_utils import byte_bounds
+
+from tensorbus import _frameworks, _native, _numpy, _trees
+from tensorbus._decode import decode
+from tensorbus._encode import encode
+from tensorbus._errors import InvalidArgument
+from tensorbus._native import Storage, Tensor
+
+# A storage that one view uses: what tells it from others, the view's device, and its size.
+Use = tuple[Hashable, str, int]
+
+
+class _ThreadState(threading.local):
+    dry_runs = 0
+
+
+thread = _ThreadState()
+# By the id of a private array that owns its memory.
+_array_tokens: dict[int, Storage] = {}
+
+
+def _is_torchs(leaf: object) -> bool:
+    return _frameworks.is_torch(type(leaf)) or _frameworks.is_torch_storage(type(leaf))
+
+
+def _unknown(leaf: object) -> TypeError:
+    return TypeError(f"a {type(leaf).__name__} does not reveal its storage. Use Bus.share of it.")
+
+
+def _twin_view(tensor: Tensor, flags: _native.Flags) -> Tensor:
+    twin = _native.twin_of(tensor.storage)
+    return _native.tensor_of(twin, tensor.dtype, tensor.shape, tensor.strides, tensor.offset, flags)
+
+
+def _array_twin(array: _numpy.Array) -> Tensor:
+    leaf = _numpy.to_leaf(array)
+    if isinstance(leaf, Tensor):
+        return _twin_view(leaf, _native.Flags())
+    root = _numpy.root_of(array)
+    fresh = _native.new_token()
+    token = _array_tokens.setdefault(id(root), fresh)
+    if token is fresh:
+        weakref.finalize(root, _array_tokens.pop, id(root))
+    begin, end = byte_bounds(root) if root.size else (0, 0)
+    offset, rest = divmod(array.ctypes.data - begin, array.itemsize) if array.size else (0, 0)
+    if rest:
+        raise InvalidArgument(f"a {array.dtype} view starts partway through an element of its memory")
+    twin = _native.twin_of(token)
+    _native.grow(twin, end - begin)
+    dtype, strides = _numpy.name_of_dtype_like(array.dtype), [s // array.itemsize for s in array.strides]
+    return _native.tensor_of(twin, dtype, array.shape, strides, offset, _native.Flags())
+
+
+def _twin(leaf: Any) -> Any:
+    if _is_meta(leaf):
+        return leaf
+    if _is_torchs(leaf):
+        return _frameworks.torch_twins().twin_of(leaf)
+    if isinstance(leaf, Storage):
+        return _native.twin_of(leaf)
+    if isinstance(leaf, Tensor):
+        return _twin_view(leaf, _native.flags_of(leaf) or _native.Flags())
+    if isinstance(leaf, np.ndarray):
+        return _array_twin(leaf)
+    raise _unknown(leaf)
+
+
+def _uses(leaf: Any) -> Iterator[Use]:
+    if _is_torchs(leaf):
+        yield from _frameworks.torch_twins().uses_of(leaf)
+    elif isinstance(leaf, (Storage, Tensor)):
+        storage = leaf if isinstance(leaf, Storage) else leaf.storage
+        yield storage, leaf.device, storage.nbytes
+    elif not isinstance(leaf, np.ndarray):
+        raise _unknown(leaf)
+    elif shared := _numpy.storage_of(leaf):
+        yield shared, "cpu", shared.nbytes
+    else:
+        root = _numpy.root_of(leaf)
+        yield id(root), "cpu", root.nbytes
+
+
+def _is_meta(leaf: Any) -> bool:
+    if _is_torchs(leaf):
+        return bool(_frameworks.torch_twins().is_meta(leaf))
+    storage = leaf.storage if isinstance(leaf, Tensor) else leaf
+    return isinstance(storage, Storage) and storage.device == "meta"
+
+
+def to_meta(value: Any) -> Any:
+    """The same structure, with a meta twin for each real tensor and storage. It needs no broker.
+
+    Twins alias each other as the real ones do, also across calls, and neither keeps the other alive. An
+    array's twin is a `tensorbus.Tensor`. A module is copied, with twins for its tensors.
+    """
+    return _trees.with_leaves(value, _twin)
+
+
+def footprint(value: Any) -> dict[str, int]:
+    """The bytes that a value or a module needs on each device. Each storage counts once, and whole.
+
+    A fake tensor counts for the device that it stands for, and a plain meta one under "meta".
+    """
+    leaves = list(_trees.leaves_of(value, misses_none=True))
+    places: dict[Hashable, tuple[str, int]] = {}
+    for storage, device, nbytes in (use for leaf in leaves for use in _uses(leaf)):
+        if storage not in places or places[storage][0] == "meta":
+            places[storage] = device, nbytes
+    totals: collections.Counter[str] = collections.Counter()
+    for device, nbytes in places.values():
+        totals[device] += nbytes
+    return dict(totals)
+
+
+def materialize(bus: _native.Bus, value: Any, device: _native.Device | None) -> Any:
+    metas: list[object] = []
+
+    def note(leaf: Any) -> Any:
+        if not _is_meta(leaf):
+            return leaf
+        # Zeros are not the result of its autograd history.
+        metas.append(leaf if getattr(leaf, "is_leaf", True) else leaf.detach())
+        return metas[-1]
+
+    # The second walk must meet the same objects, and a mapping may make its items anew each time.
+    value = _trees.with_leaves(value, note)
+    reals = decode(bus.materialize(encode(bus, metas), device), None)
+    by_id = dict(zip(map(id, metas), reals, strict=True))
+    return _trees.with_leaves(value, lambda leaf: by_id.get(id(leaf), leaf))

@@ -1,0 +1,44 @@
+"""A scope in which tensors take no memory."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+from tensorbus import _meta, _trees
+from tensorbus.torch import _fake, _private
+
+
+class _SilentCollectives(TorchFunctionMode):
+    """It sees a collective before torch looks for a process group, so there need not be one."""
+
+    def __torch_function__(
+        self, function: Callable[..., Any], types: Any, arguments: Any = (), keywords: Any = None
+    ) -> Any:
+        keywords = keywords or {}
+        if getattr(function, "__module__", None) != _private.COLLECTIVES_MODULE:
+            return function(*arguments, **keywords)
+        if not any(isinstance(leaf, _private.FakeTensor) for leaf in _trees.leaves_of([arguments, keywords])):
+            with _private.without_fake_mode():
+                return function(*arguments, **keywords)
+        if keywords.get("async_op") or function in (torch.distributed.isend, torch.distributed.irecv):
+            return _private.finished_work()
+        return keywords.get("src") or 0 if function is torch.distributed.recv else None
+
+
+@contextlib.contextmanager
+def dry_run() -> Iterator[None]:
+    """In this thread, torch's factories make fake tensors, and `Bus.empty` and `zeros` make meta ones.
+
+    Each stands for the device that was asked for, which need not exist. Collectives of `torch.distributed`
+    on fake tensors do nothing. It uses the active `FakeTensorMode`, or else the one that fake tensors
+    arrive in.
+    """
+    with _fake.current_mode(), _SilentCollectives():
+        _meta.thread.dry_runs += 1
+        try:
+            yield
+        finally:
+            _meta.thread.dry_runs -= 1

@@ -1,0 +1,67 @@
+"""The meta twins of torch's tensors and storages, and the storages that those use."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import TypedStorage, UntypedStorage
+from torch.nn import Parameter
+
+from tensorbus import _native
+from tensorbus._errors import InvalidArgument
+from tensorbus._meta import Use
+from tensorbus.torch import _fake, _layouts, _private, _storages, _values
+from tensorbus.torch._private import FakeTensor
+
+# A private storage carries, in this attribute, a storage of the bus that stands for it in the converter.
+_TOKEN = "_tensorbus_token"
+
+
+def _storage_twin(storage: UntypedStorage) -> UntypedStorage:
+    key = _storages.find(storage)
+    if hasattr(storage, _TOKEN) or key is None or key.nbytes != storage.nbytes():
+        key = vars(storage).setdefault(_TOKEN, _native.new_token())
+    twin = _native.twin_of(key)
+    _native.grow(twin, storage.nbytes())
+    return _storages.to_torch(twin)
+
+
+def _device_of(leaf: Any) -> Any:
+    return (leaf if isinstance(leaf, torch.Tensor) else _private.untyped_storage(leaf)).device
+
+
+def is_meta(leaf: Any) -> bool:
+    return isinstance(leaf, FakeTensor) or _device_of(leaf).type == "meta"
+
+
+@_fake.outside_the_mode
+def twin_of(leaf: Any) -> Any:
+    if isinstance(leaf, UntypedStorage):
+        return _storage_twin(leaf)
+    if isinstance(leaf, TypedStorage):
+        return _private.typed_storage(_storage_twin(_private.untyped_storage(leaf)), leaf.dtype)
+    _values.check_class(leaf)
+    if not _layouts.is_strided(leaf):
+        if leaf.layout is torch.strided:
+            raise InvalidArgument("torch has no meta form of a strided nested tensor. Use the jagged layout.")
+        tag, fields = _layouts.take_apart(leaf)
+        return _layouts.assemble(tag, fields | {k: twin_of(v) for k, v in _layouts.on_device(fields).items()})
+    storage = _storage_twin(leaf.untyped_storage())
+    twin = _storages.view_of(storage, leaf.dtype, leaf.storage_offset(), leaf.shape, leaf.stride())
+    _private.set_lazy_bits(twin, leaf.is_conj(), leaf.is_neg())
+    return _layouts.with_autograd(twin, leaf.requires_grad, isinstance(leaf, Parameter))
+
+
+def uses_of(leaf: Any) -> Iterator[Use]:
+    if isinstance(leaf, torch.Tensor):
+        _values.check_class(leaf)
+        if not _layouts.is_strided(leaf):
+            for part in _layouts.on_device(_layouts.take_apart(leaf)[1]).values():
+                yield from uses_of(part)
+            return
+        _fake.check_is_concrete(leaf)
+        storage = leaf.untyped_storage()
+    else:
+        storage = _private.untyped_storage(leaf)
+    shared = _storages.find(storage)
+    yield shared or storage, str(_device_of(leaf)), (shared.nbytes if shared else storage.nbytes())
