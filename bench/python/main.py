@@ -2,6 +2,7 @@
 
 import argparse
 import functools
+import itertools
 import json
 import os
 import resource
@@ -30,9 +31,16 @@ def loader_row(work: str, dataset: type, targets: dict[str, float]) -> Row:
     return Row(work, functools.partial(workloads.epoch, dataset_class=dataset), 5, targets, LOADERS)
 
 
+def meta_row(count: int, targets: dict[str, float]) -> Row:
+    turn = functools.partial(workloads.meta_state_dict, count=count)
+    return Row(f"A meta state dict of {count:,} tensors", turn, 5, targets, (CHANNEL, INSTALL, TORCH_DEFAULT))
+
+
+META_ROWS = [meta_row(1000, {}), meta_row(10_000, {CHANNEL: 3})]
 ROWS = [
     Row("Round trip of a shared 4 KiB tensor", workloads.round_trip, 20, {CHANNEL: 2.5, INSTALL: 1.3}),
     Row("A dict of 1,000 private 4 KiB tensors", workloads.private_dict, 7, {CHANNEL: 10, INSTALL: 3}),
+    *META_ROWS,
     loader_row("DataLoader from memory, a batch", workloads.InMemory, {INSTALL: 4}),
     loader_row("DataLoader that decodes JPEGs, a batch", workloads.Jpegs, {}),
     *(size_row(label, nbytes) for label, nbytes in SIZES.items()),
@@ -72,6 +80,11 @@ def main() -> None:
     rows = [row for row in ROWS if arguments.work in row.work]
     with drivers_of(contenders) as drivers:
         medians = print_table(rows, drivers)
+    metas = [times[CHANNEL] for row, times in zip(rows, medians, strict=True) if row in META_ROWS]
+    if len(metas) == len(META_ROWS):
+        steps = [larger / smaller for smaller, larger in itertools.pairwise(metas)]
+        verdicts = (f"{step:.1f} times as long (≤ 12: {'met' if step <= 12 else 'MISSED'})" for step in steps)
+        print(f"\nOn a channel, ten times the meta tensors take {', and then '.join(verdicts)}.")
     if arguments.sizes:
         by_size = {row.nbytes: times for row, times in zip(rows, medians, strict=True) if row.nbytes}
         arguments.sizes.write_text(json.dumps(by_size))

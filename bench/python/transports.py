@@ -42,7 +42,11 @@ def read_each(tensors: dict[int, torch.Tensor]) -> float:
     return min(read(tensor) for tensor in tensors.values())
 
 
-REPLIES: list[Reply] = [echo, read, touch, read_each]
+def last_size(tensors: dict[str, torch.Tensor]) -> float:
+    return next(reversed(tensors.values())).shape[0] - 1
+
+
+REPLIES: list[Reply] = [echo, read, touch, read_each, last_size]
 
 
 class Peer:

@@ -10,7 +10,7 @@ import torch
 from PIL import Image
 from torch.utils.data import DataLoader, Dataset
 
-from transports import FLOATS_IN_A_PAGE, Peer, Reply, echo, read, read_each
+from transports import FLOATS_IN_A_PAGE, Peer, Reply, echo, last_size, read, read_each
 
 BATCH = 64
 SIDE = 224
@@ -44,6 +44,17 @@ def private_dict(peer: Peer) -> list[float]:
         return {key: torch.full((FLOATS_IN_A_PAGE,), number) for key in range(1000)}
 
     return _timed(peer, read_each, make, 2)
+
+
+def meta_state_dict(peer: Peer, count: int) -> list[float]:
+    """New tensors each time, so that every storage gets its identity on the way."""
+
+    def make(number: float) -> dict[str, torch.Tensor]:
+        return {
+            f"layers.{key}.weight": torch.empty(int(number) + 1, 4096, device="meta") for key in range(count)
+        }
+
+    return _timed(peer, last_size, make, 2)
 
 
 class InMemory(Dataset):
