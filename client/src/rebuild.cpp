@@ -43,11 +43,11 @@ class Rebuilder {
   }
 
   Tensor rebuild_tensor(const Tensor& view) {
-    Storage storage = replacement_(view.storage());
+    const Storage storage = replacement_(view.storage());
     if (storage == view.storage()) return view;
     return moved_
-        .try_emplace(view.identity(), std::move(storage), view.dtype(), view.shape(), view.strides(),
-                     view.offset(), view.flags())
+        .try_emplace(view.identity(), storage, view.dtype(), view.shape(), view.strides(), view.offset(),
+                     view.flags())
         .first->second;
   }
 

@@ -15,7 +15,7 @@ struct CUstream_st {
     work.push_back(std::move(step));
   }
 
-  std::uint64_t queued() const {
+  [[nodiscard]] std::uint64_t queued() const {
     const std::lock_guard held(state_lock());
     return done + work.size();
   }
