@@ -1,5 +1,5 @@
 # Shortcuts over the CMake presets. Each installs the packages that it lacks.
-.PHONY: build demo wheel test test-wheel test-asan test-tsan gpu-kit bench lint format clean
+.PHONY: build demo wheel deb test test-wheel test-asan test-tsan compose-test soak fuzz gpu-kit bench lint format clean
 .NOTPARALLEL:
 
 JOBS ?= $(shell nproc)
@@ -9,6 +9,8 @@ WITH_PYTHON = -DTENSORBUS_BUILD_PYTHON=ON -DPython_EXECUTABLE="$(VENV)/python"
 # Without cached bytecode, each process that a test starts would compile torch anew.
 DEV_PYTHON = PYTHONDONTWRITEBYTECODE= PYTHONPYCACHEPREFIX="$(CURDIR)/build/pycache" \
   PYTHONPATH="$(CURDIR)/build/dev/python" PATH="$(CURDIR)/build/dev/bin:$$PATH" "$(VENV)/python"
+SEED ?= 1
+FUZZ_SECONDS ?= 600
 
 # $(call compile,PRESET,CONFIGURE_OPTIONS,BUILD_OPTIONS)
 compile = cmake --preset $(1) --log-level=WARNING $(2) >/dev/null && cmake --build --preset $(1) --parallel $(JOBS) $(3)
@@ -29,6 +31,11 @@ wheel:
 	@deploy/make-venv wheel
 	@$(call build_wheel,$(VENV)/python,build/wheel,dist)
 
+deb: build
+	@deploy/install-packages package
+	@cpack --config build/release/CPackConfig.cmake -B build/release/deb
+	@mkdir -p dist && cp build/release/deb/*.deb dist
+
 test:
 	@deploy/install-packages build test python
 	@deploy/make-venv test
@@ -46,6 +53,23 @@ test-asan test-tsan: test-%:
 	@deploy/make-venv cuda
 	@$(call compile,$*)
 	@setarch -R ctest --preset $* --parallel $(JOBS)
+
+compose-test:
+	@tests/compose/run
+
+soak:
+	@deploy/install-packages build test python
+	@deploy/make-venv test
+	@$(call compile,dev,$(WITH_PYTHON),--target soak _native)
+	@PYTHONPATH=build/dev/python build/dev/bin/soak 10000 100 $(SEED) "$(VENV)/python" tests/soak/client.py
+
+# What a target finds is written to build/fuzz, and its corpus is kept there for the next run.
+fuzz:
+	@deploy/install-packages build fuzz
+	@$(call compile,fuzz)
+	@cd build/fuzz && bin/fuzz_seeds corpus && ls corpus | xargs -P $(JOBS) -I @ sh -c \
+	  'setarch -R bin/fuzz_@ -max_total_time=$(FUZZ_SECONDS) -timeout=10 -artifact_prefix=@- corpus/@ 2>@.log; \
+	   status=$$?; echo "@: $$(tail -n 1 @.log)"; exit $$status'
 
 # uv looks for Python 3.12 in $PATH, to which pyenv's are added, and else downloads one.
 gpu-kit:

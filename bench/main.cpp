@@ -1,4 +1,4 @@
-// Usage: tensorbus_bench [messages | copies | attach | storages | idle]...
+// Usage: tensorbus_bench [messages | copies | attach | storages | idle | neighbours | restarts]...
 #include <algorithm>
 #include <iostream>
 #include <span>
@@ -15,12 +15,15 @@ int main(int argc, char** argv) try {
                                {"copies", bench::copies},
                                {"attach", bench::attaching},
                                {"storages", bench::many_storages},
-                               {"idle", bench::idling}};
+                               {"idle", bench::idling},
+                               {"neighbours", bench::neighbours},
+                               {"restarts", bench::restarts}};
   std::vector<Group> chosen;
   for (const std::string_view word : std::span(argv + 1, argv + argc)) {
     const auto group = std::ranges::find(all, word, &Group::first);
     if (group == all.end())
-      throw std::runtime_error("the groups are messages, copies, attach, storages and idle");
+      throw std::runtime_error(
+          "the groups are messages, copies, attach, storages, idle, neighbours and restarts");
     chosen.push_back(*group);
   }
   bench::print_header();

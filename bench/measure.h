@@ -6,6 +6,8 @@
 #include <string>
 #include <vector>
 
+#include "tests/support/child.h"
+
 namespace tensorbus::bench {
 
 using Duration = std::chrono::nanoseconds;
@@ -50,5 +52,10 @@ void copies();
 void attaching();
 void many_storages();
 void idling();
+void neighbours();
+void restarts();
+
+// Sends what comes on "ping" to "pong".
+void echo(testing::Link& parent);
 
 }  // namespace tensorbus::bench

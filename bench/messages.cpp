@@ -80,12 +80,6 @@ class BareRelay {
   Child echo_;
 };
 
-void echo(Link& /*parent*/) {
-  Bus bus = connect();
-  Channel pong = bus.channel("pong");
-  for (const Value& value : bus.channel("ping")) pong.send(value);
-}
-
 void produce(Link& parent) {
   Bus bus = connect();
   Channel stream = bus.channel(parent.hear());
@@ -130,6 +124,12 @@ class Stream {
 };
 
 }  // namespace
+
+void echo(Link& /*parent*/) {
+  Bus bus = connect();
+  Channel pong = bus.channel("pong");
+  for (const Value& value : bus.channel("ping")) pong.send(value);
+}
 
 void round_trips_and_streams() {
   BareRelay bare;

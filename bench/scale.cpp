@@ -54,16 +54,16 @@ Samples share_storages(std::int64_t count, Footprint& most) {
   const Child keeper = Child::spawn(keep_storages);
   maker.hear();
   keeper.hear();
-  const std::uint64_t before = testing::private_memory_bytes(broker.process().pid());
+  const std::uint64_t before = testing::private_memory_bytes(broker.pid());
   const Duration time = time_of([&] {
     keeper.say(count);
     maker.say(count);
     maker.hear();
     keeper.hear();
   });
-  const std::uint64_t growth = testing::private_memory_bytes(broker.process().pid()) - before;
+  const std::uint64_t growth = testing::private_memory_bytes(broker.pid()) - before;
   most.broker_bytes_each = std::max(most.broker_bytes_each, growth / static_cast<std::uint64_t>(count));
-  for (const pid_t pid : {broker.process().pid(), maker.pid(), keeper.pid()}) {
+  for (const pid_t pid : {broker.pid(), maker.pid(), keeper.pid()}) {
     most.descriptors = std::max(most.descriptors, testing::open_descriptors(pid));
   }
   return {time};
@@ -99,7 +99,7 @@ void idling() {
   std::vector<Child> waiters;
   while (waiters.size() < clients) waiters.emplace_back(Child::spawn(wait_for_ever)).hear();
   const auto used = [&] {
-    Duration time = testing::cpu_use(broker.process().pid()).time;
+    Duration time = testing::cpu_use(broker.pid()).time + testing::cpu_use(broker.keeper().pid()).time;
     for (const Child& waiter : waiters) time += testing::cpu_use(waiter.pid()).time;
     return time;
   };

@@ -1,5 +1,6 @@
 # Apart from the rest so that tests can link them, although the library hides them.
-add_library(tensorbus_allocator STATIC src/arena.cpp src/cuda/arena.cpp src/free_ranges.cpp src/mapping.cpp)
+add_library(tensorbus_allocator STATIC src/arena.cpp src/cuda/arena.cpp src/free_ranges.cpp src/mapping.cpp
+  src/ticket_text.cpp)
 target_link_libraries(tensorbus_allocator PUBLIC tensorbus_proto)
 
 add_library(tensorbus_client SHARED
@@ -10,6 +11,7 @@ add_library(tensorbus_client SHARED
   src/connect.cpp
   src/connection.cpp
   src/connection_fork.cpp
+  src/connection_rejoin.cpp
   src/connection_state.cpp
   src/connections.cpp
   src/copies.cpp
@@ -58,15 +60,16 @@ target_link_libraries(tensorbus_client PRIVATE tensorbus_allocator ${CMAKE_DL_LI
 target_link_options(tensorbus_client PRIVATE
   "LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/exports.map" LINKER:-z,nodelete)
 
+add_library(tensorbus_files STATIC cli/atomic_file.cpp cli/safetensors.cpp cli/terminal.cpp)
+target_link_libraries(tensorbus_files PUBLIC tensorbus::client tensorbus_base nlohmann_json::nlohmann_json)
+
 add_executable(tensorbus_cli
-  cli/atomic_file.cpp
   cli/checkpoint.cpp
+  cli/doctor.cpp
   cli/leaves.cpp
   cli/listing_commands.cpp
   cli/main.cpp
-  cli/safetensors.cpp
-  cli/terminal.cpp)
+  cli/top.cpp)
 set_target_properties(tensorbus_cli PROPERTIES OUTPUT_NAME tensorbus)
 target_compile_definitions(tensorbus_cli PRIVATE TENSORBUS_VERSION="${PROJECT_VERSION}")
-target_link_libraries(tensorbus_cli PRIVATE
-  tensorbus::client tensorbus_base CLI11::CLI11 nlohmann_json::nlohmann_json)
+target_link_libraries(tensorbus_cli PRIVATE tensorbus_files CLI11::CLI11)

@@ -4,13 +4,13 @@
 #include <sys/ioctl.h>
 #include <sys/socket.h>
 
-#include <array>
 #include <cstring>
 
 #include <google/protobuf/message_lite.h>
 
 #include "proto/errors.h"
 #include "proto/limits.h"
+#include "proto/passing.h"
 
 namespace tensorbus::proto {
 namespace {
@@ -18,38 +18,11 @@ namespace {
 constexpr std::size_t least_read_bytes = 16 << 10;
 // A buffer that one large frame has grown past this is given back.
 constexpr std::size_t most_kept_bytes = 1 << 20;
-// The kernel counts all of a user's unread descriptors against one limit, so a peer that never reads
-// could otherwise stop descriptors from reaching anyone.
-constexpr std::size_t most_unread_descriptors = 8;
-
-struct alignas(cmsghdr) ControlBuffer {
-  std::array<char, CMSG_SPACE(sizeof(int) * most_unread_descriptors)> bytes;
-};
-
-void take_descriptors(const msghdr& message, std::deque<Fd>& descriptors) {
-  const cmsghdr* control = CMSG_FIRSTHDR(&message);
-  if (control != nullptr && control->cmsg_level == SOL_SOCKET && control->cmsg_type == SCM_RIGHTS) {
-    for (std::size_t at = 0; CMSG_LEN(at) < control->cmsg_len; at += sizeof(int)) {
-      int number = -1;
-      std::memcpy(&number, CMSG_DATA(control) + at, sizeof number);
-      descriptors.emplace_back(number);
-    }
-  }
-  // At its descriptor limit a process gets the bytes alone. An empty entry keeps the rest in step.
-  if ((message.msg_flags & MSG_CTRUNC) != 0) descriptors.emplace_back();
-}
-
-void attach_descriptor(msghdr& message, ControlBuffer& buffer, int number) {
-  message.msg_control = buffer.bytes.data();
-  message.msg_controllen = CMSG_SPACE(sizeof number);
-  cmsghdr* control = CMSG_FIRSTHDR(&message);
-  control->cmsg_level = SOL_SOCKET;
-  control->cmsg_type = SCM_RIGHTS;
-  control->cmsg_len = CMSG_LEN(sizeof number);
-  std::memcpy(CMSG_DATA(control), &number, sizeof number);
-}
 
 }  // namespace
+
+FrameReader::FrameReader(std::string_view unread, std::deque<Fd> descriptors)
+    : buffer_(unread.begin(), unread.end()), end_(unread.size()), descriptors_(std::move(descriptors)) {}
 
 // The buffer grows with the bytes that have arrived, never with what a header claims.
 void FrameReader::make_room() {
@@ -63,19 +36,15 @@ void FrameReader::make_room() {
   }
 }
 
-std::optional<std::size_t> FrameReader::fill(int socket) {
+std::optional<std::size_t> FrameReader::fill(int socket, std::size_t most_bytes) {
   make_room();
-  iovec space{buffer_.data() + end_, buffer_.size() - end_};
-  ControlBuffer control{};
-  msghdr message{};
-  message.msg_iov = &space;
-  message.msg_iovlen = 1;
-  message.msg_control = control.bytes.data();
-  message.msg_controllen = control.bytes.size();
-  const ssize_t count = recvmsg(socket, &message, MSG_DONTWAIT | MSG_CMSG_CLOEXEC);
-  if (count < 0 && errno == EAGAIN) return 0;
+  FrameHeader begun{};
+  if (end_ >= sizeof begun) std::memcpy(&begun, buffer_.data(), sizeof begun);
+  const std::size_t wanted = std::max<std::size_t>(most_bytes, begun.payload_bytes);
+  const ssize_t count =
+      receive_with(socket, {buffer_.data() + end_, std::min(buffer_.size() - end_, wanted)}, descriptors_);
+  if (count < 0 && (errno == EAGAIN || errno == ENOMEM || errno == ENOBUFS)) return 0;
   if (count <= 0) return std::nullopt;
-  take_descriptors(message, descriptors_);
   end_ += static_cast<std::size_t>(count);
   return count;
 }
@@ -99,6 +68,12 @@ std::optional<Frame> FrameReader::next() {
   }
   return frame;
 }
+
+FrameWriter::FrameWriter(std::uint64_t written, std::string unwritten, std::deque<Attachment> attachments)
+    : buffer_(std::move(unwritten)),
+      written_(written),
+      attachments_(std::move(attachments)),
+      unread_descriptors_(most_unread_descriptors) {}
 
 void FrameWriter::append(const google::protobuf::MessageLite& message, SharedFd descriptor) {
   const FrameHeader header{static_cast<std::uint32_t>(message.ByteSizeLong()), descriptor ? 1U : 0U};
@@ -124,15 +99,9 @@ FrameWriter::Status FrameWriter::write_once(int socket) {
   const bool attaching = !attachments_.empty() && attachments_.front().position == written_;
   if (attaching && !may_send_descriptor(socket)) return Status::postponed;
   const std::size_t later = attaching ? 1 : 0;
-  iovec bytes{buffer_.data() + begin_,
-              later < attachments_.size() ? attachments_[later].position - written_ : backlog()};
-  ControlBuffer control{};
-  msghdr message{};
-  message.msg_iov = &bytes;
-  message.msg_iovlen = 1;
-  if (attaching) attach_descriptor(message, control, attachments_.front().descriptor->get());
-
-  const ssize_t count = sendmsg(socket, &message, MSG_DONTWAIT | MSG_NOSIGNAL);
+  const std::size_t bytes = later < attachments_.size() ? attachments_[later].position - written_ : backlog();
+  const ssize_t count = send_with(socket, {buffer_.data() + begin_, bytes},
+                                  attaching ? attachments_.front().descriptor.get() : nullptr, MSG_DONTWAIT);
   if (count < 0) {
     if (errno == EAGAIN) return Status::socket_full;
     return errno == ETOOMANYREFS || errno == ENOBUFS || errno == ENOMEM ? Status::postponed : Status::broken;

@@ -29,10 +29,18 @@ struct Frame {
 
 class FrameReader {
  public:
+  FrameReader() = default;
+  // Goes on where another left off.
+  FrameReader(std::string_view unread, std::deque<Fd> descriptors);
+
   // Reads once. Returns the bytes read, 0 if there were none, and nothing at the end of the stream.
-  std::optional<std::size_t> fill(int socket);
+  // It reads more than `most_bytes` only for a larger frame that has begun.
+  std::optional<std::size_t> fill(int socket, std::size_t most_bytes = SIZE_MAX);
   // Takes the next whole frame. Throws ProtocolError.
   std::optional<Frame> next();
+
+  [[nodiscard]] std::string_view unread() const { return {buffer_.data() + begin_, end_ - begin_}; }
+  [[nodiscard]] const std::deque<Fd>& descriptors() const { return descriptors_; }
 
  private:
   void make_room();
@@ -52,6 +60,15 @@ class FrameWriter {
     broken,
   };
 
+  struct Attachment {
+    std::uint64_t position;
+    SharedFd descriptor;
+  };
+
+  FrameWriter() = default;
+  // Goes on where another left off.
+  FrameWriter(std::uint64_t written, std::string unwritten, std::deque<Attachment> attachments);
+
   void append(const google::protobuf::MessageLite& message, SharedFd descriptor = nullptr);
   Status flush(int socket);
 
@@ -59,13 +76,10 @@ class FrameWriter {
   [[nodiscard]] std::uint64_t appended() const { return written_ + backlog(); }
   [[nodiscard]] std::uint64_t written() const { return written_; }
   [[nodiscard]] std::size_t backlog() const { return buffer_.size() - begin_; }
+  [[nodiscard]] std::string_view unwritten() const { return std::string_view(buffer_).substr(begin_); }
+  [[nodiscard]] const std::deque<Attachment>& attachments() const { return attachments_; }
 
  private:
-  struct Attachment {
-    std::uint64_t position;
-    SharedFd descriptor;
-  };
-
   Status write_once(int socket);
   bool may_send_descriptor(int socket);
 

@@ -9,7 +9,8 @@ namespace tensorbus::proto {
 inline constexpr std::uint32_t protocol_version = 1;
 inline constexpr std::uint64_t feature_cuda = 1;
 inline constexpr std::uint64_t feature_meta = 2;
-inline constexpr std::uint64_t all_features = feature_cuda | feature_meta;
+inline constexpr std::uint64_t feature_rejoin = 4;
+inline constexpr std::uint64_t all_features = feature_cuda | feature_meta | feature_rejoin;
 
 inline constexpr std::size_t max_rank = 64;
 inline constexpr std::size_t max_depth = 128;
@@ -17,9 +18,18 @@ inline constexpr std::size_t max_nodes = std::size_t{1} << 23;
 inline constexpr std::size_t max_name_bytes = 1024;
 inline constexpr std::size_t max_bundle_bytes = std::size_t{256} << 20;
 inline constexpr std::size_t max_frame_bytes = max_bundle_bytes + (std::size_t{4} << 20);
-inline constexpr std::size_t max_waiting_calls = 4096;
 inline constexpr std::size_t max_devices = 1024;
 inline constexpr std::size_t ipc_handle_bytes = 64;
+
+// For each connection.
+inline constexpr std::size_t max_waiting_calls = 4096;
+inline constexpr std::size_t max_handles = std::size_t{1} << 16;
+inline constexpr std::size_t max_tickets = std::size_t{1} << 18;
+inline constexpr std::size_t max_held_storages = std::size_t{1} << 24;
+inline constexpr std::uint64_t default_client_memory_bytes = std::uint64_t{1} << 30;
+
+// A broker's id goes up by one with each crash, so ids this close are of one broker.
+inline constexpr std::uint64_t max_crashes = std::uint64_t{1} << 23;
 
 inline constexpr std::uint64_t default_channel_capacity = 64;
 // How many of the channels that have ended and gone can still be rejoined.

@@ -1,5 +1,6 @@
 #include "proto/unix_socket.h"
 
+#include <poll.h>
 #include <sys/socket.h>
 #include <sys/stat.h>
 
@@ -12,11 +13,6 @@
 
 namespace tensorbus::proto {
 namespace {
-
-std::string environment(const char* variable) {
-  const char* value = secure_getenv(variable);
-  return value == nullptr ? "" : value;
-}
 
 std::filesystem::path default_directory() {
   // su and batch schedulers pass on an XDG_RUNTIME_DIR that is another user's, or another machine's.
@@ -71,6 +67,27 @@ Fd connect_if_listening(const std::filesystem::path& path) {
   if (TEMP_FAILURE_RETRY(connect(connection.get(), generic, sizeof address)) == 0) return connection;
   if (errno == ENOENT || errno == ECONNREFUSED) return {};
   throw file_failure("connect to", path);
+}
+
+bool has_option(const Fd& file, int option, int value) {
+  int found = 0;
+  socklen_t size = sizeof found;
+  return getsockopt(file.get(), SOL_SOCKET, option, &found, &size) == 0 && found == value;
+}
+
+bool is_unix_stream(const Fd& file) {
+  return has_option(file, SO_DOMAIN, AF_UNIX) && has_option(file, SO_TYPE, SOCK_STREAM);
+}
+
+int poll_for(int descriptor, short events, std::chrono::milliseconds patience) {
+  pollfd watched{descriptor, events, 0};
+  TEMP_FAILURE_RETRY(poll(&watched, 1, static_cast<int>(patience.count())));
+  return watched.revents;
+}
+
+std::string environment(const char* variable) {
+  const char* value = secure_getenv(variable);
+  return value == nullptr ? "" : value;
 }
 
 std::filesystem::path configured_socket_path() { return environment("TENSORBUS_SOCKET"); }

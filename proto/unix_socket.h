@@ -2,6 +2,7 @@
 
 #include <sys/un.h>
 
+#include <chrono>
 #include <filesystem>
 
 #include "proto/fd.h"
@@ -16,6 +17,16 @@ Fd stream_socket();
 
 // Empty if nothing listens there. Throws for any other failure.
 Fd connect_if_listening(const std::filesystem::path& path);
+
+// Whether this is a socket whose SOL_SOCKET option has that value.
+bool has_option(const Fd& file, int option, int value);
+bool is_unix_stream(const Fd& file);
+
+// Those of `events` that poll reports within the time, and any hang-up or error.
+int poll_for(int descriptor, short events, std::chrono::milliseconds patience = {});
+
+// Empty if the variable is not set.
+std::string environment(const char* variable);
 
 // $TENSORBUS_SOCKET. Empty if that is not set.
 std::filesystem::path configured_socket_path();

@@ -5,7 +5,7 @@ include(GoogleTest)
 # Tests spend their time in the product, and optimizing them would double the time to build.
 add_compile_options(-O0)
 
-add_library(tensorbus_test_main STATIC support/fixture.cpp support/raw_client.cpp support/test_main.cpp)
+add_library(tensorbus_test_main STATIC support/fixture.cpp support/test_main.cpp)
 target_link_libraries(tensorbus_test_main PUBLIC tensorbus_support tensorbus_proto GTest::gmock rapidcheck)
 
 function(add_test_program name)
@@ -24,8 +24,9 @@ add_test_program(unit_tests
   unit/wire_test.cpp)
 target_link_libraries(unit_tests PRIVATE tensorbus_allocator tensorbus_server)
 
-add_test_program(model_tests model/registry_test.cpp)
-target_link_libraries(model_tests PRIVATE tensorbus_core)
+add_test_program(model_tests model/registry_test.cpp model/succession_test.cpp)
+target_compile_definitions(model_tests PRIVATE MODEL_FOLDER="${CMAKE_CURRENT_SOURCE_DIR}/model")
+target_link_libraries(model_tests PRIVATE tensorbus_rig)
 
 add_test_program(process_tests
   process/access_test.cpp
@@ -34,6 +35,7 @@ add_test_program(process_tests
   process/default_broker_test.cpp
   process/device_protocol_test.cpp
   process/examples_test.cpp
+  process/fairness_test.cpp
   process/fidelity_test.cpp
   process/fork_test.cpp
   process/isolation_test.cpp
@@ -43,10 +45,12 @@ add_test_program(process_tests
   process/names_test.cpp
   process/protocol_test.cpp
   process/quota_test.cpp
+  process/restart_test.cpp
   process/scale_test.cpp
   process/threads_test.cpp
   process/tickets_test.cpp
-  process/topics_test.cpp)
+  process/topics_test.cpp
+  process/upgrade_test.cpp)
 target_compile_definitions(process_tests PRIVATE EXAMPLES_FOLDER="$<TARGET_FILE_DIR:example_demo>")
 target_link_libraries(process_tests PRIVATE nlohmann_json::nlohmann_json)
 add_dependencies(process_tests tensorbus_cli example_consumer example_demo example_model_worker example_producer)
@@ -54,7 +58,12 @@ add_dependencies(process_tests tensorbus_cli example_consumer example_demo examp
 add_executable(replay_views python/replay_views.cpp)
 target_link_libraries(replay_views PRIVATE tensorbus::client nlohmann_json::nlohmann_json)
 
+add_executable(use_every_route python/use_every_route.cpp)
+target_link_libraries(use_every_route PRIVATE tensorbus::client)
+
+add_subdirectory(compose)
 add_subdirectory(cuda)
+add_subdirectory(soak)
 
 add_test(NAME Install.AProjectOutsideTheCheckoutBuildsAndRuns
   COMMAND "${CMAKE_CURRENT_SOURCE_DIR}/install/run" "${CMAKE_COMMAND}" "${PROJECT_BINARY_DIR}"

@@ -1,7 +1,9 @@
 #pragma once
 
+#include <chrono>
 #include <filesystem>
 #include <functional>
+#include <optional>
 #include <string>
 
 #include <tensorbus/bus.h>
@@ -21,5 +23,13 @@ void save(Bus bus, const std::string& name, const std::filesystem::path& file);
 void list(Bus bus, Format format);
 void show(Bus bus, const std::string& name, Format format);
 void stats(Bus bus, Format format);
+
+// top.cpp
+// On a terminal it goes on until q or a signal, unless there is a count. Elsewhere the count is 1 by default.
+void top(Bus bus, std::chrono::milliseconds interval, std::optional<std::uint64_t> count);
+
+// doctor.cpp
+// False if something needs to change.
+bool doctor(const std::function<Bus()>& connect);
 
 }  // namespace tensorbus::cli

@@ -38,10 +38,14 @@ int run(int argc, char** argv) {
   std::string path;
   std::string device = "cpu";
   bool json = false;
+  double seconds = 1;
+  std::optional<std::uint64_t> count;
+  bool is_healthy = true;
   const auto bus = [&] { return socket ? connect(*socket) : connect(); };
   const auto format = [&] { return json ? Format::json : Format::table; };
 
-  CLI::App app("Loads, saves and lists the values that a tensorbus broker keeps.", "tensorbus");
+  CLI::App app("Loads, saves and lists the values that a tensorbus broker keeps, and watches over it.",
+               "tensorbus");
   app.set_version_flag("--version", "tensorbus " TENSORBUS_VERSION);
   app.add_option("--socket", socket,
                  "The broker [$TENSORBUS_SOCKET, else this user's default, started on demand]")
@@ -74,6 +78,17 @@ int run(int argc, char** argv) {
   with_name(
       command("rm", "Delete a name. Whoever has its tensors keeps them", [&] { bus().delete_name(name); }));
   with_json(command("stats", "Show the memory in use, and who holds it", [&] { stats(bus(), format()); }));
+  CLI::App* const watching = command("top", "Watch the quota, the names, the channels and the clients", [&] {
+    top(bus(), std::chrono::ceil<std::chrono::milliseconds>(std::chrono::duration<double>(seconds)), count);
+  });
+  watching->add_option("--interval", seconds, "Between two views [1]")
+      ->check(CLI::Range(0.01, 3600.0).description(""))
+      ->type_name("SECONDS");
+  watching->add_option("--count", count, "Stop after so many views [1, or no end on a terminal]")
+      ->check(CLI::Range(1, 1'000'000'000).description(""))
+      ->type_name("N");
+  command("doctor", "Check the socket, the limits, huge pages and CUDA, and say what to change",
+          [&] { is_healthy = doctor(bus); });
 
   constexpr int exit_usage = 2;
   try {
@@ -83,7 +98,7 @@ int run(int argc, char** argv) {
     return app.exit(stop) == 0 ? EXIT_SUCCESS : exit_usage;
   }
   if (std::fflush(stdout) != 0) throw proto::system_failure("write the output");
-  return EXIT_SUCCESS;
+  return is_healthy ? EXIT_SUCCESS : EXIT_FAILURE;
 }
 
 }  // namespace

@@ -29,7 +29,7 @@ std::string printable(std::string_view text) {
   return is_plain ? std::string(text) : quoted;
 }
 
-void print_table(const std::vector<Row>& rows) {
+std::vector<std::string> line_up(const std::vector<Row>& rows) {
   std::vector<std::size_t> widths;
   for (const Row& row : rows) {
     widths.resize(std::max(widths.size(), row.size()));
@@ -37,13 +37,19 @@ void print_table(const std::vector<Row>& rows) {
       widths[column] = std::max(widths[column], cells_in(row[column]));
     }
   }
+  std::vector<std::string> lines;
   for (const Row& row : rows) {
     std::string line;
     for (std::size_t column = 0; column < row.size(); ++column) {
       line += fmt::format("{:{}}  ", row[column], widths[column]);
     }
-    fmt::print("{}\n", line.substr(0, line.find_last_not_of(' ') + 1));
+    lines.push_back(line.substr(0, line.find_last_not_of(' ') + 1));
   }
+  return lines;
+}
+
+void print_table(const std::vector<Row>& rows) {
+  for (const std::string& line : line_up(rows)) fmt::print("{}\n", line);
 }
 
 ProgressBar::ProgressBar() : enabled_(isatty(STDERR_FILENO) == 1) {}

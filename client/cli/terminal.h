@@ -12,7 +12,9 @@ std::string printable(std::string_view text);
 
 using Row = std::vector<std::string>;
 
-// Prints to standard output, with the columns lined up.
+// One line for each row, with the columns lined up.
+std::vector<std::string> line_up(const std::vector<Row>& rows);
+// To standard output.
 void print_table(const std::vector<Row>& rows);
 
 // A bar on standard error, if that is a terminal. It is wiped at the end.

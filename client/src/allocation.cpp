@@ -17,7 +17,7 @@ Arena::Claim claim_and_reserve(Connection& connection, Lock& lock, std::uint64_t
     try {
       reserve_pieces(connection, lock, claim->block.segment, claim->fresh);
     } catch (const Error& failure) {
-      arena.abandon(*claim);
+      if (arena.has(claim->block.segment)) arena.abandon(*claim);
       connection.note_chore();
       if (failure.code() != ErrorCode::out_of_memory || claim->fresh.bytes() >= bytes) throw;
       throw proto::error(ErrorCode::out_of_memory,
@@ -49,9 +49,13 @@ Placement grow(Connection& connection, Lock& lock, std::uint64_t bytes) {
       mapping->populate(claim.fresh);
     }
   } catch (const Error&) {
-    arena.settle(claim);
+    if (arena.has(claim.block.segment)) arena.settle(claim);
     connection.free_block(claim.block);
     throw;
+  }
+  if (!arena.has(claim.block.segment)) {
+    std::ignore = mapping->punch(claim.fresh);
+    throw Crash();
   }
   arena.settle(claim);
   return {claim.block, std::min(bytes, claim.fresh.offset() - claim.block.offset)};
@@ -97,7 +101,7 @@ SharedStorage allocate(Connection& connection, StorageKind kind, std::uint64_t b
   proto::StorageSpec spec{connection.ledger(lock).mint_id(), kind, bytes};
   std::uint64_t used_bytes = 0;
   if (spec.real_bytes() > 0) {
-    const Placement placement = place(connection, lock, bytes);
+    const Placement placement = despite_crashes([&] { return place(connection, lock, bytes); });
     spec.segment = placement.block.segment;
     spec.offset = placement.block.offset;
     used_bytes = placement.used_bytes;

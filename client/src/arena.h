@@ -41,6 +41,7 @@ class Arena {
   void settle(const Claim& claim);
   void abandon(const Claim& claim);
   void give_back(const Block& block);
+  [[nodiscard]] bool has(proto::SegmentId segment) const { return segments_.contains(segment); }
 
   // The size for a new segment that must hold a block of `bytes`. Sizes double, so segments stay few.
   [[nodiscard]] std::uint64_t next_segment_bytes(std::uint64_t bytes) const;

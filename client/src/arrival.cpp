@@ -8,7 +8,12 @@
 namespace tensorbus::detail {
 
 void Arrival::fetch(Lock& lock, const std::function<wire::Reply()>& call, Gpus gpus) {
-  for (reply_ = call(); reply_.unseen_devices_size() > 0; reply_ = call()) see_devices(lock);
+  // A queue's receiver must hear of a crash.
+  const auto ask = [&] {
+    if (source_ != nullptr && source_->must_report_crash) throw Crash();
+    return source_ != nullptr ? call() : despite_crashes(call);
+  };
+  for (reply_ = ask(); reply_.unseen_devices_size() > 0; reply_ = ask()) see_devices(lock);
   adopt(lock);
   // No value has a GPU's storage, and no memory is pinned, until this process has started CUDA.
   if (gpus == Gpus::open && cuda::is_started()) prepare(lock);

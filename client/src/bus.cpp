@@ -80,6 +80,19 @@ Stats Bus::stats() {
           std::move(devices)};
 }
 
+Activity Bus::activity() {
+  wire::Request request;
+  request.mutable_activity();
+  const wire::Activity activity = state_->call(request).activity();
+  std::vector<RouteInfo> routes;
+  for (const wire::RouteInfo& route : activity.routes()) {
+    routes.push_back({route.name(), route.is_topic(), route.serial(), route.depth(), route.capacity(),
+                      route.handles(), route.sent(), route.dropped()});
+  }
+  return {std::move(routes), read_holders(activity.clients()), activity.crashes(),
+          activity.descriptor_limit()};
+}
+
 std::vector<std::vector<std::string>> Bus::holders(const std::vector<Storage>& storages) {
   wire::Request request;
   std::string& table = *request.mutable_list_holders();

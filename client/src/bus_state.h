@@ -5,6 +5,7 @@
 #include <string>
 
 #include "client/src/connection.h"
+#include "proto/bundle.h"
 
 // What lies behind the public Bus, Channel and Subscription.
 namespace tensorbus::detail {
@@ -25,10 +26,12 @@ struct BusState {
 
   void check_open() const { std::ignore = lock_for_call(); }
 
-  // For a call that never waits for another client, and brings no value.
+  // For a call that never waits for another client, and brings no value. It is made again after a crash.
   wire::Reply call(wire::Request& request, std::span<const SharedStorage> mentioned = {}) const {
     Lock lock = lock_for_call();
-    return connection->call(lock, request, mentioned);
+    if ((request.has_put() || request.has_delete_name()) && connection->has_feature(proto::feature_rejoin))
+      proto::write_id(*request.mutable_token(), connection->ledger(lock).mint_id());
+    return despite_crashes([&] { return connection->call(lock, request, mentioned); });
   }
 
   const std::shared_ptr<Connection> connection;

@@ -20,7 +20,10 @@ void check_open(const Endpoint& endpoint) {
 
 void check_usable(Endpoint& endpoint) {
   check_open(endpoint);
-  if (const auto refusal = std::exchange(endpoint.late_refusal, std::nullopt)) throw LateRefusal(*refusal);
+  if (endpoint.must_report_crash) throw detail::Crash();
+  const std::optional<Error> refusal = std::exchange(endpoint.late_refusal, std::nullopt);
+  if (refusal && refusal->code() == ErrorCode::closed) throw LateRefusal(*refusal);
+  if (refusal) throw Error(*refusal);
 }
 
 // One call on an endpoint. It has the connection's lock, and keeps the broker's handle open.
@@ -28,7 +31,7 @@ class EndpointCall {
  public:
   EndpointCall(Connection& connection, Endpoint& endpoint, Lock lock)
       : connection_(connection), endpoint_(endpoint), lock_(std::move(lock)) {
-    check_usable(endpoint_);
+    check_open(endpoint_);
     ++endpoint_.calls_in_flight;
   }
   explicit EndpointCall(const HandleState& handle)
@@ -37,10 +40,27 @@ class EndpointCall {
   EndpointCall& operator=(const EndpointCall&) = delete;
   ~EndpointCall() { connection_.end_call_on(endpoint_); }
 
-  Lock& lock() { return lock_; }
-  void make(wire::Request& request) { connection_.call(lock_, request); }
+  // A crash that ends the work is the one that the handle has to report.
+  void run(const std::function<void(Lock&)>& work) {
+    try {
+      check_usable(endpoint_);
+      work(lock_);
+    } catch (const detail::Crash&) {
+      if (endpoint_.role == wire::Open::SUBSCRIBER) await_subscription();
+      endpoint_.must_report_crash = false;
+      throw;
+    }
+  }
 
  private:
+  // What is published after the report must arrive.
+  void await_subscription() {
+    wire::Request request;
+    request.mutable_ping();
+    detail::Wait wait(no_wait, endpoint_.closed);
+    detail::despite_crashes([&] { connection_.call(lock_, request, wait); });
+  }
+
   Connection& connection_;
   Endpoint& endpoint_;
   Lock lock_;
@@ -68,12 +88,27 @@ class Parcel {
   void send(Lock& lock, const std::shared_ptr<Endpoint>& sender, Timeout timeout) {
     detail::Wait wait(timeout, sender->closed);
     await_credit(connection_, lock, sender, wait);
+    post(lock, sender, wait);
+  }
+
+  // It is the subscribers that hear of a crash. A value that may have gone out is not sent twice.
+  void publish(Lock& lock, const std::shared_ptr<Endpoint>& publisher, Timeout timeout) {
+    detail::Wait wait(timeout, publisher->closed);
+    detail::despite_crashes([&] { await_credit(connection_, lock, publisher, wait); });
+    try {
+      post(lock, publisher, wait);
+    } catch (const detail::Crash&) {
+      return;
+    }
+  }
+
+ private:
+  void post(Lock& lock, const std::shared_ptr<Endpoint>& sender, const detail::Wait& wait) {
     ++sender->sent;
     request_.mutable_send()->set_handle(sender->id);
     connection_.send(lock, request_, storages_, wait);
   }
 
- private:
   Connection& connection_;
   wire::Request request_;
   std::vector<detail::SharedStorage> storages_;
@@ -89,13 +124,12 @@ std::vector<Value> receive(const HandleState& handle, std::size_t most, Timeout 
   request.mutable_receive()->set_most(most);
   request.mutable_receive()->set_wait(wait.blocks);
   detail::Arrival arrival(connection, &endpoint);
-  {
-    EndpointCall call(handle);
+  EndpointCall(handle).run([&](Lock& lock) {
     // The broker reports again after this request, if there is still something to take.
     if (endpoint.readable) endpoint.readable->clear();
-    arrival.fetch(call.lock(), [&] { return connection.call(call.lock(), request, wait, handle.endpoint); });
-    endpoint.dropped = std::max(endpoint.dropped, arrival.reply().number());
-  }
+    arrival.fetch(lock, [&] { return connection.call(lock, request, wait, handle.endpoint); });
+    if (!endpoint.must_report_crash) endpoint.dropped = std::max(endpoint.dropped, arrival.reply().number());
+  });
   return arrival.values();
 }
 
@@ -164,39 +198,50 @@ void Bus::publish(std::string_view topic, const Value& value, const SendOptions&
   const std::shared_ptr<Endpoint> publisher = publisher_for(*state_, lock, topic);
   // A new subscriber that blocks has lowered the credit.
   connection.catch_up();
-  EndpointCall call(connection, *publisher, std::move(lock));
-  parcel.send(call.lock(), publisher, options.timeout);
+  EndpointCall(connection, *publisher, std::move(lock)).run([&](Lock& held) {
+    parcel.publish(held, publisher, options.timeout);
+  });
 }
 
 void Channel::send(const Value& value, Timeout timeout) { send(value, SendOptions{.timeout = timeout}); }
 
 void Channel::send(const Value& value, const SendOptions& options) {
-  Parcel parcel(*state().bus->connection, value, options);
-  EndpointCall call(state());
-  parcel.send(call.lock(), state().endpoint, options.timeout);
+  Connection& connection = *state().bus->connection;
+  Parcel parcel(connection, value, options);
+  Lock lock = connection.lock_for_call();
+  // The socket of a broker that has crashed still takes bytes, and a sender that then left would never know.
+  connection.catch_up();
+  connection.throw_if_lost();
+  EndpointCall(connection, *state().endpoint, std::move(lock)).run([&](Lock& held) {
+    parcel.send(held, state().endpoint, options.timeout);
+  });
 }
 
 void Channel::wait_for_room(Timeout timeout) {
   detail::Wait wait(timeout, state().endpoint->closed);
-  EndpointCall call(state());
-  await_credit(*state().bus->connection, call.lock(), state().endpoint, wait);
+  EndpointCall(state()).run(
+      [&](Lock& lock) { await_credit(*state().bus->connection, lock, state().endpoint, wait); });
 }
 
 void Channel::flush() {
   wire::Request request;
   request.mutable_ping();
-  EndpointCall call(state());
-  call.make(request);
-  check_usable(*state().endpoint);
+  EndpointCall(state()).run([&](Lock& lock) {
+    state().bus->connection->call(lock, request);
+    check_usable(*state().endpoint);
+  });
 }
 
 void Channel::finish() {
   wire::Request request;
   request.set_finish(state().endpoint->id);
-  EndpointCall(state()).make(request);
+  EndpointCall(state()).run([&](Lock& lock) { state().bus->connection->call(lock, request); });
 }
 
-std::uint64_t Channel::serial() const { return state().endpoint->serial; }
+std::uint64_t Channel::serial() const {
+  const Lock lock = state().bus->connection->lock();
+  return state().endpoint->serial;
+}
 
 Value Receiver::recv(Timeout timeout) { return std::move(recv_many(1, timeout).front()); }
 
@@ -240,8 +285,12 @@ int Receiver::native_handle() {
     const Lock lock = connection.lock();
     if (endpoint.readable) return endpoint.readable->descriptor();
   }
-  const EndpointCall call(*state_);
-  return connection.watch_endpoint(endpoint);
+  const Lock lock = connection.lock_for_call();
+  check_open(endpoint);
+  const int descriptor = connection.watch_endpoint(endpoint);
+  // The receive is what reports these.
+  if (endpoint.must_report_crash || endpoint.late_refusal) endpoint.readable->raise();
+  return descriptor;
 }
 
 std::size_t Receiver::capacity() const { return state_->endpoint->capacity; }
@@ -269,7 +318,7 @@ Receiver::Iterator& Receiver::Iterator::operator++() {
 
 std::uint64_t Subscription::dropped() const {
   const Lock lock = state().bus->connection->lock();
-  return state().endpoint->dropped;
+  return state().endpoint->dropped_before_crash + state().endpoint->dropped;
 }
 
 }  // namespace tensorbus

@@ -33,11 +33,15 @@ Wait::Wait(Timeout timeout, const bool& is_closed)
   if (const auto duration = timeout.duration()) deadline = Clock::now() + *duration;
 }
 
-Connection::Connection(proto::Fd socket) : transport_(std::in_place, std::move(socket)) {}
+Connection::Connection(proto::Fd socket, std::filesystem::path path)
+    : transport_(std::in_place, std::move(socket)), path_(std::move(path)) {}
 
 Connection::~Connection() {
   stop_housekeeper();
-  unregister_connection(*this, [this] { transport_.reset(); });
+  unregister_connection(*this, [this] {
+    transport_.reset();
+    old_sockets_.clear();
+  });
 }
 
 void Connection::describe_process(wire::Process& process) {
@@ -45,15 +49,20 @@ void Connection::describe_process(wire::Process& process) {
   process.set_program(program_invocation_short_name);
 }
 
-void Connection::greet() {
-  wire::Request request;
+void Connection::write_hello(wire::Request& request) {
   request.mutable_hello()->set_version(proto::protocol_version);
   request.mutable_hello()->set_features(proto::all_features);
   describe_process(*request.mutable_hello()->mutable_process());
+}
+
+void Connection::greet() {
+  wire::Request request;
+  write_hello(request);
   Lock held = lock();
   const bool closed = false;
   Wait wait(no_wait, closed);
-  const wire::Welcome welcome = call(held, request, wait).welcome();
+  const wire::Welcome welcome = despite_crashes([&] { return call(held, request, wait).welcome(); });
+  first_broker_id_ = welcome.broker_id() - welcome.crashes();
   broker_id_ = welcome.broker_id();
   features_ = welcome.features();
   greeted_ = true;
@@ -84,8 +93,9 @@ wire::Reply Connection::call(Lock& lock, wire::Request& request, std::span<const
   throw_if_lost();
   request.set_id(++last_request_);
   const auto pending = calls_.try_emplace(request.id()).first;
+  pending->second.outlasts_crash = request.has_token();
   post(request, mentioned, std::move(descriptor));
-  wait_until(lock, never, [&] { return pending->second.reply.has_value(); });
+  wait_until(lock, never, [&] { return pending->second.is_over(); });
   return take_reply(pending);
 }
 
@@ -95,7 +105,7 @@ wire::Reply Connection::call(Lock& lock, wire::Request& request, Wait& wait,
   throw_if_lost();
   request.set_id(++last_request_);
   const auto pending = calls_.try_emplace(request.id()).first;
-  const auto answered = [&] { return pending->second.reply.has_value(); };
+  const auto answered = [&] { return pending->second.is_over(); };
   post(request);
   if (wait.blocks) {
     wait.cancelled = false;
@@ -110,7 +120,7 @@ wire::Reply Connection::call(Lock& lock, wire::Request& request, Wait& wait,
     pending->second.source = source;
     if (source) ++source->calls_in_flight;
   }
-  if (wait.cancelled && wait.closed && (!answered() || pending->second.reply->bundles().empty())) {
+  if (wait.cancelled && wait.closed && (!pending->second.reply || pending->second.reply->bundles().empty())) {
     if (heard) calls_.erase(pending);
     throw proto::error(ErrorCode::closed, "the handle was closed during the wait");
   }
@@ -121,7 +131,7 @@ wire::Reply Connection::call(Lock& lock, wire::Request& request, Wait& wait,
 // The broker decides between the answer and the cancellation, so nothing is lost between the two.
 void Connection::end_wait(PendingCalls::value_type& pending) {
   Wait* const wait = std::exchange(pending.second.wait, nullptr);
-  if (wait == nullptr || pending.second.reply) return;
+  if (wait == nullptr || pending.second.is_over()) return;
   wait->cancelled = true;
   cancel(pending.first);
 }
@@ -147,10 +157,13 @@ void Connection::await_abandoned_calls(Lock& lock, Wait& wait, const std::shared
   };
   wait_until(lock, wait, [&] { return settled() || wait.closed; });
   if (!hear_from_broker(lock, wait, settled)) throw silent_broker();
+  if (source->must_report_crash) throw Crash();
 }
 
 wire::Reply Connection::take_reply(PendingCalls::iterator pending) {
+  const bool crashed = pending->second.crashed;
   std::optional<wire::Reply> reply = std::move(calls_.extract(pending).mapped().reply);
+  if (crashed && !lost_) throw Crash();
   if (!reply) throw Error(lost_.value_or(broker_gone()));
   if (reply->has_failure() && reply->unseen_devices().empty()) throw proto::read_failure(reply->failure());
   return std::move(*reply);
@@ -166,7 +179,10 @@ void Connection::send(Lock& lock, const wire::Request& request, std::span<const 
                       const Wait& wait) {
   throw_if_lost();
   const std::uint64_t end = post(request, mentioned);
-  const auto sent = [&] { return transport_->has_sent(end); };
+  const auto sent = [&, era = era_] {
+    if (era != era_) throw Crash();
+    return transport_->has_sent(end);
+  };
   wait_until(lock, wait.deadline, [&] { return sent() || wait.closed; });
   if (wait_while_moving(lock, patience_without_a_wait, sent)) return;
   throw_if_lost();
@@ -210,7 +226,7 @@ bool Connection::receive_once() {
     const auto bytes = transport_->receive([this](wire::Event& event, proto::Fd descriptor) {
       if (!lost_) handle(event, std::move(descriptor));
     });
-    if (!bytes) lose(broker_gone());
+    if (!bytes && !lost_ && !rejoin()) lose(broker_gone());
     return bytes > 0U;
   } catch (const proto::ProtocolError& violation) {
     lose(violation);
@@ -229,7 +245,7 @@ void Connection::catch_up() {
 void Connection::learn_who_has_gone(Lock& lock) {
   wire::Request request;
   request.mutable_catch_up();
-  call(lock, request);
+  despite_crashes([&] { call(lock, request); });
 }
 
 void Connection::wake_waiters() {

@@ -1,6 +1,8 @@
 #pragma once
 
+#include <atomic>
 #include <chrono>
+#include <filesystem>
 #include <map>
 #include <memory>
 #include <mutex>
@@ -11,6 +13,7 @@
 
 #include "client/src/arena.h"
 #include "client/src/changes.h"
+#include "client/src/crash.h"
 #include "client/src/cuda/arena.h"
 #include "client/src/cuda/lender.h"
 #include "client/src/endpoint.h"
@@ -43,9 +46,12 @@ struct Wait {
 //
 // Apart from those that lock, methods need the lock held. One that takes it as `Lock&` may release it for a
 // while.
+//
+// Whenever the lock is released or events are handled, the connection may rejoin a broker that has crashed.
+// That starts a new era: the calls under way throw Crash, and the arenas are empty.
 class Connection : public std::enable_shared_from_this<Connection> {
  public:
-  explicit Connection(proto::Fd socket);
+  Connection(proto::Fd socket, std::filesystem::path path);
   Connection(const Connection&) = delete;
   Connection& operator=(const Connection&) = delete;
   ~Connection();
@@ -53,7 +59,10 @@ class Connection : public std::enable_shared_from_this<Connection> {
   // ---- connection.cpp: calls and waits ----
 
   void greet();
+  // The first is the same across crashes.
+  [[nodiscard]] std::uint64_t first_broker_id() const { return first_broker_id_; }
   [[nodiscard]] std::uint64_t broker_id() const { return broker_id_; }
+  [[nodiscard]] std::uint64_t era() const { return era_; }
   [[nodiscard]] bool has_feature(std::uint64_t bit) const { return (features_ & bit) != 0; }
 
   // Throws broker_lost.
@@ -129,7 +138,12 @@ class Connection : public std::enable_shared_from_this<Connection> {
     std::optional<wire::Reply> reply;
     bool abandoned = false;  // Its caller has left.
     std::shared_ptr<Endpoint> source;
-    Wait* wait = nullptr;  // While its caller waits, and has not cancelled it.
+    Wait* wait = nullptr;         // While its caller waits, and has not cancelled it.
+    bool outlasts_crash = false;  // Its reply stays true.
+    bool crashed = false;
+    std::function<void(const wire::Reply&)> on_reply{};  // For a call that nobody waits for.
+
+    [[nodiscard]] bool is_over() const { return reply || crashed; }
   };
   using PendingCalls = std::map<proto::RequestId, PendingCall>;
 
@@ -169,6 +183,16 @@ class Connection : public std::enable_shared_from_this<Connection> {
   bool end_loan(proto::StorageId id);
   Endpoint* find_endpoint(proto::HandleId id);
 
+  static void write_hello(wire::Request& request);
+
+  // connection_rejoin.cpp. False if the broker has gone for good.
+  bool rejoin();
+  void fail_calls();
+  void punch_idle_pieces();
+  void register_again();
+  void open_again(const std::shared_ptr<Endpoint>& endpoint);
+  void call_without_waiting(wire::Request& request, std::function<void(const wire::Reply&)> on_reply);
+
   void start_housekeeper();
   void stop_housekeeper();
   void keep_house();
@@ -185,7 +209,13 @@ class Connection : public std::enable_shared_from_this<Connection> {
   Changes changes_;
   std::optional<Transport> transport_;  // Absent only once the connection is lost.
   std::optional<Error> lost_;
-  std::uint64_t broker_id_ = 0;
+  std::filesystem::path path_;
+  std::uint64_t first_broker_id_ = 0;
+  std::atomic<std::uint64_t> broker_id_ = 0;
+  std::uint64_t era_ = 0;
+  int silent_rejoins_ = 0;
+  // While these are open, the broker keeps all that this process had before a crash.
+  std::vector<std::shared_ptr<proto::Fd>> old_sockets_;
   std::uint64_t features_ = 0;
   bool greeted_ = false;
 

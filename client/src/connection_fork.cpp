@@ -20,13 +20,16 @@ bool is_inherited(const Endpoint& endpoint) {
 void Connection::before_fork() noexcept {
   mutex_.lock();
   if (lost_ || !greeted_) return;
-  bequeath_storages();
-  request_fork();
-  // The parent could be killed right after the fork, so the kernel must have all of this now.
-  while (!lost_ && transport_->has_backlog()) {
-    pollfd socket = transport_->interest();
-    poll(&socket, 1, transport_->must_retry() ? 2 : -1);
-    catch_up();
+  for (std::uint64_t era = era_ - 1; era != era_ && !lost_;) {
+    era = era_;
+    bequeath_storages();
+    request_fork();
+    // The parent could be killed right after the fork, so the kernel must have all of this now.
+    while (!lost_ && transport_->has_backlog()) {
+      pollfd socket = transport_->interest();
+      poll(&socket, 1, transport_->must_retry() ? 2 : -1);
+      catch_up();
+    }
   }
 }
 
@@ -77,7 +80,10 @@ void Connection::after_fork_in_child() noexcept {
   // The parent's socket, left open here, would hide the parent's death. But a parent that has lost its
   // connection could ask for no holds, and if the broker still runs, that socket is all that keeps the old
   // ones.
-  if (!lost_) transport_.reset();
+  if (!lost_) {
+    transport_.reset();
+    old_sockets_.clear();
+  }
   for (proto::Fd* file : std::exchange(unshared_files_, {})) *file = proto::Fd();
   arena_ = Arena();
   device_arena_ = cuda::Arena();

@@ -56,6 +56,7 @@ void Connection::handle(Event& event, proto::Fd descriptor) {
 void Connection::handle_reply(wire::Reply& reply) {
   const auto pending = calls_.find(reply.id());
   if (pending == calls_.end() || pending->second.reply) throw ProtocolError("a reply answers no call");
+  if (pending->second.on_reply) return calls_.extract(pending).mapped().on_reply(reply);
   if (!pending->second.abandoned) {
     pending->second.reply = std::move(reply);
     return;
@@ -146,7 +147,8 @@ void Connection::give_up(const proto::StorageSpec& spec, std::uint64_t holds) no
 }
 
 void Connection::free_block(const Arena::Block& block) {
-  device_arena_.has(block.segment) ? device_arena_.give_back(block) : arena_.give_back(block);
+  if (device_arena_.has(block.segment)) device_arena_.give_back(block);
+  if (arena_.has(block.segment)) arena_.give_back(block);
   note_chore();
 }
 
@@ -157,8 +159,8 @@ void Connection::disown(proto::SegmentId segment) {
 }
 
 std::shared_ptr<Endpoint> Connection::open_endpoint(Lock& lock, wire::Open request, const BusState& opener) {
-  auto endpoint =
-      std::make_shared<Endpoint>(Endpoint{++last_handle_, request.role(), request.name(), &opener});
+  auto endpoint = std::make_shared<Endpoint>(
+      Endpoint{++last_handle_, request.role(), request.name(), &opener, request.drop_oldest()});
   request.set_handle(endpoint->id);
   wire::Request open;
   *open.mutable_open() = std::move(request);
@@ -166,7 +168,7 @@ std::shared_ptr<Endpoint> Connection::open_endpoint(Lock& lock, wire::Open reque
   endpoints_.emplace(endpoint->id, endpoint);
   ++endpoint->calls_in_flight;
   try {
-    const wire::Reply reply = call(lock, open);
+    const wire::Reply reply = despite_crashes([&] { return call(lock, open); });
     endpoint->capacity = reply.number();
     endpoint->serial = reply.serial();
   } catch (const Error&) {

@@ -54,13 +54,13 @@ std::shared_ptr<Connection> connection_to(const std::filesystem::path& socket) {
     const std::lock_guard no_fork(known.mutex);
     proto::Fd stream = proto::connect_if_listening(socket);
     if (!stream) return nullptr;
-    fresh = std::make_shared<Connection>(std::move(stream));
+    fresh = std::make_shared<Connection>(std::move(stream), absolute(socket));
     known.all.insert(fresh.get());
   }
   fresh->greet();
 
   const std::lock_guard held(known.mutex);
-  Connection*& chosen = known.by_broker[fresh->broker_id()];
+  Connection*& chosen = known.by_broker[fresh->first_broker_id()];
   if (chosen != nullptr) existing = chosen->weak_from_this().lock();
   if (existing && !existing->is_lost(existing->lock())) return existing;
   chosen = fresh.get();

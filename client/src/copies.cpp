@@ -99,8 +99,11 @@ std::vector<SharedStorage> bring_to_bus(Connection& connection, const std::vecto
   };
   for (const auto& [gpu, batch] : batches) {
     std::vector<SharedStorage> copies =
-        gpu != nullptr ? cuda::copy(connection, *gpu, batch.sources, options.readonly, on_copied)
-                       : copy_on_host(connection, batch.sources, options.readonly, on_copied);
+        despite_crashes([&, target = gpu, &sources = batch.sources, before = copied] {
+          copied = before;
+          return target != nullptr ? cuda::copy(connection, *target, sources, options.readonly, on_copied)
+                                   : copy_on_host(connection, sources, options.readonly, on_copied);
+        });
     for (std::size_t at = 0; at < copies.size(); ++at) storages[batch.uses[at]] = std::move(copies[at]);
   }
   return storages;

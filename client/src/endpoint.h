@@ -18,6 +18,7 @@ struct Endpoint {
   wire::Open::Role role;
   std::string name;
   const BusState* opener;
+  bool drops_oldest = false;
 
   std::uint64_t capacity = 0;
   std::uint64_t serial = 0;
@@ -29,6 +30,8 @@ struct Endpoint {
   std::uint64_t sent = 0;
   std::uint64_t limit = 0;
   std::uint64_t dropped = 0;
+  std::uint64_t dropped_before_crash = 0;
+  bool must_report_crash = false;
   std::optional<Error> late_refusal{};
   std::optional<SignalFd> readable{};
 };

@@ -78,11 +78,15 @@ void Connection::trim(Lock& lock, std::uint32_t idle_ticks) {
     ledger_.remove_segment(idle);
     disown(idle);
   }
-  for (const Arena::IdlePieces& idle : arena_.take_idle(idle_ticks)) {
-    const std::shared_ptr<const Mapping> mapping = ledger_.mapping(idle.segment);
+  std::vector<std::pair<Arena::IdlePieces, std::shared_ptr<const Mapping>>> runs;
+  for (const Arena::IdlePieces& idle : arena_.take_idle(idle_ticks))
+    runs.emplace_back(idle, ledger_.mapping(idle.segment));
+  for (const auto& [idle, mapping] : runs) {
     lock.unlock();
     const bool punched = mapping->punch(idle.pieces);
     lock.lock();
+    if (!arena_.has(idle.segment))
+      continue;  // The broker has crashed, and its successor has nothing to surrender.
     if (!punched) {
       arena_.give_back({idle.segment, idle.pieces.offset(), idle.pieces.bytes()});
       continue;

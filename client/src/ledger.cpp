@@ -50,6 +50,7 @@ SharedStorage Ledger::obtain(const proto::StorageSpec& spec, Connection& connect
   }
   storages_.insert_or_assign(spec.id, storage.get());
   storage->connection = connection.shared_from_this();
+  storage->era = connection.era();
   return storage;
 }
 
@@ -83,6 +84,16 @@ void Ledger::add_segment(proto::SegmentId id, Memory memory) {
   if (auto* mapping = std::get_if<std::shared_ptr<const Mapping>>(&memory))
     *mapping = cuda::unpinned_at_last(std::move(*mapping));
   segments_.insert_or_assign(id, std::move(memory));
+}
+
+void Ledger::keep_only_segments(const std::set<proto::SegmentId>& ids) {
+  std::erase_if(segments_,
+                [&](const auto& entry) { return !ids.contains(entry.first) || !has_segment(entry.first); });
+}
+
+bool Ledger::has_segment(proto::SegmentId id) const {
+  const auto found = segments_.find(id);
+  return found != segments_.end() && !std::holds_alternative<Error>(found->second);
 }
 
 const std::shared_ptr<const Mapping>& Ledger::mapping(proto::SegmentId id) const {

@@ -2,6 +2,7 @@
 
 #include <map>
 #include <memory>
+#include <set>
 #include <unordered_map>
 #include <variant>
 
@@ -41,6 +42,9 @@ class Ledger {
   void add_segment(proto::SegmentId id, Memory memory);
   void remove_segment(proto::SegmentId id) { segments_.erase(id); }
   void remove_all_segments() { segments_.clear(); }
+  // Drops the others, and those that could not be mapped.
+  void keep_only_segments(const std::set<proto::SegmentId>& ids);
+  [[nodiscard]] bool has_segment(proto::SegmentId id) const;
   // Throws the reason if the segment could not be mapped.
   [[nodiscard]] const std::shared_ptr<const Mapping>& mapping(proto::SegmentId id) const;
   // Null if there is no such segment, or it is of another sort.

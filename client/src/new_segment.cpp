@@ -19,7 +19,7 @@ NewSegment::NewSegment(Connection& connection, Lock& lock) : connection_(connect
 
 NewSegment::~NewSegment() {
   connection_.unshared_files(lock_).erase(file_.get());
-  if (id_ != proto::no_segment && !kept_) connection_.disown(id_);
+  if (id_ != proto::no_segment && !kept_ && era_ == connection_.era()) connection_.disown(id_);
 }
 
 void NewSegment::create(std::uint64_t bytes, proto::SegmentState state, proto::Pieces reserved) {
@@ -37,14 +37,20 @@ void NewSegment::create(std::uint64_t bytes, proto::SegmentState state, proto::P
 wire::Reply NewSegment::add(wire::Request& request, proto::SharedFd descriptor) {
   wire::Reply reply = connection_.call(lock_, request, {}, std::move(descriptor));
   id_ = reply.number();
+  era_ = connection_.era();
   return reply;
+}
+
+void NewSegment::call(wire::Request& request, proto::SharedFd descriptor) {
+  if (era_ != connection_.era()) throw Crash();
+  connection_.call(lock_, request, {}, std::move(descriptor));
 }
 
 void NewSegment::attach(proto::Fd descriptor) {
   *file_ = std::move(descriptor);
   wire::Request request;
   request.set_attach(id_);
-  connection_.call(lock_, request, {}, file_);
+  call(request, file_);
 }
 
 void NewSegment::keep(Ledger::Memory memory) {
@@ -59,7 +65,7 @@ void NewSegment::seal(std::span<const proto::StorageSpec> specs, Ledger::Memory 
   for (const proto::StorageSpec& spec : specs)
     proto::append_storage(*request.mutable_seal()->mutable_storages(), spec);
   storages.reserve(specs.size());
-  connection_.call(lock_, request);
+  call(request);
   keep(std::move(memory));
   for (const proto::StorageSpec& spec : specs) {
     storages.emplace_back(connection_.ledger(lock_).obtain(spec, connection_))->holds = 1;

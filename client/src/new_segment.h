@@ -34,9 +34,13 @@ class NewSegment {
   [[nodiscard]] const proto::Fd& file() const { return *file_; }
 
  private:
+  // Throws Crash if the broker that knew the segment has gone.
+  void call(wire::Request& request, proto::SharedFd descriptor = nullptr);
+
   Connection& connection_;
   Lock& lock_;
   std::shared_ptr<proto::Fd> file_ = std::make_shared<proto::Fd>();
+  std::uint64_t era_ = 0;
   proto::SegmentId id_ = proto::no_segment;
   bool kept_ = false;
 };

@@ -14,15 +14,15 @@ StorageState::~StorageState() {
   const Lock lock = connection->lock();
   connection->ledger(lock).erase(*this);
   if (!is_used_by_device || !cuda::is_started()) {
-    connection->give_up(spec, holds);
+    if (connection->era() == era) connection->give_up(spec, holds);
     return;
   }
-  cuda::after_device_work([bus = connection, dropped = spec, count = holds, kept = memory,
+  cuda::after_device_work([bus = connection, dropped = spec, count = holds, counted_in = era, kept = memory,
                            use = std::move(device_use)]() mutable {
     // A lender may free its block as soon as the hold has gone.
     use.reset();
     const Lock held = bus->lock();
-    bus->give_up(dropped, count);
+    if (bus->era() == counted_in) bus->give_up(dropped, count);
   });
 }
 

@@ -1,6 +1,7 @@
 #include "client/src/transport.h"
 
 #include "proto/errors.h"
+#include "proto/unix_socket.h"
 
 namespace tensorbus::detail {
 
@@ -25,6 +26,8 @@ std::optional<std::size_t> Transport::receive(const EventHandler& handle) {
   }
   return bytes;
 }
+
+bool Transport::is_hung_up() const { return (proto::poll_for(socket_.get(), 0) & POLLHUP) != 0; }
 
 pollfd Transport::interest() const {
   return {socket_.get(), static_cast<short>(status_ == Status::socket_full ? POLLIN | POLLOUT : POLLIN), 0};

@@ -27,6 +27,11 @@ class Transport {
   // ProtocolError.
   std::optional<std::size_t> receive(const EventHandler& handle);
 
+  // The other end is closed. A broker that has taken over from a crashed one only stops writing.
+  [[nodiscard]] bool is_hung_up() const;
+  [[nodiscard]] bool has_received() const { return received_ > 0; }
+  proto::Fd take_socket() { return std::move(socket_); }
+
   // Changes whenever a byte moves either way.
   [[nodiscard]] std::uint64_t progress() const { return writer_.written() + received_; }
   // What to poll for until more can move.

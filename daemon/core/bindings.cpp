@@ -59,15 +59,24 @@ bool Bindings::try_bind(Call call, const std::vector<Want>& wants, Time now) {
     return false;
 
   if (unbound.empty()) {
-    for (const Want& want : wants) {
-      if (!want.meta->binding()) want.meta->bind(want.offer);
-    }
+    take_offers(wants);
   } else {
     claim(call, unbound, now + time_to_allocate(bytes));
   }
   const SharedBundle answer = bundle;
   storages_.deliver(call, {.bundles = {&answer, 1}});
   return true;
+}
+
+void Bindings::take_offers(const std::vector<Want>& wants) {
+  std::vector<Binding> taken;
+  for (const Want& want : wants) {
+    if (!want.meta->binding()) taken.emplace_back(want.meta->spec(), want.offer->spec());
+  }
+  if (!taken.empty()) recorder_.bound(taken);
+  for (const Want& want : wants) {
+    if (!want.meta->binding()) want.meta->bind(want.offer);
+  }
 }
 
 std::uint64_t Bindings::checked_total(const std::vector<const Want*>& unbound) const {

@@ -20,8 +20,8 @@ class Bindings {
     Hold offer{};  // Null in a caller's first call.
   };
 
-  Bindings(const Segments& segments, Storages& storages, Outbox& outbox)
-      : segments_(segments), storages_(storages), outbox_(outbox) {}
+  Bindings(const Segments& segments, Storages& storages, Outbox& outbox, Recorder& recorder)
+      : segments_(segments), storages_(storages), outbox_(outbox), recorder_(recorder) {}
 
   // If each storage is bound or has an offer, binds them all, and delivers the real ones. Otherwise it waits
   // out other claims, claims the unbound storages, and delivers those as they are.
@@ -43,11 +43,13 @@ class Bindings {
   bool try_bind(Call call, const std::vector<Want>& wants, Time now);
   // Throws out_of_memory if no quota could ever hold them.
   [[nodiscard]] std::uint64_t checked_total(const std::vector<const Want*>& unbound) const;
+  void take_offers(const std::vector<Want>& wants);
   void claim(Call call, const std::vector<const Want*>& unbound, Time expiry);
 
   const Segments& segments_;
   Storages& storages_;
   Outbox& outbox_;
+  Recorder& recorder_;
   std::map<Call, Claim> claims_;
   std::set<const Storage*> claimed_;
   std::set<std::pair<Time, Call>> expiries_;

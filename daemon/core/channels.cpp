@@ -27,49 +27,58 @@ Error Channels::Route::ended() const {
                       state == State::deleted ? "was deleted" : "is finished");
 }
 
-// How many more values one sender may add.
-std::uint64_t Channels::Route::window() const {
-  std::uint64_t room = state == State::open ? proto::max_send_window : 0;
-  for (const Queue& queue : queues) room = std::min(room, queue.room());
-  return room;
-}
-
 Channels::Opened Channels::open_channel(HandleKey key, const std::string& name,
                                         std::optional<std::uint64_t> capacity,
-                                        std::optional<std::uint64_t> rejoin) {
-  check_unused(key);
+                                        std::optional<std::uint64_t> rejoin, bool again) {
+  Debit debit = admit(key);
   if (capacity) check_capacity(*capacity);
   auto route = rejoin ? ended_since(*rejoin, name) : nullptr;
   if (!route) route = route_named(Kind::channel, name);
   if (route->queues.empty()) {
-    route->queues.emplace_back(capacity.value_or(proto::default_channel_capacity), false, storages_, outbox_);
+    route->has_default_capacity = true;
+    route->queues.emplace_back(capacity.value_or(proto::default_channel_capacity), false, nullptr, storages_,
+                               outbox_);
   }
   Queue& queue = route->queues.front();
-  if (capacity && *capacity != queue.capacity()) {
+  // After a crash, a newcomer may have made the channel before its older handles were back.
+  if (again && capacity && route->has_default_capacity) {
+    queue.set_capacity(*capacity);
+    cut_credit(*route);
+    unblock_senders(*route);
+  }
+  if (capacity && !again && *capacity != queue.capacity()) {
     throw proto::invalid("{} has a capacity of {}, not {}", route->describe(), queue.capacity(), *capacity);
   }
-  top_up(add_handle(key, route, &queue));
+  Handle& handle = add_handle(key, std::move(debit), route, &queue);
+  if (capacity) route->has_default_capacity = false;
+  const bool stands_for_an_older_handle =
+      rejoin && *rejoin / serials_in_a_life < last_serial_ / serials_in_a_life;
+  handle.must_hear_of_loss = !again && (route->lost_values || stands_for_an_older_handle);
+  top_up(handle);
   return {queue.capacity(), route->serial};
 }
 
 void Channels::open_publisher(HandleKey key, const std::string& topic) {
-  check_unused(key);
-  top_up(add_handle(key, route_named(Kind::topic, topic), nullptr));
+  Debit debit = admit(key);
+  top_up(add_handle(key, std::move(debit), route_named(Kind::topic, topic), nullptr));
 }
 
 void Channels::subscribe(HandleKey key, const std::string& topic, std::uint64_t capacity, bool drop_oldest) {
-  check_unused(key);
+  Debit debit = admit(key);
   check_capacity(capacity);
   const auto route = route_named(Kind::topic, topic);
-  add_handle(key, route, &route->queues.emplace_back(capacity, drop_oldest, storages_, outbox_));
+  SharedMeter meter = accounts_.meter(key.first, Resource::subscribed_bytes);
+  add_handle(key, std::move(debit), route,
+             &route->queues.emplace_back(capacity, drop_oldest, std::move(meter), storages_, outbox_));
   cut_credit(*route);
 }
 
 void Channels::inherit(HandleKey key, PeerId child) {
   const Handle& original = sender_at(key);
   const HandleKey copy{child, key.second};
-  check_unused(copy);
-  add_handle(copy, original.route, original.queue).watched = original.watched;
+  Handle& handle = add_handle(copy, admit(copy), original.route, original.queue);
+  handle.watched = original.watched;
+  handle.must_hear_of_loss = original.must_hear_of_loss;
 }
 
 void Channels::close(HandleKey key) {
@@ -99,42 +108,36 @@ void Channels::forget(PeerId peer) {
   for (const HandleKey& key : keys_of_peer(handles_, peer)) close(key);
 }
 
-void Channels::send(HandleKey key, const SharedBundle& bundle) {
-  Handle& sender = sender_at(key);
-  if (sender.sent == sender.highest_limit) throw ProtocolError("a send has no credit");
-  ++sender.sent;
-  Route& route = *sender.route;
-  if (route.state != State::open) return outbox_.refuse_send(key.first, key.second, route.ended());
-  for (Queue& queue : route.queues) queue.push(bundle);
-  top_up(sender);
-}
-
-void Channels::await_room(Call call, HandleId handle_id, bool wait) {
-  Handle& sender = sender_at({call.peer, handle_id});
-  Route& route = *sender.route;
-  if (route.state != State::open) throw route.ended();
-  route.blocked.push_back({call, &sender});
-  unblock_senders(route);
-  if (!wait && sender.credit() == 0) cancel(call);
-}
-
 void Channels::receive(Call call, HandleId handle_id, std::uint64_t most, bool wait) {
   if (most == 0) throw proto::invalid("cannot receive at most 0 values");
-  const Handle& handle = receiver_at({call.peer, handle_id});
+  Handle& handle = receiver_at({call.peer, handle_id});
   Route& route = *handle.route;
-  if (route.state == State::open || !handle.queue->values().empty()) {
+  if (std::exchange(handle.must_hear_of_loss, false)) {
+    outbox_.refuse(call,
+                   proto::error(ErrorCode::broker_lost, "the broker crashed, and lost what was queued in {}",
+                                route.describe()));
+  } else if (route.state == State::open || !handle.queue->values().empty()) {
     handle.queue->receive({call, handle_id, most});
     if (!wait) handle.queue->dismiss(call);
     unblock_senders(route);
   } else {
-    if (route.state == State::finished) route.state = State::end_seen;
+    if (route.state == State::finished) set_state(route, State::end_seen);
     outbox_.refuse(call, route.ended());
   }
   if (handle.watched) watch(handle.key);
 }
 
+void Channels::check_may_give_back(HandleKey key) const {
+  const Queue* queue = find_queue(key);
+  if (queue == nullptr) return;
+  // Senders can overdraw a meter, but not by as much again.
+  Meter half = *queue->payer(handles_.at(key).queued);
+  half.used /= 2;
+  if (half.is_overdrawn()) throw ProtocolError("it gives back more than it can have received");
+}
+
 void Channels::give_back(HandleKey key, std::span<const SharedBundle> bundles) {
-  if (Queue* queue = find_queue(key)) queue->push_front(bundles);
+  if (Queue* queue = find_queue(key)) queue->push_front(bundles, handles_.at(key).queued);
 }
 
 void Channels::watch(HandleKey key) {
@@ -149,9 +152,12 @@ void Channels::cancel(Call call) {
   for (auto& [key, handle] : of_peer(handles_, call.peer)) {
     Route& route = *handle.route;
     if (handle.queue != nullptr) handle.queue->dismiss(call);
-    if (std::ranges::any_of(route.blocked, is_cancelled)) {
-      refuse_senders(route, is_cancelled, proto::error(ErrorCode::timeout, "{} is full", route.describe()));
-    }
+    if (std::ranges::none_of(route.blocked, is_cancelled)) continue;
+    const Meter* spent = handle.brake();
+    refuse_senders(
+        route, is_cancelled,
+        proto::error(ErrorCode::timeout, "{} is full{}{}", route.describe(), spent != nullptr ? ": " : "",
+                     spent != nullptr ? spent->refusal().what() : ""));
   }
 }
 
@@ -159,7 +165,9 @@ void Channels::finish(HandleKey key) {
   Route& route = *sender_at(key).route;
   if (route.kind != Kind::channel) throw proto::invalid("{} cannot be finished", route.describe());
   if (route.state == State::deleted) throw route.ended();
-  if (route.state == State::open) end(route, State::finished);
+  if (route.state != State::open) return;
+  route.end_debit = accounts_.charge(key.first, Resource::kept_bytes, Bundle().weight());
+  end(route, State::finished);
 }
 
 void Channels::remove(const std::string& name) {
@@ -176,11 +184,24 @@ bool Channels::has_values(HandleKey key) const {
   return queue != nullptr && !queue->values().empty();
 }
 
+std::vector<Channels::Info> Channels::list() const {
+  std::vector<Info> routes;
+  for (const auto& [key, route] : routes_) {
+    const auto deepest =
+        std::ranges::max_element(route->queues, {}, [](const Queue& queue) { return queue.values().size(); });
+    const bool has_queue = deepest != route->queues.end();
+    routes.push_back({route->name, route->kind == Kind::topic, route->serial,
+                      has_queue ? deepest->values().size() : 0, has_queue ? deepest->capacity() : 0,
+                      route->handles.size(), route->sent, route->dropped});
+  }
+  return routes;
+}
+
 void Channels::visit(const BundleVisitor& visitor) const {
   for (const auto& [key, route] : routes_) {
     const std::string keeper = route->describe();
     for (const Queue& queue : route->queues) {
-      for (const SharedBundle& bundle : queue.values()) visitor(keeper, *bundle);
+      for (const Queue::Entry& value : queue.values()) visitor(keeper, *value.bundle);
     }
   }
 }
@@ -193,17 +214,21 @@ std::shared_ptr<Channels::Route> Channels::route_named(Kind kind, const std::str
 
 std::shared_ptr<Channels::Route> Channels::ended_since(std::uint64_t serial, const std::string& name) const {
   const auto found = std::ranges::find_if(
-      recent_ends_, [&](const End& ended) { return ended.serial >= serial && ended.name == name; });
+      recent_ends_, [&](const ChannelEnd& ended) { return ended.serial >= serial && ended.name == name; });
   if (found == recent_ends_.end()) return nullptr;
   return std::make_shared<Route>(Route{Kind::channel, name, found->serial, found->state});
 }
 
-void Channels::check_unused(HandleKey key) const {
+Debit Channels::admit(HandleKey key) {
   if (key.second == 0 || handles_.contains(key)) throw ProtocolError("a handle's number is 0, or in use");
+  return accounts_.charge(key.first, Resource::handles);
 }
 
-Channels::Handle& Channels::add_handle(HandleKey key, std::shared_ptr<Route> route, Queue* queue) {
-  Handle& handle = handles_.emplace(key, Handle{key, std::move(route), queue}).first->second;
+Channels::Handle& Channels::add_handle(HandleKey key, Debit debit, std::shared_ptr<Route> route,
+                                       Queue* queue) {
+  Handle& handle =
+      handles_.emplace(key, Handle{key, std::move(route), queue, std::move(debit)}).first->second;
+  handle.queued = accounts_.meter(key.first, Resource::queued_bytes);
   handle.route->handles.insert(&handle);
   return handle;
 }
@@ -232,50 +257,19 @@ Channels::Handle& Channels::receiver_at(HandleKey key) {
   return handle;
 }
 
-// Waits until half the credit is used, so that one message to the sender covers many from it.
-void Channels::top_up(Handle& sender) {
-  const std::uint64_t window = sender.route->window();
-  if (window == 0 || sender.credit() > window / 2) return;
-  sender.limit = sender.sent + window;
-  sender.highest_limit = std::max(sender.highest_limit, sender.limit);
-  outbox_.raise_credit(sender.key.first, sender.key.second, sender.limit);
-}
-
-void Channels::unblock_senders(Route& route) {
-  route.blocked.remove_if([&](const BlockedSender& sender) {
-    top_up(*sender.handle);
-    if (sender.handle->credit() == 0) return false;
-    outbox_.answer(sender.call, 0);
-    return true;
-  });
-}
-
-void Channels::cut_credit(Route& route) {
-  const std::uint64_t window = route.window();
-  for (Handle* handle : route.handles) {
-    if (handle->credit() <= window) continue;
-    handle->limit = handle->sent + window;
-    outbox_.lower_credit(handle->key.first, handle->key.second, handle->limit);
-  }
-}
-
-void Channels::refuse_senders(Route& route, const std::function<bool(const BlockedSender&)>& which,
-                              const Error& reason) {
-  route.blocked.remove_if([&](const BlockedSender& sender) {
-    if (!which(sender)) return false;
-    outbox_.refuse(sender.call, reason);
-    return true;
-  });
-}
-
 void Channels::end(Route& route, State state) {
-  route.state = state;
+  set_state(route, state);
   cut_credit(route);
   refuse_senders(route, everyone, route.ended());
   Queue& queue = route.queues.front();
   const bool seen = queue.refuse_receivers(everyone, route.ended()) > 0;
-  if (seen && state == State::finished) route.state = State::end_seen;
+  if (seen && state == State::finished) set_state(route, State::end_seen);
   queue.wake_watchers();
+}
+
+void Channels::set_state(Route& route, State state) {
+  route.state = state;
+  recorder_.channel_ended(route.as_end());
 }
 
 void Channels::drop_if_unused(const Route& route) {
@@ -288,7 +282,7 @@ void Channels::drop(const Route& route) {
   if (found == routes_.end() || found->second.get() != &route) return;
   if (route.state != State::open) {
     if (recent_ends_.size() == proto::max_remembered_ends) recent_ends_.pop_front();
-    recent_ends_.push_back({route.name, route.serial, route.state});
+    recent_ends_.push_back(route.as_end());
   }
   routes_.erase(found);
 }

@@ -20,17 +20,32 @@ namespace tensorbus::core {
 // against other handles' credit: that makes the capacity exact for one sender, and a stopped sender harmless.
 class Channels {
  public:
-  Channels(Storages& storages, Outbox& outbox) : storages_(storages), outbox_(outbox) {}
+  Channels(Storages& storages, Accounts& accounts, Outbox& outbox, Recorder& recorder)
+      : storages_(storages), accounts_(accounts), outbox_(outbox), recorder_(recorder) {}
+
+  // A channel's opening is not recorded, so after each crash serials go on from the next multiple of this.
+  static constexpr std::uint64_t serials_in_a_life = std::uint64_t{1} << 40;
 
   struct Opened {
     std::uint64_t capacity;
     std::uint64_t serial;
   };
 
+  struct Info {
+    std::string_view name;
+    bool is_topic;
+    std::uint64_t serial;
+    std::uint64_t depth;  // This and the capacity are those of a topic's deepest queue.
+    std::uint64_t capacity;
+    std::uint64_t handles;
+    std::uint64_t sent;
+    std::uint64_t dropped;
+  };
+
   // With the serial of an earlier handle's channel, this handle finds any end that the earlier one would
-  // have.
+  // have. `again` is as in wire::Open.
   Opened open_channel(HandleKey key, const std::string& name, std::optional<std::uint64_t> capacity,
-                      std::optional<std::uint64_t> rejoin = std::nullopt);
+                      std::optional<std::uint64_t> rejoin = std::nullopt, bool again = false);
   void open_publisher(HandleKey key, const std::string& topic);
   void subscribe(HandleKey key, const std::string& topic, std::uint64_t capacity, bool drop_oldest);
   // Gives a forked child the same channel or publisher, with no credit.
@@ -41,21 +56,29 @@ class Channels {
   void send(HandleKey key, const SharedBundle& bundle);
   void await_room(Call call, HandleId handle_id, bool wait);
   void receive(Call call, HandleId handle_id, std::uint64_t most, bool wait);
+  // A client needs no credit to give values back, so this bounds it.
+  void check_may_give_back(HandleKey key) const;
   // Never throws: if the handle or its queue has gone meanwhile, so do the values.
   void give_back(HandleKey key, std::span<const SharedBundle> bundles);
   void watch(HandleKey key);
   void cancel(Call call);
+  // Gives credit to the senders that waited only for their own allowance.
+  void advance();
 
   void finish(HandleKey key);
   void remove(const std::string& name);
 
   [[nodiscard]] bool has_values(HandleKey key) const;
   [[nodiscard]] bool empty() const { return routes_.empty(); }
+  [[nodiscard]] std::vector<Info> list() const;
   void visit(const BundleVisitor& visitor) const;
 
  private:
+  friend class restart::Saver;
+  friend class restart::Restorer;
+
   enum class Kind : std::uint8_t { channel, topic };
-  enum class State : std::uint8_t { open, finished, end_seen, deleted };
+  using State = ChannelState;
   struct Handle;
 
   struct BlockedSender {
@@ -70,34 +93,41 @@ class Channels {
     std::list<Queue> queues{};
     std::set<Handle*> handles{};
     std::list<BlockedSender> blocked{};
+    std::uint64_t sent = 0;
+    std::uint64_t dropped = 0;
+    Debit end_debit{};
+    bool has_default_capacity = false;
+    bool lost_values = false;  // It was finished before a crash.
 
     [[nodiscard]] std::string describe() const;
     [[nodiscard]] Error ended() const;
-    [[nodiscard]] std::uint64_t window() const;
-  };
-  struct End {
-    std::string name;
-    std::uint64_t serial;
-    State state;
+    [[nodiscard]] ChannelEnd as_end() const { return {name, serial, state, queues.front().capacity()}; }
   };
   struct Handle {
     HandleKey key;
     std::shared_ptr<Route> route;
     Queue* queue = nullptr;  // Null for a publisher.
+    Debit debit{};
+    SharedMeter queued{};
     std::uint64_t sent = 0;
     std::uint64_t limit = 0;
     std::uint64_t highest_limit = 0;  // Sends may be on their way when a limit is lowered.
     bool watched = false;
+    bool must_hear_of_loss = false;
 
     [[nodiscard]] bool is_subscriber() const { return route->kind == Kind::topic && queue != nullptr; }
     [[nodiscard]] std::uint64_t credit() const { return limit - std::min(limit, sent); }
+    // How many more values it may add.
+    [[nodiscard]] std::uint64_t window() const;
+    [[nodiscard]] const Meter* brake() const;
   };
 
   std::shared_ptr<Route> route_named(Kind kind, const std::string& name);
   // Null unless such a channel has ended and gone. The result is not in routes_.
   [[nodiscard]] std::shared_ptr<Route> ended_since(std::uint64_t serial, const std::string& name) const;
-  void check_unused(HandleKey key) const;
-  Handle& add_handle(HandleKey key, std::shared_ptr<Route> route, Queue* queue);
+  // Throws unless the peer may open this handle.
+  Debit admit(HandleKey key);
+  Handle& add_handle(HandleKey key, Debit debit, std::shared_ptr<Route> route, Queue* queue);
   [[nodiscard]] Queue* find_queue(HandleKey key) const;
   Handle& handle_at(HandleKey key);
   Handle& sender_at(HandleKey key);
@@ -105,18 +135,23 @@ class Channels {
 
   void top_up(Handle& sender);
   void unblock_senders(Route& route);
+  void cut_credit(Handle& sender);
   void cut_credit(Route& route);
   void refuse_senders(Route& route, const std::function<bool(const BlockedSender&)>& which,
                       const Error& reason);
   void end(Route& route, State state);
+  void set_state(Route& route, State state);
   void drop_if_unused(const Route& route);
   void drop(const Route& route);
 
   Storages& storages_;
+  Accounts& accounts_;
   Outbox& outbox_;
+  Recorder& recorder_;
   std::map<std::pair<Kind, std::string>, std::shared_ptr<Route>> routes_;
   std::map<HandleKey, Handle> handles_;
-  std::deque<End> recent_ends_;
+  std::set<HandleKey> braked_;
+  std::deque<ChannelEnd> recent_ends_;
   std::uint64_t last_serial_ = 0;
 };
 

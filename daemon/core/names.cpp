@@ -24,19 +24,21 @@ bool is_sealed(const Hold& storage) {
 
 }  // namespace
 
-void Names::put(Call call, const std::string& name, Stored stored, proto::RequestId claim) {
+void Names::put(Call call, const std::string& name, Stored stored, proto::RequestId claim,
+                proto::Id128 token) {
   if (stored.readonly && !std::ranges::all_of(stored.bundle->holds, is_sealed)) {
     throw proto::invalid("the readonly name {:?} cannot have a storage that is not sealed", name);
   }
+  if (claim != 0 && yields(call, name, stored, claim)) return;
+  Debit debit = accounts_.charge(call.peer, Resource::kept_bytes, stored.bundle->weight());
+  recorder_.name_put(name, last_version_ + 1, stored, token);
   const auto named = entries_.try_emplace(name).first;
   Entry& entry = named->second;
   if (!entry.stored.bundle) ++count_;
   entry.stored = std::move(stored);
   entry.version = ++last_version_;
-  if (const Call maker{call.peer, claim}; entry.maker == maker) {
-    entry.maker.reset();
-    open_calls_.erase(maker);
-  }
+  entry.debit = std::move(debit);
+  if (claim != 0 && entry.maker) open_calls_.erase(*std::exchange(entry.maker, std::nullopt));
   if (claim == 0) {
     outbox_.answer(call, entry.version);
   } else {
@@ -45,20 +47,29 @@ void Names::put(Call call, const std::string& name, Stored stored, proto::Reques
   serve(named);
 }
 
+bool Names::yields(Call call, const std::string& name, const Stored& stored, proto::RequestId claim) {
+  const auto named = entries_.find(name);
+  if (named == entries_.end() || named->second.maker == Call{call.peer, claim}) return false;
+  return try_answer(named->second, {call, {.tag = stored.tag}});
+}
+
 void Names::get(Call call, const std::string& name, Wish wish) {
+  Debit debit = wish.create ? accounts_.charge(call.peer, Resource::handles) : Debit();
   const auto named = entries_.try_emplace(name).first;
   const bool wait = wish.wait;
   Waiter waiter{call, std::move(wish)};
-  open_calls_.emplace(call, named);
+  open_calls_.emplace(call, OpenCall{named, std::move(debit)});
   if (try_answer(named->second, waiter)) return;
   named->second.waiters.push_back(std::move(waiter));
   if (!wait) cancel(call);
 }
 
-void Names::remove(const std::string& name) {
+void Names::remove(const std::string& name, proto::Id128 token) {
   const auto named = entries_.find(name);
   if (named == entries_.end() || !named->second.stored.bundle) throw no_such_name(name);
+  recorder_.name_deleted(name, token);
   named->second.stored = {};
+  named->second.debit = {};
   --count_;
   serve(named);
 }
@@ -66,7 +77,7 @@ void Names::remove(const std::string& name) {
 void Names::cancel(Call call) {
   const auto open = open_calls_.extract(call);
   if (open.empty()) return;
-  auto& [name, entry] = *open.mapped();
+  auto& [name, entry] = *open.mapped().named;
   if (entry.maker == call) {
     entry.maker.reset();
   } else {
@@ -74,7 +85,7 @@ void Names::cancel(Call call) {
     outbox_.refuse(call, unmet(name, waiter->wish, entry.stored.bundle != nullptr));
     entry.waiters.erase(waiter);
   }
-  serve(open.mapped());
+  serve(open.mapped().named);
 }
 
 void Names::forget(PeerId peer) {

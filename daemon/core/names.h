@@ -13,12 +13,6 @@ namespace tensorbus::core {
 // Values kept under keys, and the calls that wait for them.
 class Names {
  public:
-  struct Stored {
-    SharedBundle bundle;
-    bool readonly = false;
-    std::optional<std::string> tag;
-  };
-
   struct Wish {
     std::uint64_t newer_than = 0;
     std::optional<std::string> tag;  // With none, any value will do.
@@ -33,13 +27,16 @@ class Names {
     const Stored* stored;
   };
 
-  Names(Storages& storages, Outbox& outbox) : storages_(storages), outbox_(outbox) {}
+  Names(Storages& storages, Accounts& accounts, Outbox& outbox, Recorder& recorder)
+      : storages_(storages), accounts_(accounts), outbox_(outbox), recorder_(recorder) {}
 
   // Answers with the version. `claim` is the get that won the right to make the name, or 0.
-  // With a claim, the answer has the value too.
-  void put(Call call, const std::string& name, Stored stored, proto::RequestId claim);
+  // With a claim, the answer has the value too. A crash ends claims, so two callers may be making one name:
+  // the first to put it wins, and the other gets that value.
+  void put(Call call, const std::string& name, Stored stored, proto::RequestId claim,
+           proto::Id128 token = {});
   void get(Call call, const std::string& name, Wish wish);
-  void remove(const std::string& name);
+  void remove(const std::string& name, proto::Id128 token = {});
   // Ends the call's wait, or passes its right to make a name on to the next in line.
   void cancel(Call call);
   void forget(PeerId peer);
@@ -50,6 +47,9 @@ class Names {
   void visit(const BundleVisitor& visitor) const;
 
  private:
+  friend class restart::Saver;
+  friend class restart::Restorer;
+
   struct Waiter {
     Call call;
     Wish wish;
@@ -57,20 +57,30 @@ class Names {
   struct Entry {
     Stored stored;  // Has no bundle while the name is only waited for.
     std::uint64_t version = 0;
+    Debit debit;
     std::optional<Call> maker;
     std::list<Waiter> waiters;
   };
   using Entries = std::map<std::string, Entry>;
 
+  struct OpenCall {
+    Entries::iterator named;
+    Debit debit;
+  };
+
+  // Whether the put came too late, and has been answered with another maker's value.
+  bool yields(Call call, const std::string& name, const Stored& stored, proto::RequestId claim);
   // Answers the waiters that can be, and drops the entry if nothing is left of it.
   void serve(Entries::iterator named);
   bool try_answer(Entry& entry, const Waiter& waiter);
 
   Storages& storages_;
+  Accounts& accounts_;
   Outbox& outbox_;
+  Recorder& recorder_;
   Entries entries_;
-  std::map<Call, Entries::iterator> open_calls_;  // Waiters and makers.
-  std::uint64_t last_version_ = 0;                // One counter for all names, so deletion forgets nothing.
+  std::map<Call, OpenCall> open_calls_;  // Waiters and makers.
+  std::uint64_t last_version_ = 0;       // One counter for all names, so deletion forgets nothing.
   std::size_t count_ = 0;
 };
 

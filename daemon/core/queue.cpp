@@ -10,17 +10,27 @@ constexpr std::size_t most_batch_bytes = 1 << 20;
 
 }  // namespace
 
-Queue::Queue(std::uint64_t capacity, bool drops_oldest, Storages& storages, Outbox& outbox)
-    : capacity_(capacity), drops_oldest_(drops_oldest), storages_(storages), outbox_(outbox) {}
+Queue::Queue(std::uint64_t capacity, bool drops_oldest, SharedMeter subscriber, Storages& storages,
+             Outbox& outbox)
+    : capacity_(capacity),
+      drops_oldest_(drops_oldest),
+      subscriber_(std::move(subscriber)),
+      storages_(storages),
+      outbox_(outbox) {}
 
-void Queue::push(SharedBundle bundle) {
-  values_.push_back(std::move(bundle));
-  for (; drops_oldest_ && values_.size() > capacity_; ++dropped_) values_.pop_front();
+std::uint64_t Queue::push(SharedBundle bundle, const SharedMeter& sender) {
+  Debit debit(payer(sender), bundle->weight());
+  values_.push_back({std::move(bundle), std::move(debit)});
+  const std::uint64_t before = dropped_;
+  for (; drops_oldest_ && values_.size() > (subscriber_->is_spent() ? 1 : capacity_); ++dropped_)
+    values_.pop_front();
   serve();
+  return dropped_ - before;
 }
 
-void Queue::push_front(std::span<const SharedBundle> bundles) {
-  values_.insert(values_.begin(), bundles.begin(), bundles.end());
+void Queue::push_front(std::span<const SharedBundle> bundles, const SharedMeter& sender) {
+  for (auto bundle = bundles.rbegin(); bundle != bundles.rend(); ++bundle)
+    values_.push_front({*bundle, {payer(sender), (*bundle)->weight()}});
   serve();
 }
 
@@ -32,15 +42,15 @@ void Queue::receive(const Receiver& receiver) {
 void Queue::serve() {
   for (; !values_.empty() && !receivers_.empty(); receivers_.pop_front()) {
     const Receiver& receiver = receivers_.front();
-    if (storages_.refuse_unless_taken(receiver.call, *values_.front())) continue;
+    if (storages_.refuse_unless_taken(receiver.call, *values_.front().bundle)) continue;
     std::vector<SharedBundle> batch;
     std::size_t bytes = 0;
     while (!values_.empty() && batch.size() < receiver.most) {
-      bytes += values_.front()->encoded_bytes();
-      if (!batch.empty() &&
-          (bytes > most_batch_bytes || !storages_.can_take(receiver.call.peer, *values_.front())))
+      SharedBundle& next = values_.front().bundle;
+      bytes += next->encoded_bytes();
+      if (!batch.empty() && (bytes > most_batch_bytes || !storages_.can_take(receiver.call.peer, *next)))
         break;
-      batch.push_back(std::move(values_.front()));
+      batch.push_back(std::move(next));
       values_.pop_front();
     }
     storages_.deliver(receiver.call, {batch, dropped_, receiver.handle});
@@ -71,7 +81,13 @@ void Queue::wake_watchers() {
   armed_.clear();
 }
 
-std::uint64_t Queue::room() const {
+const Meter* Queue::brake(const SharedMeter& sender) const {
+  return !drops_oldest_ && payer(sender)->is_spent() ? payer(sender).get() : nullptr;
+}
+
+std::uint64_t Queue::room(const SharedMeter& sender) const {
+  // An empty queue still takes a value, so that what waits in others cannot starve its receivers.
+  if (const Meter* spent = brake(sender)) return values_.empty() && !spent->is_overdrawn() ? 1 : 0;
   return drops_oldest_ ? unlimited : capacity_ - std::min<std::uint64_t>(capacity_, values_.size());
 }
 

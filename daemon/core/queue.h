@@ -21,15 +21,24 @@ class Queue {
     std::uint64_t most;
   };
 
+  struct Entry {
+    SharedBundle bundle;
+    Debit debit;
+  };
+
   static constexpr std::uint64_t unlimited = std::numeric_limits<std::uint64_t>::max();
 
-  Queue(std::uint64_t capacity, bool drops_oldest, Storages& storages, Outbox& outbox);
+  // A subscriber pays for what waits in its queue, so that it cannot use up a publisher's allowance. In a
+  // channel, which has no `subscriber`, each value's sender pays.
+  Queue(std::uint64_t capacity, bool drops_oldest, SharedMeter subscriber, Storages& storages,
+        Outbox& outbox);
 
-  // Never refuses: credit is what keeps senders within the capacity.
-  void push(SharedBundle bundle);
-  void push_front(std::span<const SharedBundle> bundles);
+  // Never refuses: credit is what keeps senders within the capacity. Returns how many values it dropped.
+  std::uint64_t push(SharedBundle bundle, const SharedMeter& sender);
+  void push_front(std::span<const SharedBundle> bundles, const SharedMeter& sender);
   // Receivers are served in the order in which they came.
   void receive(const Receiver& receiver);
+  void set_capacity(std::uint64_t capacity) { capacity_ = capacity; }
   void clear() { values_.clear(); }
 
   // If this call is waiting, answers it with no values.
@@ -42,18 +51,27 @@ class Queue {
   void disarm(HandleKey watcher) { armed_.erase(watcher); }
   void wake_watchers();
 
-  [[nodiscard]] const std::deque<SharedBundle>& values() const { return values_; }
+  [[nodiscard]] const std::deque<Entry>& values() const { return values_; }
   [[nodiscard]] std::uint64_t capacity() const { return capacity_; }
-  [[nodiscard]] std::uint64_t room() const;
+  [[nodiscard]] std::uint64_t room(const SharedMeter& sender) const;
+  [[nodiscard]] const SharedMeter& payer(const SharedMeter& sender) const {
+    return subscriber_ ? subscriber_ : sender;
+  }
+  // The meter whose limit makes this sender wait, or null.
+  [[nodiscard]] const Meter* brake(const SharedMeter& sender) const;
 
  private:
+  friend class restart::Saver;
+  friend class restart::Restorer;
+
   void serve();
 
   std::uint64_t capacity_;
   bool drops_oldest_;
+  SharedMeter subscriber_;
   Storages& storages_;
   Outbox& outbox_;
-  std::deque<SharedBundle> values_;
+  std::deque<Entry> values_;
   std::deque<Receiver> receivers_;
   std::set<HandleKey> armed_;
   std::uint64_t dropped_ = 0;

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 
 namespace tensorbus::core {
@@ -9,6 +10,9 @@ struct Quota {
   std::uint64_t limit = 0;
   std::uint64_t used = 0;
   std::uint64_t charges = 0;  // Those that refer to this, even if they are empty.
+
+  // What a crash has left behind counts even if it does not fit.
+  [[nodiscard]] std::uint64_t room() const { return limit - std::min(limit, used); }
 };
 
 // A part of the quota, given back when this is destroyed.
@@ -23,15 +27,16 @@ class Charge {
   }
 
   [[nodiscard]] bool try_grow(std::uint64_t bytes) {
-    if (bytes > quota_.limit - quota_.used) return false;
-    quota_.used += bytes;
-    bytes_ += bytes;
+    if (bytes > quota_.room()) return false;
+    resize(bytes_ + bytes);
     return true;
   }
 
-  void shrink(std::uint64_t bytes) {
-    quota_.used -= bytes;
-    bytes_ -= bytes;
+  void shrink(std::uint64_t bytes) { resize(bytes_ - bytes); }
+
+  void resize(std::uint64_t bytes) {
+    quota_.used += bytes - bytes_;
+    bytes_ = bytes;
   }
 
   [[nodiscard]] std::uint64_t bytes() const { return bytes_; }

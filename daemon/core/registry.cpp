@@ -11,22 +11,55 @@
 
 namespace tensorbus::core {
 
-Registry::Registry(QuotaLimits limits, Outbox& outbox)
-    : segments_(
-          limits, [this](DeviceId device) { return describe_largest_holders(device); }, outbox),
-      storages_(segments_, outbox),
-      names_(storages_, outbox),
-      channels_(storages_, outbox),
-      tickets_(storages_),
-      bindings_(segments_, storages_, outbox) {}
+namespace {
 
-void Registry::introduce(PeerId peer, std::string description) { peers_[peer] = std::move(description); }
+void keep_largest(std::vector<Registry::Holder>& holders, std::size_t most) {
+  std::ranges::sort(holders, std::greater<>(), &Registry::Holder::bytes);
+  holders.resize(std::min(most, holders.size()));
+}
+
+}  // namespace
+
+Registry::Registry(QuotaLimits quota, ClientLimits client_limits, Outbox& outbox, Recorder& recorder)
+    : recorder_(recorder),
+      accounts_(client_limits),
+      segments_(
+          quota, [this](DeviceId device) { return describe_largest_holders(device); }, accounts_, outbox,
+          recorder),
+      storages_(segments_, outbox, recorder),
+      names_(storages_, accounts_, outbox, recorder),
+      channels_(storages_, accounts_, outbox, recorder),
+      tickets_(storages_, accounts_),
+      bindings_(segments_, storages_, outbox, recorder) {}
+
+void Registry::introduce(PeerId peer, std::string description) {
+  recorder_.peer_named(peer, description);
+  peers_[peer] = std::move(description);
+}
 
 void Registry::fork(PeerId parent, PeerId child, std::span<const Hold> storages,
                     std::span<const HandleId> handles) {
-  introduce(child, "a child of " + peers_.at(parent));
+  const std::string& parents = peers_.at(parent);
+  introduce(child, parents.starts_with("a child of ") ? parents : "a child of " + parents);
   storages_.inherit(parent, child, storages);
   for (const HandleId handle : handles) channels_.inherit({parent, handle}, child);
+}
+
+void Registry::fork_ghost(PeerId parent, PeerId child) {
+  ghosts_.insert(child);
+  fork(parent, child, {}, {});
+  segments_.keep_for(child, parent);
+}
+
+void Registry::rejoin(PeerId peer, std::span<const proto::StorageSpec> specs) {
+  for (const proto::StorageSpec& spec : specs) {
+    const Hold storage = storages_.readmit(peer, spec);
+    if (!storage->is_borrowed()) continue;
+    // Its lender reuses the bytes when the last hold goes, and any ghost that had the block may have this.
+    for (const PeerId user : storage->segment()->users()) {
+      if (ghosts_.contains(user)) storages_.lend_hold(user, storage);
+    }
+  }
 }
 
 void Registry::dismiss(PeerId peer) {
@@ -40,7 +73,10 @@ void Registry::drop(PeerId peer, Time now) {
   tickets_.forget(peer, now);
   segments_.forget(peer);
   storages_.forget(peer);
+  accounts_.forget(peer);
   peers_.erase(peer);
+  ghosts_.erase(peer);
+  if (ghosts_.empty()) kept_for_ghosts_.clear();
 }
 
 void Registry::cancel(Call call) {
@@ -53,6 +89,7 @@ void Registry::advance(Time now) {
   tickets_.advance(now);
   segments_.advance(now);
   bindings_.advance(now);
+  channels_.advance();
 }
 
 std::optional<Time> Registry::next_deadline() const {
@@ -89,15 +126,29 @@ std::vector<Registry::Holder> Registry::largest_holders(DeviceId device, std::si
     if (holders.empty() || holders.back().description != keeper) holders.push_back({keeper});
     if (storage.device == device) holders.back().bytes += storage.real_bytes();
   });
-  for (const auto& [peer, description] : peers_) {
-    holders.push_back(
-        {description, storages_.bytes_held_by(peer, device) + segments_.unregistered_bytes(peer, device)});
-  }
+  for (const auto& [peer, description] : peers_) holders.push_back({describe(peer), bytes_of(peer, device)});
   holders.push_back({"materialized meta storages", storages_.usage(device).bound_bytes});
   std::erase_if(holders, [](const Holder& holder) { return holder.bytes == 0; });
-  std::ranges::sort(holders, std::greater<>(), &Holder::bytes);
-  holders.resize(std::min(most, holders.size()));
+  keep_largest(holders, most);
   return holders;
+}
+
+std::vector<Registry::Holder> Registry::largest_peers(std::size_t most) const {
+  std::vector<Holder> holders;
+  for (const auto& [peer, description] : peers_) {
+    Holder& holder = holders.emplace_back(Holder{describe(peer)});
+    for (const auto& [device, quota] : segments_.quotas()) holder.bytes += bytes_of(peer, device);
+  }
+  keep_largest(holders, most);
+  return holders;
+}
+
+std::uint64_t Registry::bytes_of(PeerId peer, DeviceId device) const {
+  return storages_.bytes_held_by(peer, device) + segments_.unregistered_bytes(peer, device);
+}
+
+std::string Registry::describe(PeerId peer) const {
+  return peers_.at(peer) + (ghosts_.contains(peer) ? " (not back since a crash)" : "");
 }
 
 std::vector<Registry::Holder> Registry::other_holders(PeerId asker,
@@ -119,7 +170,7 @@ std::vector<Registry::Holder> Registry::other_holders(PeerId asker,
   });
   for (const auto& [peer, description] : peers_) {
     for (const auto& [id, index] : indexes_of) {
-      if (peer != asker && storages_.is_held_by(peer, id)) note(description, index);
+      if (peer != asker && storages_.is_held_by(peer, id)) note(describe(peer), index);
     }
   }
   return holders;

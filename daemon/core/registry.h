@@ -2,6 +2,7 @@
 
 #include <map>
 #include <optional>
+#include <set>
 #include <span>
 #include <string>
 #include <vector>
@@ -14,6 +15,9 @@
 namespace tensorbus::core {
 
 // Everything that the broker knows, and what concerns more than one part of it.
+//
+// A ghost is a peer from before a crash. It sends nothing, and keeps all that its process may still have,
+// until that has rejoined or gone.
 class Registry {
  public:
   struct Holder {
@@ -22,8 +26,9 @@ class Registry {
     std::vector<std::uint32_t> storages{};
   };
 
-  Registry(QuotaLimits limits, Outbox& outbox);
+  Registry(QuotaLimits quota, ClientLimits client_limits, Outbox& outbox, Recorder& recorder);
 
+  Accounts& accounts() { return accounts_; }
   Segments& segments() { return segments_; }
   Storages& storages() { return storages_; }
   Names& names() { return names_; }
@@ -35,6 +40,10 @@ class Registry {
   void introduce(PeerId peer, std::string description);
   // The child gets one hold on each storage, and a copy of each handle.
   void fork(PeerId parent, PeerId child, std::span<const Hold> storages, std::span<const HandleId> handles);
+  // For a child whose fork the broker had not heard of when it crashed.
+  void fork_ghost(PeerId parent, PeerId child);
+  // The peer gets one hold on each of these storages, which it had before a crash.
+  void rejoin(PeerId peer, std::span<const proto::StorageSpec> specs);
   // Ends the peer's waits and handles. It keeps its holds, because it may still be using the bytes.
   void dismiss(PeerId peer);
   // The one way out, whatever became of the peer.
@@ -45,21 +54,31 @@ class Registry {
   void advance(Time now);
   [[nodiscard]] std::optional<Time> next_deadline() const;
 
-  [[nodiscard]] std::size_t peer_count() const { return peers_.size(); }
+  [[nodiscard]] std::size_t peer_count() const { return peers_.size() - ghosts_.size(); }
+  [[nodiscard]] bool has_ghosts() const { return !ghosts_.empty(); }
   [[nodiscard]] bool keeps_nothing() const;
   // Of one device's memory, largest first. A storage counts once for each of its holders.
   [[nodiscard]] std::vector<Holder> largest_holders(DeviceId device, std::size_t most) const;
+  // By what they hold on all devices, largest first.
+  [[nodiscard]] std::vector<Holder> largest_peers(std::size_t most) const;
   // Who else holds these storages. Holder::storages has indexes into `specs`.
   [[nodiscard]] std::vector<Holder> other_holders(PeerId asker,
                                                   std::span<const proto::StorageSpec> specs) const;
 
  private:
+  friend class restart::Saver;
+  friend class restart::Restorer;
+
   using HoldVisitor = std::function<void(const std::string& keeper, const proto::StorageSpec& storage)>;
 
   void visit_kept_storages(const HoldVisitor& visitor) const;
+  [[nodiscard]] std::uint64_t bytes_of(PeerId peer, DeviceId device) const;
+  [[nodiscard]] std::string describe(PeerId peer) const;
   [[nodiscard]] std::string describe_largest_holders(DeviceId device) const;
 
+  Recorder& recorder_;
   // A part holds things of the parts above it, so it is destroyed before them.
+  Accounts accounts_;
   Segments segments_;
   Storages storages_;
   Names names_;
@@ -67,6 +86,8 @@ class Registry {
   Tickets tickets_;
   Bindings bindings_;
   std::map<PeerId, std::string> peers_;
+  std::set<PeerId> ghosts_;
+  std::vector<Hold> kept_for_ghosts_;  // Bound meta storages, since any ghost may have any of them.
 };
 
 }  // namespace tensorbus::core

@@ -10,10 +10,18 @@ namespace tensorbus::core {
 using proto::Pieces;
 using proto::ProtocolError;
 
-Segment::Segment(SegmentId id, PeerId owner, SegmentFile file, Quota& quota, Outbox& outbox)
-    : id_(id), owner_(owner), file_(std::move(file)), outbox_(outbox), charge_(quota), informed_{owner} {}
+Segment::Segment(SegmentId id, std::optional<PeerId> owner, SegmentFile file, Quota& quota, Debit debit,
+                 Outbox& outbox, Recorder& recorder)
+    : id_(id),
+      owner_(owner),
+      file_(std::move(file)),
+      outbox_(outbox),
+      recorder_(recorder),
+      charge_(quota),
+      debit_(std::move(debit)) {}
 
 Segment::~Segment() {
+  recorder_.segment_gone(id_);
   for (const PeerId peer : informed_) outbox_.segment_gone(peer, id_);
 }
 
@@ -58,14 +66,29 @@ void Segment::attach(proto::SharedFd descriptor) {
     throw ProtocolError("a descriptor is attached to a segment that is not reserved for one");
   }
   file_.descriptor = std::move(descriptor);
-  file_.state = proto::SegmentState::writable;
+  become(proto::SegmentState::writable);
+}
+
+void Segment::become(proto::SegmentState state) {
+  const proto::SegmentState before = std::exchange(file_.state, state);
+  try {
+    recorder_.segment_ready(*this);
+  } catch (const Error&) {
+    file_.state = before;
+    throw;
+  }
+}
+
+void Segment::return_to(PeerId lender) {
+  owner_ = lender;
+  recorder_.segment_ready(*this);
 }
 
 void Segment::occupy(const proto::StorageSpec& storage) {
   if (file_.state == proto::SegmentState::staged)
     throw ProtocolError("a storage lies in an unsealed segment");
   if (storage.device != file_.device) throw ProtocolError("a storage lies in a segment of another device");
-  if (!is_on_device()) {
+  if (!is_on_device() && !inherited_) {
     occupy_pieces(storage);
   } else if (storage.offset + storage.bytes > file_.bytes) {
     throw ProtocolError("a storage lies outside its segment");
@@ -88,7 +111,7 @@ void Segment::occupy_pieces(const proto::StorageSpec& storage) {
 
 void Segment::vacate(const proto::StorageSpec& storage) {
   occupied_bytes_ -= storage.bytes;
-  if (!is_on_device()) vacate_pieces(storage);
+  if (!is_on_device() && !inherited_) vacate_pieces(storage);
   if (!owner_) return;
   if (is_borrowed()) return outbox_.returned(*owner_, storage.id);
   outbox_.freed(*owner_, storage);
@@ -130,8 +153,18 @@ void Segment::reclaim_empty(Pieces pieces) {
 
 void Segment::share_with(PeerId peer) {
   if (!informed_.insert(peer).second) return;
+  note_user(peer);
   outbox_.share_segment(peer, id_, file_);
   if (is_borrowed() && !owner_) outbox_.owner_gone(peer, id_);
+}
+
+void Segment::note_user(PeerId peer) {
+  if (users_.insert(peer).second) recorder_.segment_used(id_, peer);
+}
+
+void Segment::forget(PeerId peer) {
+  unshare(peer);
+  users_.erase(peer);
 }
 
 void Segment::unshare(PeerId peer) {

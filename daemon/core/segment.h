@@ -4,9 +4,11 @@
 #include <map>
 #include <optional>
 #include <set>
+#include <vector>
 
-#include "daemon/core/outbox.h"
+#include "daemon/core/accounts.h"
 #include "daemon/core/quota.h"
+#include "daemon/core/recorder.h"
 
 namespace tensorbus::core {
 
@@ -15,9 +17,13 @@ namespace tensorbus::core {
 // A memfd is paid for by the piece. An owner reuses and punches its own pieces. Once it has gone, a piece is
 // punched when its last storage goes. A GPU's allocation is paid for as a whole, and a borrowed block not at
 // all.
+//
+// A segment from before a crash is inherited. Nobody knows which of its bytes are in use, so none is reused
+// or punched, and it goes as a whole.
 class Segment {
  public:
-  Segment(SegmentId id, PeerId owner, SegmentFile file, Quota& quota, Outbox& outbox);
+  Segment(SegmentId id, std::optional<PeerId> owner, SegmentFile file, Quota& quota, Debit debit,
+          Outbox& outbox, Recorder& recorder);
   Segment(const Segment&) = delete;
   Segment& operator=(const Segment&) = delete;
   ~Segment();
@@ -32,18 +38,30 @@ class Segment {
   // Throws ProtocolError unless the storage lies in reserved pieces.
   void occupy(const proto::StorageSpec& storage);
   void vacate(const proto::StorageSpec& storage);
+  // For a storage that has gone, whose bytes stay occupied for good.
+  void strand(const proto::StorageSpec& storage) { stranded_.push_back(storage); }
 
   // Makes a GPU's reserved segment ready for storages.
   void attach(proto::SharedFd descriptor);
-  void mark_sealed() { file_.state = proto::SegmentState::sealed; }
+  void mark_sealed() { become(proto::SegmentState::sealed); }
   void disown();
+  // For an inherited segment: its lender has come back, or its memory has been measured.
+  void return_to(PeerId lender);
+  void recharge(std::uint64_t bytes) { charge_.resize(bytes); }
 
   // Sends the descriptor, unless the peer has had it.
   void share_with(PeerId peer);
+  // For a peer that has the memory from a fork, or from before a crash.
+  void note_user(PeerId peer);
+  void note_mapped_by(PeerId peer) { informed_.insert(peer); }
   void unshare(PeerId peer);
+  void forget(PeerId peer);
   // For a peer that page-locks parts of it, and so would go on seeing the old pages.
   void report_punches_to(PeerId peer) { pinners_.insert(peer); }
 
+  [[nodiscard]] SegmentId id() const { return id_; }
+  [[nodiscard]] bool is_inherited() const { return inherited_; }
+  [[nodiscard]] const std::set<PeerId>& users() const { return users_; }
   [[nodiscard]] const SegmentFile& file() const { return file_; }
   [[nodiscard]] const Quota& quota() const { return charge_.quota(); }
   [[nodiscard]] bool is_on_device() const { return file_.device != proto::host; }
@@ -54,6 +72,10 @@ class Segment {
   [[nodiscard]] std::uint64_t unregistered_bytes() const;
 
  private:
+  friend class restart::Saver;
+  friend class restart::Restorer;
+
+  void become(proto::SegmentState state);
   void occupy_pieces(const proto::StorageSpec& storage);
   void vacate_pieces(const proto::StorageSpec& storage);
   void reclaim_empty(proto::Pieces pieces);
@@ -62,10 +84,15 @@ class Segment {
   std::optional<PeerId> owner_;
   SegmentFile file_;
   Outbox& outbox_;
+  Recorder& recorder_;
   Charge charge_;
+  Debit debit_;
+  bool inherited_ = false;
   std::map<std::uint64_t, std::uint64_t> storages_in_piece_;  // Has every reserved piece.
   std::uint64_t occupied_bytes_ = 0;
-  std::set<PeerId> informed_;
+  std::vector<proto::StorageSpec> stranded_;
+  std::set<PeerId> users_;     // They may have storages in it.
+  std::set<PeerId> informed_;  // They have it mapped.
   std::set<PeerId> pinners_;
 };
 

@@ -12,11 +12,14 @@ constexpr std::chrono::milliseconds trim_patience{200};
 
 }  // namespace
 
-Segments::Segments(QuotaLimits limits, std::function<std::string(DeviceId)> describe_holders, Outbox& outbox)
+Segments::Segments(QuotaLimits limits, std::function<std::string(DeviceId)> describe_holders,
+                   Accounts& accounts, Outbox& outbox, Recorder& recorder)
     : quotas_{{proto::host, {.limit = limits.host_bytes}}},
       device_limit_(limits.device_bytes),
       describe_holders_(std::move(describe_holders)),
-      outbox_(outbox) {}
+      accounts_(accounts),
+      outbox_(outbox),
+      recorder_(recorder) {}
 
 const Quota& Segments::add_device(DeviceId device, std::uint64_t total_bytes) {
   const auto is_unused = [](const auto& entry) {
@@ -33,16 +36,60 @@ const Quota& Segments::add_device(DeviceId device, std::uint64_t total_bytes) {
 }
 
 SegmentId Segments::add(PeerId owner, SegmentFile file) {
+  Debit debit = accounts_.charge(owner, file.ipc_handle.empty() ? Resource::segments : Resource::handles);
+  std::shared_ptr<Segment> segment = make(++last_id_, owner, std::move(file), std::move(debit));
+  if (segment->file().state != proto::SegmentState::staged) recorder_.segment_ready(*segment);
+  segment->note_user(owner);
+  segment->note_mapped_by(owner);
+  owned_.emplace(OwnedKey{owner, last_id_}, std::move(segment));
+  return last_id_;
+}
+
+std::shared_ptr<Segment> Segments::make(SegmentId id, std::optional<PeerId> owner, SegmentFile file,
+                                        Debit debit) {
   Quota& charged = quotas_.at(file.device);
-  const SegmentId id = ++last_id_;
   const auto remove = [this, id](const Segment* segment) {
     all_.erase(id);
     delete segment;
   };
-  std::shared_ptr<Segment> segment(new Segment(id, owner, std::move(file), charged, outbox_), remove);
-  all_.emplace(id, segment.get());
-  owned_.emplace(OwnedKey{owner, id}, std::move(segment));
-  return id;
+  std::shared_ptr<Segment> segment(
+      new Segment(id, owner, std::move(file), charged, std::move(debit), outbox_, recorder_), remove);
+  all_.emplace(id, segment);
+  return segment;
+}
+
+std::shared_ptr<Segment> Segments::inherited(SegmentId segment) const {
+  const auto found = all_.find(segment);
+  if (found == all_.end() || !found->second.lock()->is_inherited()) {
+    throw proto::ProtocolError("it has memory from before a crash that the broker no longer has");
+  }
+  return found->second.lock();
+}
+
+void Segments::return_to(PeerId lender, SegmentId segment) {
+  const std::shared_ptr<Segment> lent = inherited(segment);
+  const std::optional<PeerId> ghost = lent->owner();
+  if (!ghost || !kept_for_ghosts_.contains({*ghost, segment})) {
+    throw proto::ProtocolError("it claims a segment whose lender is not expected back");
+  }
+  owned_.erase({*ghost, segment});
+  owned_.emplace(OwnedKey{lender, segment}, lent);
+  lent->return_to(lender);
+}
+
+void Segments::keep_for(PeerId ghost, PeerId like) {
+  for (const OwnedKey& key : keys_of_peer(kept_for_ghosts_, like)) {
+    const std::shared_ptr<Segment>& segment = kept_for_ghosts_.at(key);
+    if (segment->is_on_device()) continue;
+    segment->note_user(ghost);
+    kept_for_ghosts_.emplace(OwnedKey{ghost, key.second}, segment);
+  }
+}
+
+void Segments::visit_inherited(const std::function<void(Segment&)>& visitor) const {
+  for (const auto& [id, known] : all_) {
+    if (const auto segment = known.lock(); segment->is_inherited()) visitor(*segment);
+  }
 }
 
 const std::shared_ptr<Segment>& Segments::owned(PeerId peer, SegmentId segment) const {
@@ -101,22 +148,26 @@ void Segments::disown(PeerId peer, SegmentId segment) {
 }
 
 void Segments::unshare(PeerId peer, SegmentId segment) {
-  if (const auto found = all_.find(segment); found != all_.end()) found->second->unshare(peer);
+  if (const auto found = all_.find(segment); found != all_.end()) found->second.lock()->unshare(peer);
 }
 
 void Segments::report_punches(PeerId peer, SegmentId segment) {
-  if (const auto found = all_.find(segment); found != all_.end()) found->second->report_punches_to(peer);
+  if (const auto found = all_.find(segment); found != all_.end())
+    found->second.lock()->report_punches_to(peer);
 }
 
 void Segments::forget(PeerId peer) {
-  for (const auto& [id, segment] : all_) segment->unshare(peer);
+  for (const auto& [id, segment] : all_) segment.lock()->forget(peer);
   for (const OwnedKey& key : keys_of_peer(owned_, peer)) disown(peer, key.second);
+  for (const OwnedKey& key : keys_of_peer(kept_for_ghosts_, peer)) kept_for_ghosts_.erase(key);
 }
 
 std::uint64_t Segments::unregistered_bytes(PeerId owner, DeviceId device) const {
   std::uint64_t bytes = 0;
-  for (const auto& [key, segment] : of_peer(owned_, owner)) {
-    if (segment->file().device == device) bytes += segment->unregistered_bytes();
+  for (const auto* segments : {&owned_, &kept_for_ghosts_}) {
+    for (const auto& [key, segment] : of_peer(*segments, owner)) {
+      if (segment->file().device == device) bytes += segment->unregistered_bytes();
+    }
   }
   return bytes;
 }

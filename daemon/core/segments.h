@@ -21,13 +21,22 @@ struct QuotaLimits {
 class Segments {
  public:
   // `describe_holders` says who has a device's memory, for the message of a refusal.
-  Segments(QuotaLimits limits, std::function<std::string(DeviceId)> describe_holders, Outbox& outbox);
+  Segments(QuotaLimits limits, std::function<std::string(DeviceId)> describe_holders, Accounts& accounts,
+           Outbox& outbox, Recorder& recorder);
 
   // The broker has no CUDA, so a client tells it of a GPU, before it adds a segment there.
   const Quota& add_device(DeviceId device, std::uint64_t total_bytes);
   SegmentId add(PeerId owner, SegmentFile file);
   // Throws ProtocolError unless the peer owns the segment.
   [[nodiscard]] const std::shared_ptr<Segment>& owned(PeerId peer, SegmentId segment) const;
+
+  // Throws ProtocolError unless the segment is from before a crash.
+  [[nodiscard]] std::shared_ptr<Segment> inherited(SegmentId segment) const;
+  // Gives an inherited borrowed segment back to its lender, which has a new connection.
+  void return_to(PeerId lender, SegmentId segment);
+  // Keeps the host's segments that `like` uses for as long as the ghost is there.
+  void keep_for(PeerId ghost, PeerId like);
+  void visit_inherited(const std::function<void(Segment&)>& visitor) const;
 
   // Answers at once if the quota has room. If not, asks owners to trim, and lets advance() answer.
   void reserve(Call call, SegmentId segment, proto::Pieces pieces, Time now);
@@ -50,6 +59,9 @@ class Segments {
   [[nodiscard]] std::uint64_t unregistered_bytes(PeerId owner, DeviceId device) const;
 
  private:
+  friend class restart::Saver;
+  friend class restart::Restorer;
+
   using OwnedKey = std::pair<PeerId, SegmentId>;
 
   struct Reservation {
@@ -59,6 +71,7 @@ class Segments {
     Time deadline;
   };
 
+  std::shared_ptr<Segment> make(SegmentId id, std::optional<PeerId> owner, SegmentFile file, Debit debit);
   [[nodiscard]] Error out_of_quota(const Segment& segment, proto::Pieces pieces) const;
 
   void ask_owners_to_trim();
@@ -66,11 +79,14 @@ class Segments {
   std::map<DeviceId, Quota> quotas_;
   std::optional<std::uint64_t> device_limit_;
   std::function<std::string(DeviceId)> describe_holders_;
+  Accounts& accounts_;
   Outbox& outbox_;
+  Recorder& recorder_;
   SegmentId last_id_ = proto::no_segment;
   Time next_report_{};
-  std::map<SegmentId, Segment*> all_;
+  std::map<SegmentId, std::weak_ptr<Segment>> all_;
   std::map<OwnedKey, std::shared_ptr<Segment>> owned_;
+  std::map<OwnedKey, std::shared_ptr<Segment>> kept_for_ghosts_;
   std::list<Reservation> waiting_;
 };
 

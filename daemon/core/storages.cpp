@@ -11,22 +11,23 @@ using proto::ProtocolError;
 Storage::Storage(const proto::StorageSpec& spec, std::shared_ptr<Segment> segment, Storages& registry)
     : spec_(spec), segment_(std::move(segment)), registry_(registry) {
   if (segment_) segment_->occupy(spec_);
-  registry_.all_.insert(spec_.id);
+  registry_.all_.emplace(spec_.id, this);
   if (segment_) registry_.total_for(*this) += spec_.bytes;
 }
 
 Storage::~Storage() {
   registry_.all_.erase(spec_.id);
+  if (binding_) registry_.recorder_.unbound(spec_.id);
   if (segment_) registry_.total_for(*this) -= spec_.bytes;
-  if (segment_ && !stranded_) segment_->vacate(spec_);
+  if (segment_) stranded_ ? segment_->strand(spec_) : segment_->vacate(spec_);
   if (binding_ && binding_->segment_)
     registry_.usage_[binding_->spec_.device].bound_bytes -= binding_->spec_.bytes;
 }
 
 void Storage::grow(std::uint64_t least_bytes) {
-  if (least_bytes <= spec_.bytes) return;
-  spec_.bytes = least_bytes;
-  has_grown_ = true;
+  // A smaller size shows growth too, from before a restart.
+  has_grown_ = has_grown_ || least_bytes != spec_.bytes;
+  spec_.bytes = std::max(spec_.bytes, least_bytes);
 }
 
 void Storage::bind(Hold real) {
@@ -53,17 +54,39 @@ Hold Storages::admit(PeerId peer, const proto::StorageSpec& spec) {
   if (spec.device != proto::host) note_device(peer, spec.device);
   const auto& holds = peers_[peer].holds;
   if (const auto held = holds.find(spec.id); held != holds.end()) {
-    const Hold& storage = held->second.storage;
-    if (!storage->spec().is_same_storage(spec))
-      throw ProtocolError("a storage differs from its registration");
-    storage->grow(spec.bytes);
-    return storage;
+    reconcile(*held->second.storage, spec);
+    return held->second.storage;
   }
+  check_may_hold_more(peer);
   if (all_.contains(spec.id)) throw ProtocolError("a request names a storage that its sender does not hold");
   auto segment = spec.segment == proto::no_segment ? nullptr : segments_.owned(peer, spec.segment);
   auto storage = std::make_shared<Storage>(spec, std::move(segment), *this);
   add_hold(peer, storage);
   return storage;
+}
+
+Hold Storages::readmit(PeerId peer, const proto::StorageSpec& spec) {
+  if (spec.device != proto::host) note_device(peer, spec.device);
+  check_may_hold_more(peer);
+  auto segment = spec.segment == proto::no_segment ? nullptr : segments_.inherited(spec.segment);
+  const auto known = all_.find(spec.id);
+  Hold storage = known != all_.end() ? known->second->shared_from_this()
+                                     : std::make_shared<Storage>(spec, segment, *this);
+  reconcile(*storage, spec);
+  if (segment) segment->note_user(peer);
+  add_hold(peer, storage);
+  return storage;
+}
+
+void Storages::reconcile(Storage& storage, const proto::StorageSpec& spec) {
+  if (!storage.spec().is_same_storage(spec)) throw ProtocolError("a storage differs from its registration");
+  if (spec.bytes > storage.spec().bytes) recorder_.grown(spec);
+  storage.grow(spec.bytes);
+}
+
+void Storages::check_may_hold_more(PeerId peer) {
+  if (peers_[peer].holds.size() < proto::max_held_storages) return;
+  throw ProtocolError(fmt::format("a process may hold at most {} storages", proto::max_held_storages));
 }
 
 void Storages::note_device(PeerId peer, DeviceId device) {
@@ -119,6 +142,7 @@ void Storages::inherit(PeerId parent, PeerId child, std::span<const Hold> storag
   peers_[child].needs_fixed_sizes = parents.needs_fixed_sizes;
   for (const Hold& storage : storages) {
     CountedHold& hold = add_hold(child, storage);
+    if (Segment* segment = storage->segment()) segment->note_user(child);
     if (const auto held = parents.holds.find(storage->spec().id); held != parents.holds.end())
       hold.first_bytes = held->second.first_bytes;
   }

@@ -7,7 +7,6 @@
 #include <span>
 #include <string>
 #include <unordered_map>
-#include <unordered_set>
 #include <vector>
 
 #include "daemon/core/segments.h"
@@ -17,7 +16,7 @@ namespace tensorbus::core {
 class Storages;
 
 // Lives exactly as long as it has a hold.
-class Storage {
+class Storage : public std::enable_shared_from_this<Storage> {
  public:
   Storage(const proto::StorageSpec& spec, std::shared_ptr<Segment> segment, Storages& registry);
   Storage(const Storage&) = delete;
@@ -38,6 +37,9 @@ class Storage {
   [[nodiscard]] const std::shared_ptr<Storage>& binding() const { return binding_; }
 
  private:
+  friend class restart::Saver;
+  friend class restart::Restorer;
+
   proto::StorageSpec spec_;
   std::shared_ptr<Segment> segment_;
   Storages& registry_;
@@ -57,6 +59,8 @@ struct Bundle {
 
   [[nodiscard]] std::uint64_t bytes_of(StorageKind kind) const;
   [[nodiscard]] std::size_t encoded_bytes() const { return storages.size() + nodes.size() + metadata.size(); }
+  // About what it takes of the broker's own memory, with the name, ticket or place in a queue that keeps it.
+  [[nodiscard]] std::uint64_t weight() const { return 1024 + encoded_bytes() + 128 * holds.size(); }
 };
 
 // Is shown each bundle that something keeps, with a description of the keeper.
@@ -72,11 +76,16 @@ class Storages {
     std::uint64_t bound_bytes = 0;     // What meta storages keep.
   };
 
-  Storages(Segments& segments, Outbox& outbox) : segments_(segments), outbox_(outbox) {}
+  Storages(Segments& segments, Outbox& outbox, Recorder& recorder)
+      : segments_(segments), outbox_(outbox), recorder_(recorder) {}
 
   // Holds on the storages that a peer mentions. One that is new is registered, and the peer holds it too.
   // Throws ProtocolError for one that is known but not held by this peer.
   std::vector<Hold> admit(PeerId peer, std::span<const proto::StorageSpec> specs);
+  // Gives a peer one hold on a storage that it had before a crash, whether or not that is known.
+  Hold readmit(PeerId peer, const proto::StorageSpec& spec);
+  // For a ghost, which cannot say what it has.
+  void lend_hold(PeerId ghost, const Hold& storage) { add_hold(ghost, storage); }
   // A peer is given a GPU's storages only once it has said that it sees that GPU, or has mentioned one of
   // them. So a value is never spent on a client that cannot open it, or is too old to know it.
   void note_device(PeerId peer, DeviceId device);
@@ -100,6 +109,8 @@ class Storages {
 
  private:
   friend class Storage;
+  friend class restart::Saver;
+  friend class restart::Restorer;
 
   struct CountedHold {
     Hold storage;
@@ -114,6 +125,9 @@ class Storages {
   };
 
   Hold admit(PeerId peer, const proto::StorageSpec& spec);
+  // Throws ProtocolError unless the spec is of that storage.
+  void reconcile(Storage& storage, const proto::StorageSpec& spec);
+  void check_may_hold_more(PeerId peer);
   CountedHold& add_hold(PeerId peer, const Hold& storage);
   [[nodiscard]] bool has_outgrown(PeerId peer, const Bundle& bundle) const;
   [[nodiscard]] std::vector<DeviceId> unseen(PeerId peer, const Bundle& bundle) const;
@@ -122,7 +136,8 @@ class Storages {
 
   Segments& segments_;
   Outbox& outbox_;
-  std::unordered_set<proto::StorageId, proto::IdHash> all_;
+  Recorder& recorder_;
+  std::unordered_map<proto::StorageId, Storage*, proto::IdHash> all_;
   std::map<DeviceId, Usage> usage_;
   std::unordered_map<PeerId, PeerHolds> peers_;
 };

@@ -8,9 +8,14 @@ namespace tensorbus::core {
 void Tickets::issue(PeerId issuer, proto::TicketToken token, SharedBundle bundle, const Terms& terms,
                     Time now) {
   if (terms.uses == 0) throw proto::invalid("a ticket needs at least one use");
-  if (!tickets_.emplace(token, Ticket{std::move(bundle), issuer, terms}).second) {
-    throw proto::invalid("this ticket exists already");
-  }
+  if (tickets_.contains(token)) throw proto::invalid("this ticket exists already");
+  const SharedMeter tickets = accounts_.meter(issuer, Resource::tickets);
+  const SharedMeter bytes = accounts_.meter(issuer, Resource::kept_bytes);
+  if (terms.is_acknowledged ? bytes->is_spent() : bytes->is_overdrawn()) throw bytes->refusal();
+  if (terms.is_acknowledged && tickets->is_spent()) throw tickets->refusal();
+  Debit place(tickets, 1);
+  Debit memory(bytes, bundle->weight());
+  tickets_.emplace(token, Ticket{std::move(bundle), issuer, terms, std::move(place), std::move(memory)});
   by_issuer_.emplace(issuer, token);
   if (terms.ttl) expire_by(token, now + *terms.ttl);
 }

@@ -17,9 +17,11 @@ class Tickets {
     std::uint64_t uses = 1;
     std::optional<std::chrono::milliseconds> ttl;
     std::optional<std::chrono::milliseconds> linger;  // After the issuer has gone.
+    bool is_acknowledged =
+        true;  // If not, a refusal ends the connection, so the issuer may pass its limits for a while.
   };
 
-  explicit Tickets(Storages& storages) : storages_(storages) {}
+  Tickets(Storages& storages, Accounts& accounts) : storages_(storages), accounts_(accounts) {}
 
   void issue(PeerId issuer, proto::TicketToken token, SharedBundle bundle, const Terms& terms, Time now);
   void redeem(Call call, proto::TicketToken token);
@@ -35,16 +37,22 @@ class Tickets {
   void visit(const BundleVisitor& visitor) const;
 
  private:
+  friend class restart::Saver;
+  friend class restart::Restorer;
+
   struct Ticket {
     SharedBundle bundle;
     PeerId issuer;
     Terms terms;
+    Debit place;
+    Debit memory;
     Time deadline = Time::max();
   };
 
   void expire_by(proto::TicketToken token, Time deadline);
 
   Storages& storages_;
+  Accounts& accounts_;
   std::map<proto::TicketToken, Ticket> tickets_;
   std::set<std::pair<PeerId, proto::TicketToken>> by_issuer_;
   std::set<std::pair<Time, proto::TicketToken>> by_deadline_;

@@ -48,6 +48,8 @@ void handle_notice(const Context& context, Request& request) {
       return registry.segments().report_full_device(context.now);
     case Request::kWatchPunches:
       return registry.segments().report_punches(peer, request.watch_punches());
+    case Request::kRejoin:
+      return rejoin(context, request.rejoin());
     default:
       throw ProtocolError("a request without an id is no known notice");
   }
@@ -84,8 +86,7 @@ void handle_call(const Context& context, Request& request) {
     case Request::kGet:
       return get(context, request.get());
     case Request::kDeleteName:
-      registry.names().remove(proto::checked_name(request.delete_name()));
-      return context.answer();
+      return delete_name(context, request.delete_name());
     case Request::kOpen:
       return open(context, request.open());
     case Request::kFinish:
@@ -98,11 +99,13 @@ void handle_call(const Context& context, Request& request) {
       issue(context, *request.mutable_issue());
       return context.answer();
     case Request::kRedeem:
-      return registry.tickets().redeem(context.call, token_of(request.redeem()));
+      return redeem(context, request.redeem());
     case Request::kRevoke:
       return context.answer(registry.tickets().revoke(token_of(request.revoke())) ? 1 : 0);
     case Request::kStats:
       return report_stats(context);
+    case Request::kActivity:
+      return report_activity(context);
     case Request::kListNames:
       return list_names(context);
     case Request::kListHolders:
@@ -114,7 +117,7 @@ void handle_call(const Context& context, Request& request) {
 
 bool would_wait(const Request& request) {
   return request.receive().wait() || request.await_room().wait() || request.get().wait() ||
-         (request.has_bind() && request.bind().offers().empty());
+         request.has_reserve() || (request.has_bind() && request.bind().offers().empty());
 }
 
 }  // namespace
@@ -131,9 +134,11 @@ bool must_catch_up(Broker& broker, core::PeerId peer, const Request& request) {
     case Request::kRevoke:
       return !broker.registry.tickets().contains(token_of(request.revoke()));
     case Request::kOpen:
+      return !request.open().again();  // Requests on that handle follow without waiting.
     case Request::kFinish:
     case Request::kDeleteChannel:
     case Request::kStats:
+    case Request::kActivity:
     case Request::kListHolders:
     case Request::kCatchUp:
       return true;

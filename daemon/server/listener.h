@@ -2,45 +2,36 @@
 
 #include <sys/types.h>
 
-#include <filesystem>
 #include <optional>
-#include <stdexcept>
+#include <string>
 
-#include <boost/interprocess/sync/file_lock.hpp>
+#include <tensorbus/error.h>
 
 #include "proto/fd.h"
 
 namespace tensorbus::server {
 
-class SocketTaken : public std::runtime_error {
- public:
-  using std::runtime_error::runtime_error;
-};
-
-// The broker's socket, and who may come in by it.
+// Who may come in by the broker's socket.
 class Listener {
  public:
-  // Replaces a stale socket. Throws SocketTaken if a broker is alive at this path.
-  Listener(std::filesystem::path path, std::optional<gid_t> group);
-  Listener(const Listener&) = delete;
-  Listener& operator=(const Listener&) = delete;
-  ~Listener();
+  Listener(proto::Fd socket, std::optional<gid_t> group);
 
   [[nodiscard]] int descriptor() const { return socket_.get(); }
-  // Empty if nobody is waiting, or if the one who was has been turned away with a reason.
+  [[nodiscard]] const std::string& path() const { return path_; }
+  [[nodiscard]] bool has_callers() const;
+  // Empty if nobody is waiting. Throws the reason if the one who was has been turned away.
   proto::Fd accept();
 
  private:
-  void take_lock();
-  void remove_stale_socket() const;
-  void listen();
   [[nodiscard]] bool is_welcome(const proto::Fd& client) const;
 
-  std::filesystem::path path_;
-  std::optional<gid_t> group_;
-  boost::interprocess::file_lock lock_;
   proto::Fd socket_;
+  std::string path_;
+  std::optional<gid_t> group_;
   proto::Fd spare_;  // Given up at the descriptor limit, to accept a client and tell it so.
 };
+
+// Says why, if there is a client, and returns whether there is.
+bool turn_away(const proto::Fd& client, const Error& reason);
 
 }  // namespace tensorbus::server

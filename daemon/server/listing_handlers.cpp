@@ -1,6 +1,9 @@
+#include <algorithm>
+
 #include "daemon/server/handlers.h"
 #include "proto/bundle.h"
 #include "proto/errors.h"
+#include "proto/system_limits.h"
 
 namespace tensorbus::server {
 namespace {
@@ -24,11 +27,8 @@ void reply_if_it_fits(const Context& context, wire::Event& event) {
 
 }  // namespace
 
-void report_stats(const Context& context) {
-  constexpr std::size_t most_holders = 10;
-  core::Registry& registry = context.registry();
-  wire::Event event;
-  wire::Stats& stats = *event.mutable_reply()->mutable_stats();
+wire::Stats totals_of(core::Registry& registry) {
+  wire::Stats stats;
   stats.set_clients(registry.peer_count());
   stats.set_names(registry.names().count());
   stats.set_storages(registry.storages().count());
@@ -37,7 +37,6 @@ void report_stats(const Context& context) {
   stats.set_quota_bytes(registry.segments().quota().limit);
   stats.set_segments(registry.segments().count());
   stats.set_tickets(registry.tickets().count());
-  write_holders(*stats.mutable_largest_holders(), registry.largest_holders(proto::host, most_holders));
   for (const auto& [device, quota] : registry.segments().quotas()) {
     if (device == proto::host) continue;
     wire::DeviceStats& entry = *stats.add_devices();
@@ -46,8 +45,49 @@ void report_stats(const Context& context) {
     entry.set_borrowed_bytes(registry.storages().usage(device).borrowed_bytes);
     entry.set_reserved_bytes(quota.used);
     entry.set_quota_bytes(quota.limit);
-    write_holders(*entry.mutable_largest_holders(), registry.largest_holders(device, most_holders));
   }
+  return stats;
+}
+
+wire::Activity activity_of(const Broker& broker) {
+  constexpr std::size_t most_listed = 1000;
+  wire::Activity activity;
+  std::vector<core::Channels::Info> routes = broker.registry.channels().list();
+  std::ranges::sort(routes, std::greater<>(),
+                    [](const auto& route) { return std::tuple(route.depth, route.sent, ~route.serial); });
+  for (const core::Channels::Info& route : std::span(routes).first(std::min(routes.size(), most_listed))) {
+    wire::RouteInfo& entry = *activity.add_routes();
+    entry.set_name(std::string(route.name));
+    entry.set_is_topic(route.is_topic);
+    entry.set_serial(route.serial);
+    entry.set_depth(route.depth);
+    entry.set_capacity(route.capacity);
+    entry.set_handles(route.handles);
+    entry.set_sent(route.sent);
+    entry.set_dropped(route.dropped);
+  }
+  write_holders(*activity.mutable_clients(), broker.registry.largest_peers(most_listed));
+  activity.set_crashes(broker.lineage.crashes);
+  activity.set_descriptor_limit(proto::descriptor_limit());
+  return activity;
+}
+
+void report_stats(const Context& context) {
+  constexpr std::size_t most_holders = 10;
+  core::Registry& registry = context.registry();
+  wire::Event event;
+  wire::Stats& stats = *event.mutable_reply()->mutable_stats() = totals_of(registry);
+  write_holders(*stats.mutable_largest_holders(), registry.largest_holders(proto::host, most_holders));
+  for (wire::DeviceStats& entry : *stats.mutable_devices()) {
+    write_holders(*entry.mutable_largest_holders(),
+                  registry.largest_holders(proto::read_id(entry.device()), most_holders));
+  }
+  context.broker.mailroom.reply(context.call, event);
+}
+
+void report_activity(const Context& context) {
+  wire::Event event;
+  *event.mutable_reply()->mutable_activity() = activity_of(context.broker);
   context.broker.mailroom.reply(context.call, event);
 }
 

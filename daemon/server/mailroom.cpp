@@ -1,7 +1,6 @@
 #include "daemon/server/mailroom.h"
 
-#include <algorithm>
-
+#include "daemon/server/bundles.h"
 #include "proto/bundle.h"
 #include "proto/errors.h"
 #include "proto/failure.h"
@@ -11,20 +10,8 @@ namespace tensorbus::server {
 using core::Call;
 using core::PeerId;
 
-namespace {
-
-void write_storages(std::string& table, const core::Bundle& bundle) {
-  if (!bundle.storages.empty() && std::ranges::none_of(bundle.holds, &core::Storage::has_grown)) {
-    table = bundle.storages;
-    return;
-  }
-  for (const core::Hold& storage : bundle.holds) proto::append_storage(table, storage->spec());
-}
-
-}  // namespace
-
 void Mailroom::shut_down() {
-  shut_down_ = true;
+  may_punch_ = false;
   addresses_.clear();
 }
 
@@ -82,16 +69,13 @@ void Mailroom::answer(Call call, std::uint64_t number) { deliver(call, {.bundles
 void Mailroom::deliver(Call call, const core::Delivery& delivery) {
   wire::Event event;
   event.mutable_reply()->set_number(delivery.number);
-  for (const core::SharedBundle& bundle : delivery.bundles) {
-    wire::Bundle& copy = *event.mutable_reply()->add_bundles();
-    write_storages(*copy.mutable_storages(), *bundle);
-    copy.set_nodes(bundle->nodes);
-    if (!bundle->metadata.empty()) copy.set_metadata(bundle->metadata);
-  }
+  for (const core::SharedBundle& bundle : delivery.bundles)
+    write_bundle(*event.mutable_reply()->add_bundles(), *bundle);
   reply(call, event, delivery);
 }
 
 void Mailroom::refuse(Call call, const Error& reason) {
+  if (reason.code() == ErrorCode::out_of_memory) complaints_.make(Trouble::out_of_memory, reason.what());
   wire::Event event;
   proto::write_failure(*event.mutable_reply()->mutable_failure(), reason);
   reply(call, event);
@@ -125,6 +109,7 @@ void Mailroom::lower_credit(PeerId peer, proto::HandleId handle, std::uint64_t l
 }
 
 void Mailroom::refuse_send(PeerId peer, proto::HandleId handle, const Error& reason) {
+  if (reason.code() == ErrorCode::out_of_memory) complaints_.make(Trouble::out_of_memory, reason.what());
   wire::Event event;
   event.mutable_refusal()->set_handle(handle);
   proto::write_failure(*event.mutable_refusal()->mutable_failure(), reason);
@@ -191,7 +176,7 @@ void Mailroom::ask_to_trim(PeerId owner, std::chrono::milliseconds period) {
 }
 
 void Mailroom::punch(const proto::SharedFd& file, std::uint64_t offset, std::uint64_t bytes) {
-  if (!shut_down_) reclaimer_.punch(file, offset, bytes);
+  if (may_punch_) reclaimer_.punch(file, offset, bytes);
 }
 
 }  // namespace tensorbus::server

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "daemon/core/outbox.h"
+#include "daemon/server/complaints.h"
 #include "daemon/server/reclaimer.h"
 #include "daemon/server/session.h"
 
@@ -15,11 +16,13 @@ namespace tensorbus::server {
 // Credit and small frees ride with other traffic, because a wake-up costs more than they are worth.
 class Mailroom final : public core::Outbox {
  public:
-  explicit Mailroom(Reclaimer& reclaimer) : reclaimer_(reclaimer) {}
+  Mailroom(Reclaimer& reclaimer, Complaints& complaints) : reclaimer_(reclaimer), complaints_(complaints) {}
 
   void add(Session& session) { addresses_.emplace(session.peer(), Address{&session}); }
   void remove(core::PeerId peer) { addresses_.erase(peer); }
-  // Clients go on using their tensors after the broker has stopped, so taking the core apart punches nothing.
+  // Nothing is punched before the first of these, or after the second. Clients go on using their tensors
+  // while the core is half built or taken apart.
+  void open() { may_punch_ = true; }
   void shut_down();
 
   // `event` has the reply, but for its id.
@@ -59,10 +62,11 @@ class Mailroom final : public core::Outbox {
   void send(core::PeerId peer, const wire::Event& event, proto::SharedFd descriptor = nullptr);
 
   Reclaimer& reclaimer_;
+  Complaints& complaints_;
   std::unordered_map<core::PeerId, Address> addresses_;
   std::deque<core::PeerId> urgent_;
   std::multimap<core::Time, core::PeerId> scheduled_;
-  bool shut_down_ = false;
+  bool may_punch_ = false;
 };
 
 }  // namespace tensorbus::server

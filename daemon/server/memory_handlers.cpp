@@ -56,8 +56,7 @@ void add_device_segment(const Context& context, const wire::AddDeviceSegment& se
   const core::Quota& quota = segments.add_device(file.device, segment.device_bytes());
   if (!is_borrowed) {
     file.state = SegmentState::staged;
-    if (segment.roomy_bytes() <= (quota.limit - quota.used) / 2)
-      file.bytes = std::max(file.bytes, segment.roomy_bytes());
+    if (segment.roomy_bytes() <= quota.room() / 2) file.bytes = std::max(file.bytes, segment.roomy_bytes());
   }
   wire::Event event;
   event.mutable_reply()->set_segment_bytes(file.bytes);

@@ -1,21 +1,11 @@
-#include <sys/socket.h>
-
 #include <spdlog/spdlog.h>
 
 #include "daemon/server/handlers.h"
 #include "proto/bundle.h"
 #include "proto/errors.h"
+#include "proto/unix_socket.h"
 
 namespace tensorbus::server {
-namespace {
-
-bool has_option(const proto::Fd& socket, int option, int expected) {
-  int value = 0;
-  socklen_t size = sizeof value;
-  return getsockopt(socket.get(), SOL_SOCKET, option, &value, &size) == 0 && value == expected;
-}
-
-}  // namespace
 
 void greet(const Context& context, const wire::Hello& hello) {
   if (hello.version() == 0) throw proto::ProtocolError("a greeting has no version");
@@ -27,8 +17,29 @@ void greet(const Context& context, const wire::Hello& hello) {
   wire::Welcome& welcome = *event.mutable_reply()->mutable_welcome();
   welcome.set_version(std::min(hello.version(), proto::protocol_version));
   welcome.set_features(hello.features() & proto::all_features);
-  welcome.set_broker_id(context.broker.id);
+  welcome.set_broker_id(context.broker.lineage.broker_id());
+  welcome.set_crashes(context.broker.lineage.crashes);
   context.broker.mailroom.reply(context.call, event);
+}
+
+void rejoin(const Context& context, const wire::Rejoin& rejoin) {
+  const restart::Lineage& lineage = context.broker.lineage;
+  if (!lineage.had_before_a_crash(rejoin.first_broker_id())) {
+    throw proto::ProtocolError(rejoin.first_broker_id() == lineage.first_broker_id
+                                   ? "it was forked when the broker had no descriptor for it"
+                                   : "the broker that it had has stopped, and this is another");
+  }
+  core::Registry& registry = context.registry();
+  for (const proto::SegmentId segment : rejoin.lent())
+    registry.segments().return_to(context.call.peer, segment);
+  for (const proto::SegmentId id : rejoin.mapped()) {
+    const std::shared_ptr<core::Segment> segment = registry.segments().inherited(id);
+    segment->note_user(context.call.peer);
+    segment->note_mapped_by(context.call.peer);
+    if (segment->is_borrowed() && !segment->owner())
+      context.broker.mailroom.owner_gone(context.call.peer, id);
+  }
+  registry.rejoin(context.call.peer, proto::read_storages(rejoin.storages()));
 }
 
 void rename(const Context& context, const wire::Process& process) {
@@ -44,23 +55,29 @@ void bequeath(const Context& context, const std::string& storages) {
        context.registry().storages().admit(context.call.peer, proto::read_storages(storages))) {
     context.session.bequest.push_back(std::move(hold));
   }
+  if (context.session.bequest.size() > proto::max_held_storages)
+    throw proto::ProtocolError("a fork has too many storages");
 }
 
 void fork(const Context& context, const wire::Fork& fork) {
   const std::vector<core::Hold> bequest = std::exchange(context.session.bequest, {});
-  if (!context.descriptor) {
-    spdlog::warn(
-        "client {} forked when it or the broker was out of file descriptors, so the memory of its {} "
-        "storages will not be reused",
-        context.call.peer, bequest.size());
+  if (context.descriptor && !proto::is_unix_stream(*context.descriptor)) {
+    throw proto::ProtocolError("a fork came with something other than a Unix stream socket");
+  }
+  core::PeerId child = 0;
+  try {
+    if (!context.descriptor)
+      throw proto::error(ErrorCode::unavailable, "it or the broker is out of file descriptors");
+    child = context.broker.serve_child(context.descriptor);
+  } catch (const Error& failure) {
+    context.broker.complaints.make(
+        Trouble::lost_fork,
+        fmt::format(
+            "a child of client {} has no connection, so the memory of its {} storages will not be reused: {}",
+            context.call.peer, bequest.size(), failure.what()));
     for (const core::Hold& storage : bequest) storage->strand();
     return;
   }
-  if (!has_option(*context.descriptor, SO_DOMAIN, AF_UNIX) ||
-      !has_option(*context.descriptor, SO_TYPE, SOCK_STREAM)) {
-    throw proto::ProtocolError("a fork came with something other than a Unix stream socket");
-  }
-  const core::PeerId child = context.broker.serve_child(context.descriptor);
   context.registry().fork(context.call.peer, child, bequest, proto::span_of(fork.handles()));
 }
 

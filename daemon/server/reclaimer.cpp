@@ -2,6 +2,8 @@
 
 #include <fcntl.h>
 
+#include <future>
+
 #include <boost/asio/post.hpp>
 #include <boost/asio/thread_pool.hpp>
 
@@ -27,6 +29,13 @@ void Reclaimer::punch(proto::SharedFd file, std::uint64_t offset, std::uint64_t 
     fallocate(file->get(), FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, static_cast<off_t>(offset),
               static_cast<off_t>(bytes));
   });
+}
+
+void Reclaimer::finish() {
+  const auto done = std::make_shared<std::promise<void>>();
+  const std::future<void> finished = done->get_future();
+  boost::asio::post(*thread_, [done] { done->set_value(); });
+  finished.wait();
 }
 
 }  // namespace tensorbus::server

@@ -22,6 +22,8 @@ class Reclaimer {
   proto::SharedFd adopt(proto::Fd file);
   void destroy(std::shared_ptr<void> object);
   void punch(proto::SharedFd file, std::uint64_t offset, std::uint64_t bytes);
+  // Returns once all that it has been given is done.
+  void finish();
 
  private:
   std::unique_ptr<boost::asio::thread_pool> thread_;

@@ -17,13 +17,29 @@ std::optional<std::chrono::milliseconds> duration_of(bool present, std::uint64_t
   return std::chrono::milliseconds(milliseconds);
 }
 
+// Whether the call took effect before a crash, and has now been answered.
+bool repeat_answer(const Context& context) {
+  const auto earlier = context.broker.earlier_answers.find(context.token);
+  if (earlier == context.broker.earlier_answers.end()) return false;
+  context.answer(earlier->second);
+  return true;
+}
+
 }  // namespace
 
 void put(const Context& context, wire::Put& put) {
   // The sender counts its storages as registered whether or not the call is refused.
   core::SharedBundle bundle = admit(context, *put.mutable_bundle());
+  if (repeat_answer(context)) return;
   context.registry().names().put(context.call, proto::checked_name(put.name()),
-                                 {std::move(bundle), put.readonly(), tag_of(put)}, put.claim());
+                                 {std::move(bundle), put.readonly(), tag_of(put)}, put.claim(),
+                                 context.token);
+}
+
+void delete_name(const Context& context, const std::string& name) {
+  if (repeat_answer(context)) return;
+  context.registry().names().remove(proto::checked_name(name), context.token);
+  context.answer();
 }
 
 void get(const Context& context, const wire::Get& get) {
@@ -40,7 +56,7 @@ void open(const Context& context, const wire::Open& open) {
     case wire::Open::CHANNEL: {
       const core::Channels::Opened opened = channels.open_channel(
           key, name, open.has_capacity() ? std::optional(open.capacity()) : std::nullopt,
-          open.has_rejoin() ? std::optional(open.rejoin()) : std::nullopt);
+          open.has_rejoin() ? std::optional(open.rejoin()) : std::nullopt, open.again());
       wire::Event event;
       event.mutable_reply()->set_number(opened.capacity);
       event.mutable_reply()->set_serial(opened.serial);
@@ -58,6 +74,7 @@ void open(const Context& context, const wire::Open& open) {
 }
 
 void give_back(const Context& context, wire::GiveBack& values) {
+  context.registry().channels().check_may_give_back(context.key(values.handle()));
   std::vector<core::SharedBundle> bundles;
   for (wire::Bundle& bundle : *values.mutable_bundles()) bundles.push_back(admit(context, bundle));
   context.registry().channels().give_back(context.key(values.handle()), bundles);
@@ -65,9 +82,21 @@ void give_back(const Context& context, wire::GiveBack& values) {
 
 void issue(const Context& context, wire::Issue& issue) {
   const core::Tickets::Terms terms{issue.uses(), duration_of(issue.has_ttl_ms(), issue.ttl_ms()),
-                                   duration_of(issue.has_linger_ms(), issue.linger_ms())};
+                                   duration_of(issue.has_linger_ms(), issue.linger_ms()),
+                                   context.call.request != 0};
   context.registry().tickets().issue(context.call.peer, {issue.token().high(), issue.token().low()},
                                      admit(context, *issue.mutable_bundle()), terms, context.now);
+}
+
+void redeem(const Context& context, const wire::Token& token) {
+  core::Tickets& tickets = context.registry().tickets();
+  const proto::TicketToken id{token.high(), token.low()};
+  if (token.has_broker_id() && context.broker.lineage.had_before_a_crash(token.broker_id()) &&
+      !tickets.contains(id)) {
+    throw proto::error(ErrorCode::broker_lost,
+                       "the ticket is from before a crash of the broker, which lost its value");
+  }
+  tickets.redeem(context.call, id);
 }
 
 }  // namespace tensorbus::server

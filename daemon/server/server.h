@@ -1,21 +1,25 @@
 #pragma once
 
 #include <chrono>
-#include <functional>
 #include <optional>
+#include <string>
 
 #include "daemon/core/segments.h"
-#include "daemon/server/listener.h"
+#include "daemon/restart/inheritance.h"
 
 namespace tensorbus::server {
 
 struct Options {
   core::QuotaLimits quota;
+  core::ClientLimits client_limits;
+  std::optional<gid_t> group;
   // Stop after this long with no client and nothing kept.
   std::optional<std::chrono::milliseconds> idle_exit;
+  std::string metrics_address;  // Empty for none.
 };
 
-// Runs the event loop until SIGTERM, SIGINT or the idle exit. Calls `on_ready` once it handles those signals.
-void serve(Listener& listener, const Options& options, const std::function<void()>& on_ready);
+// Goes on from what the inheritance has, until SIGTERM, SIGINT or the idle exit. On SIGHUP it becomes
+// `program`.
+void serve(const Options& options, restart::Inheritance inheritance, restart::Program program);
 
 }  // namespace tensorbus::server

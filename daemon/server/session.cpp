@@ -10,6 +10,11 @@ void Session::begin_call(proto::RequestId id) {
   ++open_calls_;
 }
 
+void Session::end_handling(wire::Request& request, core::Time now) {
+  if (const proto::RequestId id = std::exchange(in_hand_, 0); id != 0)
+    waiting_.emplace(id, WaitingCall{now, std::move(request)});
+}
+
 void Session::send(const wire::Event& event, proto::SharedFd descriptor) {
   if (!writer_) return;
   send_freed();
@@ -18,6 +23,11 @@ void Session::send(const wire::Event& event, proto::SharedFd descriptor) {
 
 void Session::send_reply(const wire::Event& event, const core::Delivery& delivery) {
   --open_calls_;
+  if (event.reply().id() == in_hand_) {
+    in_hand_ = 0;
+  } else {
+    waiting_.erase(event.reply().id());
+  }
   send(event);
   if (delivery.source == 0) return;
   undelivered_.push_back({delivery.source,

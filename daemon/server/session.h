@@ -2,6 +2,7 @@
 
 #include <chrono>
 #include <deque>
+#include <map>
 #include <memory>
 #include <optional>
 #include <vector>
@@ -30,6 +31,10 @@ class Session {
 
   // Throws ProtocolError unless ids increase.
   void begin_call(proto::RequestId id);
+  // A call that is not answered between these two is kept until it is, so that an upgrade can handle it
+  // again.
+  void begin_handling(const wire::Request& request) { in_hand_ = request.id(); }
+  void end_handling(wire::Request& request, core::Time now);
   [[nodiscard]] std::size_t open_calls() const { return open_calls_; }
 
   // These only queue.
@@ -46,9 +51,19 @@ class Session {
   std::optional<Undelivered> take_undelivered();
 
   bool greeted = false;
+  // It broke the protocol. It keeps its holds until it hangs up, so its tensors stay whole.
+  bool expelled = false;
   std::vector<core::Hold> bequest;
 
  private:
+  friend class restart::Saver;
+  friend class restart::Restorer;
+
+  struct WaitingCall {
+    core::Time since;
+    wire::Request request;
+  };
+
   void send_freed();
 
   core::PeerId peer_;
@@ -57,6 +72,8 @@ class Session {
   std::optional<proto::FrameWriter> writer_{std::in_place};
   proto::RequestId last_call_ = 0;
   std::size_t open_calls_ = 0;
+  proto::RequestId in_hand_ = 0;
+  std::map<proto::RequestId, WaitingCall> waiting_;
   wire::Event freed_;
   std::uint64_t freed_bytes_ = 0;
   std::deque<Undelivered> undelivered_;

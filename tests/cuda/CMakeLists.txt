@@ -15,6 +15,7 @@ add_executable(cuda_tests
   fixture.cpp
   owned_test.cpp
   pins_test.cpp
+  restart_test.cpp
   sharing_test.cpp
   stand_in_test.cpp)
 target_include_directories(cuda_tests SYSTEM PRIVATE "${DLPACK_INCLUDE_DIR}")

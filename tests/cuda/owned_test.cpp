@@ -22,8 +22,7 @@ TEST_F(CudaOwned, ItOutlivesACreatorThatIsKilledBeforeOrAfterItIsOpened) {
     const Tensor weights = bus.get("weights").tensor();
     EXPECT_TRUE(weights.storage().is_valid() && is_all(weights, 7));
   }
-  EXPECT_THAT(read_file("/proc/" + std::to_string(broker.process().pid()) + "/maps"),
-              Not(HasSubstr("libcuda")));
+  EXPECT_THAT(read_file("/proc/" + std::to_string(broker.pid()) + "/maps"), Not(HasSubstr("libcuda")));
 }
 
 TEST_F(CudaOwned, AKilledClientsGibibyteReturnsThoughAnotherHadItMapped) {

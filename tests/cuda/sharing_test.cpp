@@ -245,7 +245,7 @@ TEST_P(Sharing, ItOutlivesTheBroker) {
     parent.say_and_hang();
   });
   const Tensor received = bus.channel("jobs").recv().tensor();
-  broker.process().kill();
+  broker.kill();
   sender.say();
   sender.hear();
   EXPECT_TRUE(is_all(received, 6));

@@ -245,7 +245,8 @@ class Twins {
   void let_time_pass(Client& /*client*/, std::size_t /*number*/) { ++naive_.now; }
 
   RecordingOutbox outbox_;
-  core::Registry real_{{.host_bytes = std::uint64_t{1} << 40}, outbox_};
+  core::Recorder recorder_;
+  core::Registry real_{{.host_bytes = std::uint64_t{1} << 40}, {}, outbox_, recorder_};
   NaiveRegistry naive_;
   std::array<Client, 3> clients_;
   std::map<std::uint64_t, proto::StorageSpec> specs_;

@@ -65,8 +65,7 @@ TEST_F(Access, TheKernelRefusesEveryWriteToAReadonlyName) {
   const Dims numbers{0, 1, 2};
   bus.put("model", wrap(numbers.data(), {3}, DType::int64), {.readonly = true});
   int checked = 0;
-  for (const auto& entry :
-       fs::directory_iterator("/proc/" + std::to_string(broker.process().pid()) + "/fd")) {
+  for (const auto& entry : fs::directory_iterator("/proc/" + std::to_string(broker.pid()) + "/fd")) {
     if (!read_symlink(entry).native().starts_with("/memfd:tensorbus")) continue;
     const proto::Fd file(open(entry.path().c_str(), O_RDWR | O_CLOEXEC));
     ASSERT_TRUE(file);
@@ -81,7 +80,7 @@ TEST_F(Access, TheKernelRefusesEveryWriteToAReadonlyName) {
 }
 
 TEST_F(Access, TheBrokerHasNoNetworkSocket) {
-  const std::string proc = "/proc/" + std::to_string(broker.process().pid());
+  const std::string proc = "/proc/" + std::to_string(broker.pid());
   const std::string unix_sockets = read_file(proc + "/net/unix");
   for (const auto& entry : fs::directory_iterator(proc + "/fd")) {
     const std::string target = read_symlink(entry);

@@ -125,10 +125,10 @@ TEST_F(Channels, ATimeoutHoldsWhileTheBrokerIsStoppedAndLosesNothing) {
   Channel jobs = bus.channel("jobs");
   for (int job = 0; job < 3; ++job) jobs.send(counting(bus, 64, job));
   Channel impatient = bus.channel("jobs");
-  broker.process().stop();
+  broker.stop();
   EXPECT_FAILS(impatient.recv_many(2, 10ms), timeout, "may be stopped");
   impatient.close();
-  broker.process().resume();
+  broker.resume();
   bus.stats();
   for (int job = 0; job < 3; ++job) EXPECT_TRUE(counts_from(jobs.recv(no_wait).tensor(), job));
   EXPECT_EQ(bus.stats().storages, 0);
@@ -138,10 +138,10 @@ TEST_F(Channels, ARetryAfterSuchATimeoutKeepsTheOrder) {
   Channel jobs = bus.channel("jobs");
   jobs.send(1);
   jobs.send(2);
-  broker.process().stop();
+  broker.stop();
   EXPECT_FAILS(jobs.recv(10ms), timeout, "may be stopped");
   EXPECT_FAILS(jobs.recv(10ms), timeout, "may be stopped");
-  broker.process().resume();
+  broker.resume();
   EXPECT_EQ(jobs.recv().integer(), 1);
   EXPECT_EQ(jobs.recv().integer(), 2);
 }
@@ -169,10 +169,10 @@ TEST_F(Channels, AValueIsNotLostToAReceiverThatDiedWaiting) {
   });
   victim.hear();
   await_waiting(bus, victim.pid());
-  broker.process().stop();
+  broker.stop();
   jobs.send(7);
   victim.kill();
-  broker.process().resume();
+  broker.resume();
   EXPECT_EQ(jobs.recv(no_wait).integer(), 7);
 }
 
@@ -209,12 +209,12 @@ TEST_F(Channels, ALateRefusalIsRaisedByTheNextCall) {
     RawClient deleter(broker.socket());
     wire::Request request;
     request.set_delete_channel("jobs");
-    broker.process().stop();
+    broker.stop();
     deleter.try_post(request);
     {
       // The send is under way before the deletion, and is too large to arrive before it.
       const WaitingThread sender([&] { jobs.send(List{bus.empty({0}, DType::int8), Bytes(16 * mib)}); });
-      broker.process().resume();
+      broker.resume();
     }
     if (iterating) {
       bus.stats();
@@ -253,7 +253,7 @@ TEST_F(Channels, WaitsAndEventLoopsNoticeADeadBroker) {
   const int descriptor = jobs.native_handle();
   const WaitingThread receiver(bus, [&] { EXPECT_FAILS(jobs.recv(), broker_lost, "stopped"); });
   const WaitingThread getter(bus, [&] { EXPECT_FAILS(bus.get("name", forever), broker_lost, "stopped"); });
-  broker.process().kill();
+  broker.kill();
   await_readable(descriptor, "the loss");
   EXPECT_FAILS(jobs.send(1), broker_lost, "stopped");
 }

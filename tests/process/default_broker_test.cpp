@@ -117,7 +117,7 @@ TEST(Daemon, ExitsWhenIdleButNotWhileItKeepsAnything) {
   // It has no client for longer than its limit, and leaves only when the ticket has expired too.
   const auto start = std::chrono::steady_clock::now();
   broker.connect().ticket(1, {.ttl = 2s});
-  EXPECT_EQ(broker.process().wait(), 0);
+  EXPECT_EQ(broker.keeper().wait(), 0);
   EXPECT_GE(std::chrono::steady_clock::now() - start, 3s);
   EXPECT_FALSE(exists(broker.socket()));
 }

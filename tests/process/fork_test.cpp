@@ -147,10 +147,10 @@ TEST_F(Fork, TheChildsHoldsCountEvenIfTheBrokerHearsOfThemLate) {
     _exit(0);
   });
   parent.hear();
-  broker.process().stop();
+  broker.stop();
   parent.say();
   parent.wait();
-  broker.process().resume();
+  broker.resume();
   EXPECT_EQ(bus.stats().live_bytes, 4 * mib);
   parent.say();
   EXPECT_EQ(parent.hear(), "whole");
@@ -165,7 +165,7 @@ TEST_F(Fork, AnExecEndsTheChildsHolds) {
 
 TEST_F(Fork, WithNoBrokerNothingIsReused) {
   std::optional<Tensor> tensor = counting(bus, 4 * mib, 7);
-  broker.process().kill();
+  broker.kill();
   Child child = fork_checker(tensor, 7);
   tensor.reset();
   EXPECT_FAILS(scribble(bus, 4 * mib), broker_lost, "");
@@ -193,7 +193,7 @@ TEST_F(Fork, WithNoDescriptorToSpareTheChildsTensorsStayWhole) {
   });
   EXPECT_EQ(parent.wait(), 0);
   EXPECT_EQ(bus.stats().reserved_bytes, 0);
-  EXPECT_TRUE(eventually([&] { return segment_memory_bytes(broker.process().pid()) == 0; }));
+  EXPECT_TRUE(eventually([&] { return segment_memory_bytes(broker.pid()) == 0; }));
   parent.say();
   EXPECT_EQ(parent.hear(), "whole");
 }

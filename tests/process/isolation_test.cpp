@@ -68,7 +68,7 @@ void torment_clients(Link& test) {
 
 TEST_F(Isolation, AThousandKilledOrStoppedClientsStallNobodyAndLeaveNothing) {
   Channel shared = bus.channel("shared", 4);
-  const std::size_t descriptors = open_descriptors(broker.process().pid());
+  const std::size_t descriptors = open_descriptors(broker.pid());
   Child tormentor = Child::spawn(torment_clients);
   for (int round = 0; round < 1000; ++round) {
     tormentor.say("again");
@@ -84,13 +84,13 @@ TEST_F(Isolation, AThousandKilledOrStoppedClientsStallNobodyAndLeaveNothing) {
   bus.delete_name("name");
   EXPECT_TRUE(storages_become(0));
   EXPECT_EQ(bus.stats().segments, 1);
-  EXPECT_TRUE(eventually([&] { return open_descriptors(broker.process().pid()) == descriptors + 1; }));
+  EXPECT_TRUE(eventually([&] { return open_descriptors(broker.pid()) == descriptors + 1; }));
   EXPECT_THAT(broker.log(), IsEmpty());
 }
 
 TEST_F(Isolation, AKilledBrokerStartsAgainOverItsStaleSocket) {
   const Tensor old = counting(bus, 64);
-  broker.process().kill();
+  broker.kill();
   EXPECT_FAILS(connect(), broker_lost, "no broker listens at");
   broker.start();
   Bus fresh = connect();

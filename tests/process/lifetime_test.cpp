@@ -39,11 +39,11 @@ TEST_F(Lifetime, WhatAKilledSenderHadWrittenIsReadBeforeItsHoldsGo) {
     parent.say_and_hang();
   });
   sender.hear();
-  broker.process().stop();
+  broker.stop();
   sender.say();
   sender.hear();
   sender.kill();
-  broker.process().resume();
+  broker.resume();
   const std::vector<Value> jobs = bus.channel("jobs").recv_many(64, no_wait);
   ASSERT_EQ(jobs.size(), 50);
   EXPECT_TRUE(counts_from(jobs.back().tensor()));
@@ -104,7 +104,7 @@ TEST_F(Lifetime, AViewOutlivesItsBusAndTheBroker) {
     const Tensor theirs = handle->get("theirs").tensor();
     const Tensor ours = counting(*handle, 8 * mib, 2);
     handle->put("ours", ours);
-    doomed.process().end(signal);
+    doomed.keeper().end(signal);
     EXPECT_FAILS(handle->stats(), broker_lost, "the broker has stopped");
     EXPECT_FAILS(handle->empty({1}, DType::int8), broker_lost, "");
     handle.reset();
@@ -140,7 +140,7 @@ TEST_F(NoLeak, IdleMemoryGoesBackToTheSystem) {
   bus.delete_name("name");
   EXPECT_EQ(bus.stats().reserved_bytes, 64 * mib);
   EXPECT_TRUE(eventually([&] { return bus.stats().reserved_bytes == 0; }));
-  EXPECT_EQ(segment_memory_bytes(broker.process().pid()), 0);
+  EXPECT_EQ(segment_memory_bytes(broker.pid()), 0);
 }
 
 TEST_F(NoLeak, ADeadOwnerKeepsOnlyThePiecesThatAreStillHeld) {
@@ -156,7 +156,7 @@ TEST_F(NoLeak, ADeadOwnerKeepsOnlyThePiecesThatAreStillHeld) {
   EXPECT_EQ(bus.stats().reserved_bytes, 18 * mib);
   EXPECT_TRUE(counts_from(bus.get("large").tensor(), 1));
   bus.delete_name("large");
-  EXPECT_TRUE(eventually([&] { return segment_memory_bytes(broker.process().pid()) <= 2 * mib; }));
+  EXPECT_TRUE(eventually([&] { return segment_memory_bytes(broker.pid()) <= 2 * mib; }));
   EXPECT_TRUE(counts_from(bus.get("small").tensor(), 2));
   bus.delete_name("small");
   EXPECT_EQ(bus.stats().segments, 0);
@@ -164,7 +164,7 @@ TEST_F(NoLeak, ADeadOwnerKeepsOnlyThePiecesThatAreStillHeld) {
 }
 
 TEST_F(NoLeak, FiftyKilledClientsAndAKilledBrokerLeaveNothing) {
-  const pid_t daemon = broker.process().pid();
+  const pid_t daemon = broker.pid();
   const std::size_t descriptors = open_descriptors(daemon);
   for (int round = 0; round < 50; ++round) {
     Child client = Child::spawn([](Link& parent) {
@@ -178,7 +178,7 @@ TEST_F(NoLeak, FiftyKilledClientsAndAKilledBrokerLeaveNothing) {
     ASSERT_TRUE(eventually([&] { return open_descriptors(daemon) == descriptors; }));
   }
   bus.put("name", counting(bus, mib));
-  broker.process().kill();
+  broker.kill();
   for (const auto& entry : std::filesystem::directory_iterator(broker.socket().parent_path())) {
     EXPECT_TRUE(entry.is_socket() || entry.file_size() == 0) << entry;
   }

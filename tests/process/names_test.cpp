@@ -126,9 +126,9 @@ TEST_F(Names, AWaiterTakesOverFromAMakerThatDiesOrThrows) {
 }
 
 TEST_F(Names, ACallerThatGaveUpOnAStoppedBrokerIsNotTheMaker) {
-  broker.process().stop();
+  broker.stop();
   EXPECT_FAILS(bus.get_or_create("model", never_called, {.timeout = no_wait}), timeout, "may be stopped");
-  broker.process().resume();
+  broker.resume();
   EXPECT_EQ(bus.get_or_create("model", [] { return 1; }, {.timeout = 20s}).integer(), 1);
 }
 

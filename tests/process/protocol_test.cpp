@@ -226,7 +226,7 @@ TEST_F(Protocol, ANewerClientGetsThisVersionAndAnErrorForANewerCall) {
   request.mutable_hello()->set_features(~std::uint64_t{0});
   const wire::Welcome welcome = client.call(request).welcome();
   EXPECT_EQ(welcome.version(), 1);
-  EXPECT_EQ(welcome.features(), 3);
+  EXPECT_EQ(welcome.features(), 7);
   ASSERT_TRUE(request.ParseFromString(std::string("\xa2\x06\0", 3)));  // An empty message in field 100.
   EXPECT_THAT(client.call(request).failure().message(), HasSubstr("Upgrade tensorbusd"));
 }

@@ -57,7 +57,7 @@ TEST_F(Quota, IdleMemoryIsGivenUpWhenAnotherClientNeedsIt) {
   holder.say();
   holder.hear();
   const Tensor everything = bus.empty({256 * mib}, DType::uint8);
-  EXPECT_EQ(segment_memory_bytes(broker.process().pid()), 256 * mib);
+  EXPECT_EQ(segment_memory_bytes(broker.pid()), 256 * mib);
 }
 
 TEST_F(Quota, AClientsOwnIdleMemoryDoesNotStandInItsWay) {

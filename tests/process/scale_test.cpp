@@ -45,8 +45,7 @@ class FewDescriptors : public BusTest {
     maker.hear();
     keeper.hear();
     EXPECT_EQ(bus.stats().storages, count);
-    for (const pid_t pid : {broker.process().pid(), maker.pid(), keeper.pid()})
-      EXPECT_LE(open_descriptors(pid), 24);
+    for (const pid_t pid : {broker.pid(), maker.pid(), keeper.pid()}) EXPECT_LE(open_descriptors(pid), 24);
     EXPECT_EQ(mapped_segments(keeper.pid()), 1);
   }
 
@@ -56,6 +55,11 @@ class FewDescriptors : public BusTest {
     for (int index = first; index < first + count; ++index)
       bus.put(std::to_string(index), tensor, {.readonly = true});
   }
+
+  // No one client may have more than half of the descriptors.
+  void put_sealed_elsewhere(int first, int count) {
+    EXPECT_EQ(Child::fork([&](Link& /*parent*/) { put_sealed(first, count); }).wait(), 0);
+  }
 };
 
 TEST_F(FewDescriptors, KeepTwentyThousandOneElementTensors) { share_and_keep(20'000, 8); }
@@ -63,6 +67,7 @@ TEST_F(FewDescriptors, KeepTwentyThousandOneElementTensors) { share_and_keep(20'
 TEST_F(FewDescriptors, KeepTwoHundredThousandStorages) { share_and_keep(200'000, 256); }
 
 TEST_F(FewDescriptors, ABrokerThatRunsOutSaysSoAndRecovers) {
+  put_sealed_elsewhere(limit, limit / 2 - 1);
   EXPECT_FAILS(put_sealed(0, limit), unavailable, "raise its limit on open files");
   Child latecomer =
       Child::spawn([](Link& /*parent*/) { EXPECT_FAILS(connect(), unavailable, "out of file descriptors"); });
@@ -79,7 +84,7 @@ TEST_F(FewDescriptors, ABrokerThatRunsOutSaysSoAndRecovers) {
   EXPECT_EQ(orphan.wait(), 0);
 
   for (const NameInfo& info : bus.names()) bus.delete_name(info.name);
-  EXPECT_TRUE(eventually([&] { return open_descriptors(broker.process().pid()) < 24; }));
+  EXPECT_TRUE(eventually([&] { return open_descriptors(broker.pid()) < 24; }));
   EXPECT_NO_THROW(put_sealed(0, 10));
 }
 
@@ -103,7 +108,8 @@ TEST_F(FewDescriptors, AReceiverThatRunsOutLosesNothing) {
 }
 
 TEST_F(FewDescriptors, ClientsThatNeverReadCannotUseUpThoseInFlight) {
-  put_sealed(0, 150);
+  put_sealed_elsewhere(0, 75);
+  put_sealed(75, 75);
   List everything;
   for (const NameInfo& info : bus.names()) everything.push_back(bus.get(info.name));
   bus.put("everything", everything);
@@ -133,9 +139,9 @@ TEST_F(Scale, AValueMayHaveAMillionTensors) {
 TEST_F(Scale, AllocatingViewingAndSendingNeedNoRoundTrip) {
   Channel jobs = bus.channel("jobs");
   const Tensor first = counting(bus, 64);
-  broker.process().stop();
+  broker.stop();
   for (int job = 0; job < 50; ++job) jobs.send(counting(bus, 4096, job).view({2, -1}).select(0, 0));
-  broker.process().resume();
+  broker.resume();
   EXPECT_EQ(jobs.recv_many(64, no_wait).size(), 50);
 }
 
@@ -175,7 +181,7 @@ TEST_F(Scale, WaitingReadersNeverWakeUntilThereIsAValue) {
     readers.back().hear();
   }
   const auto wake_ups = [&] {
-    std::uint64_t count = cpu_use(broker.process().pid()).wake_ups;
+    std::uint64_t count = cpu_use(broker.pid()).wake_ups;
     for (const Child& reader : readers) count += cpu_use(reader.pid()).wake_ups;
     return count;
   };

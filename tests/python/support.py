@@ -1,7 +1,11 @@
 """Real brokers and real processes."""
 
 import multiprocessing
+import os
 import pickle
+import re
+import select
+import signal
 import subprocess
 import sys
 import textwrap
@@ -21,11 +25,29 @@ class Broker:
         self.socket = socket
         command = ["tensorbusd", "--socket", socket, "--quota", quota]
         self.process = subprocess.Popen(command, stderr=subprocess.PIPE, text=True)
-        assert "listening at" in self.process.stderr.readline()
+        self._await_listening()
+
+    def _await_listening(self):
+        self.greeting = next(line for line in self.process.stderr if "listening at" in line)
+        self.pid = int(re.search(r" as pid (\d+)", self.greeting)[1])
+
+    def crash(self):
+        """The keeper starts another."""
+        os.kill(self.pid, signal.SIGKILL)
+        self._await_listening()
+
+    def upgrade(self):
+        self.process.send_signal(signal.SIGHUP)
+        self._await_listening()
 
     def kill(self):
-        self.process.kill()
-        self.process.wait()
+        """The keeper too, so that nothing is left."""
+        if self.process.poll() is None:
+            child = os.pidfd_open(self.pid)
+            self.process.kill()
+            self.process.wait()
+            assert select.select([child], [], [], PATIENCE)[0]
+            os.close(child)
         self.process.stderr.close()
 
 

@@ -1,22 +1,27 @@
 #include "tests/support/broker.h"
 
 #include <fcntl.h>
+#include <poll.h>
+#include <sys/syscall.h>
 
 #include <array>
+#include <csignal>
 #include <cstdlib>
+#include <thread>
 
 #include "proto/errors.h"
+#include "proto/unix_socket.h"
 
 namespace tensorbus::testing {
 
 Broker::Broker(BrokerOptions options) : options_(std::move(options)) { start(); }
 
 void Broker::start() {
-  std::vector<std::string> command{program("tensorbusd")};
+  std::vector<std::string> command{options_.program};
   if (options_.descriptor_limit && geteuid() == 0) {
     // The build folder may be closed to other users.
     const TempFolder& home = program_folder_.emplace();
-    std::filesystem::copy_file(program("tensorbusd"), home / "tensorbusd");
+    std::filesystem::copy_file(options_.program, home / "tensorbusd");
     if (chown(folder_.path().c_str(), nobody, nobody) != 0)
       throw proto::file_failure("give away", folder_.path());
     command = {fmt::format("--reuid={}", nobody), fmt::format("--regid={}", nobody), "--clear-groups",
@@ -33,16 +38,58 @@ void Broker::start() {
   log_pipe_ = proto::Fd(ends[0]);
   {
     const proto::Fd brokers_end(ends[1]);
-    process_.emplace(command, std::map<int, int>{{STDERR_FILENO, brokers_end.get()}});
+    keeper_.emplace(command, std::map<int, int>{{STDERR_FILENO, brokers_end.get()}});
   }
 
   log_.clear();
-  while (!log().ends_with('\n')) {
-    await_readable(log_pipe_.get(), "the broker to start");
-    if (log().empty()) throw std::runtime_error("the broker ended without a word");
+  await_listening();
+}
+
+std::string Broker::take_line(std::string_view text) {
+  while (true) {
+    const bool has_ended = (proto::poll_for(log_pipe_.get(), 0) & POLLHUP) != 0;
+    const std::size_t found = log().find(text);
+    if (const std::size_t end = log_.find('\n', found); end != std::string::npos) {
+      const std::size_t begin = log_.rfind('\n', found) + 1;
+      std::string line = log_.substr(begin, end - begin);
+      log_.erase(begin, end + 1 - begin);
+      return line;
+    }
+    if (has_ended) throw std::runtime_error("the broker ended, and said: " + log_);
+    await_readable(log_pipe_.get(), fmt::format("the broker to say {:?} after {:?}", text, log_));
   }
-  if (log_.find("listening at") == std::string::npos) throw std::runtime_error("the broker said: " + log_);
-  log_.clear();
+}
+
+void Broker::await_listening() {
+  constexpr std::string_view before_pid = " as pid ";
+  greeting_ = take_line("listening at");
+  pid_ = std::stoi(greeting_.substr(greeting_.rfind(before_pid) + before_pid.size()));
+}
+
+void Broker::stop() const {
+  ::kill(pid_, SIGSTOP);
+  // Only a parent is told when a process has stopped.
+  while (read_file(fmt::format("/proc/{}/stat", pid_)).find(") T ") == std::string::npos)
+    std::this_thread::yield();
+}
+
+void Broker::resume() const { ::kill(pid_, SIGCONT); }
+
+void Broker::kill() {
+  const proto::Fd child(static_cast<int>(syscall(SYS_pidfd_open, pid_, 0)));
+  keeper_->kill();
+  if (child) await_readable(child.get(), "the broker to end with its keeper");
+}
+
+void Broker::crash() {
+  ::kill(pid_, SIGKILL);
+  take_line("died of signal 9");
+  await_listening();
+}
+
+void Broker::upgrade() {
+  ::kill(keeper_->pid(), SIGHUP);
+  await_listening();
 }
 
 void Broker::make_current() const { set_environment("TENSORBUS_SOCKET", socket()); }

@@ -12,6 +12,7 @@ struct BrokerOptions {
   std::vector<std::string> arguments{"--quota=8GiB"};
   // Under a limit on open files. If the tests run as root, the broker then runs as nobody.
   std::optional<int> descriptor_limit{};
+  std::string program = testing::program("tensorbusd");
 };
 
 // A real tensorbusd, listening in a folder of its own.
@@ -26,17 +27,39 @@ class Broker {
 
   [[nodiscard]] Bus connect() const { return tensorbus::connect(socket()); }
   [[nodiscard]] std::filesystem::path socket() const { return folder_ / "bus.sock"; }
-  Process& process() { return process_.value(); }
-  // What it has logged since it said that it listens.
+  // The process that was started.
+  Process& keeper() { return keeper_.value(); }
+  // Its child, which serves.
+  [[nodiscard]] pid_t pid() const { return pid_; }
+
+  // Each returns once it has taken effect.
+  void stop() const;
+  void resume() const;
+  // The keeper too, so that nothing is left.
+  void kill();
+  // SIGKILL, after which the keeper starts another.
+  void crash();
+  // SIGHUP.
+  void upgrade();
+
+  // The line in which it last said that it listens.
+  [[nodiscard]] const std::string& greeting() const { return greeting_; }
+  // What it has logged, apart from those lines and what crash() caused.
   std::string log();
 
  private:
+  // Takes the first line that has the text out of the log, once there is one.
+  std::string take_line(std::string_view text);
+  void await_listening();
+
   BrokerOptions options_;
   TempFolder folder_;
   std::optional<TempFolder> program_folder_;
   proto::Fd log_pipe_;
   std::string log_;
-  std::optional<Process> process_;
+  std::string greeting_;
+  pid_t pid_ = 0;
+  std::optional<Process> keeper_;
 };
 
 // For a process that has no other thread which reads the environment. No value unsets the variable.

@@ -94,9 +94,9 @@ BusTest::BusTest(BrokerOptions options) : broker(std::move(options)), bus(broker
 }
 
 void BusTest::TearDown() {
-  if (broker.process().pid() == 0) return;
-  broker.process().resume();
-  EXPECT_EQ(broker.process().end(SIGTERM), 0) << broker.log();
+  if (broker.keeper().pid() == 0) return;
+  EXPECT_EQ(broker.keeper().end(SIGTERM), 0) << broker.log();
+  EXPECT_THAT(broker.log(), Not(HasSubstr("died")));
 }
 
 bool BusTest::storages_become(std::uint64_t count) {

@@ -45,6 +45,7 @@ class ReservedTicket {
 ///
 /// Thread-safe, and one thread's wait holds up no other's call. A forked child may go on using it.
 /// Every call can throw broker_lost, and closed after close(). Tensors stay valid through both.
+/// If the broker crashes and restarts, the Bus reconnects by itself, and its calls go on.
 /// A call that takes a value can throw out_of_memory for a copy, and invalid_argument past a limit.
 ///
 /// A call that brings a value throws unavailable, and consumes nothing, if this process cannot use the
@@ -118,12 +119,15 @@ class TENSORBUS_API Bus {
   [[nodiscard]] ReservedTicket reserve_ticket() const;
   /// Makes the ticket stand for the value. As Channel::send(), it returns once the kernel has the value.
   void issue(ReservedTicket ticket, const Value& value, const TicketOptions& options = {});
-  /// Throws not_found if the ticket is used up, cancelled, expired or another broker's.
+  /// Throws not_found if the ticket is used up, cancelled, expired or another broker's, and broker_lost if it
+  /// is from before a crash of the broker.
   Value redeem(std::string_view ticket);
   /// False if the ticket had ended already.
   bool cancel(std::string_view ticket);
 
   Stats stats();
+  /// Throws unavailable if the broker is too old.
+  Activity activity();
   /// For each storage, descriptions of its holders other than this process.
   std::vector<std::vector<std::string>> holders(const std::vector<Storage>& storages);
 

@@ -37,6 +37,27 @@ struct Stats {
   std::vector<DeviceStats> devices{};  ///< The GPUs that have been used.
 };
 
+/// A channel or a topic.
+struct RouteInfo {
+  std::string name;
+  bool is_topic = false;
+  std::uint64_t serial = 0;  ///< Tells it from an earlier one of the same name.
+  /// Queued values. This and the capacity are those of a topic's fullest subscription.
+  std::uint64_t depth = 0;
+  std::uint64_t capacity = 0;
+  std::uint64_t handles = 0;
+  std::uint64_t sent = 0;
+  std::uint64_t dropped = 0;
+};
+
+/// What an operator watches, beside Stats.
+struct Activity {
+  std::vector<RouteInfo> routes;       ///< Up to 1,000, deepest first.
+  std::vector<Holder> clients;         ///< Up to 1,000, by what they hold on all devices, largest first.
+  std::uint64_t crashes = 0;           ///< Those that the broker's names have outlasted.
+  std::uint64_t descriptor_limit = 0;  ///< The broker's. Each client and each segment takes a descriptor.
+};
+
 struct NameInfo {
   std::string name;
   std::uint64_t version = 0;

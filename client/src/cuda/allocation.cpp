@@ -109,7 +109,8 @@ SharedStorage allocate_among(Connection& connection, Gpu& gpu, std::uint64_t byt
                           .bytes = bytes,
                           .device = gpu.uuid()};
   if (bytes > 0) {
-    const Arena::Block block = place(connection, lock, gpu, bytes, upcoming);
+    const Arena::Block block =
+        detail::despite_crashes([&] { return place(connection, lock, gpu, bytes, upcoming); });
     spec.segment = block.segment;
     spec.offset = block.offset;
     connection.throw_if_lost();

@@ -42,7 +42,8 @@ SharedStorage lend(Connection& connection, std::byte* data, std::uint64_t bytes,
     throw proto::invalid("cannot borrow {} bytes: the allocation ends after {}", bytes, block.bytes - offset);
   }
   Lock lock = connection.lock_for_cuda();
-  const proto::SegmentId segment = segment_for(connection, lock, block);
+  const proto::SegmentId segment =
+      detail::despite_crashes([&] { return segment_for(connection, lock, block); });
   detail::Ledger& ledger = connection.ledger(lock);
   if (const auto earlier = connection.lender(lock).loan_of(block.serial, offset, bytes)) {
     if (SharedStorage alive = ledger.find(*earlier)) return alive;

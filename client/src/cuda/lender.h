@@ -31,6 +31,8 @@ class Lender {
   [[nodiscard]] std::optional<proto::StorageId> loan_of(std::uint64_t block, std::uint64_t offset,
                                                         std::uint64_t bytes) const;
 
+  [[nodiscard]] const std::map<proto::StorageId, Loan>& loans() const { return loans_; }
+
   void add(Loan loan);
   // Nothing if the storage is no loan.
   std::optional<Ended> end(proto::StorageId id);

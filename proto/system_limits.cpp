@@ -1,5 +1,6 @@
-#include "daemon/memory_limits.h"
+#include "proto/system_limits.h"
 
+#include <sys/resource.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -7,7 +8,7 @@
 #include <limits>
 #include <string>
 
-namespace tensorbus::daemon {
+namespace tensorbus::proto {
 namespace {
 
 namespace fs = std::filesystem;
@@ -25,6 +26,15 @@ std::uint64_t lowest_limit(const fs::path& mount, fs::path group, const char* fi
 }
 
 }  // namespace
+
+std::uint64_t descriptor_limit() { return static_cast<std::uint64_t>(sysconf(_SC_OPEN_MAX)); }
+
+void raise_descriptor_limit() {
+  rlimit limit{};
+  getrlimit(RLIMIT_NOFILE, &limit);
+  limit.rlim_cur = limit.rlim_max;
+  setrlimit(RLIMIT_NOFILE, &limit);
+}
 
 std::uint64_t physical_memory_bytes() {
   return static_cast<std::uint64_t>(sysconf(_SC_PHYS_PAGES)) *
@@ -49,4 +59,4 @@ std::uint64_t cgroup_memory_limit(const fs::path& root) {
   return lowest;
 }
 
-}  // namespace tensorbus::daemon
+}  // namespace tensorbus::proto

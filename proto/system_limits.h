@@ -3,7 +3,12 @@
 #include <cstdint>
 #include <filesystem>
 
-namespace tensorbus::daemon {
+namespace tensorbus::proto {
+
+// On this process's open files.
+std::uint64_t descriptor_limit();
+// As far as it may.
+void raise_descriptor_limit();
 
 std::uint64_t physical_memory_bytes();
 
@@ -11,4 +16,4 @@ std::uint64_t physical_memory_bytes();
 // With no limit, the largest number. `root` is where /proc and /sys are.
 std::uint64_t cgroup_memory_limit(const std::filesystem::path& root = "/");
 
-}  // namespace tensorbus::daemon
+}  // namespace tensorbus::proto

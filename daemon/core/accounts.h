@@ -1,0 +1,86 @@
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <limits>
+#include <memory>
+#include <string>
+#include <unordered_map>
+
+#include "daemon/core/outbox.h"
+
+// What each connection uses of the broker's own memory and descriptors.
+namespace tensorbus::core {
+
+enum class Resource : std::uint8_t {
+  queued_bytes,      // Of the values that it has sent to channels.
+  subscribed_bytes,  // Of the values that wait in its subscriptions.
+  kept_bytes,        // Of its names, its tickets, and the channels that it has finished.
+  tickets,
+  handles,  // Also its claims on names, and the blocks that it lends.
+  segments,
+};
+
+struct ClientLimits {
+  std::uint64_t memory_bytes = proto::default_client_memory_bytes;  // For each of the three kinds of bytes.
+  std::uint64_t segments = std::numeric_limits<std::uint64_t>::max();
+};
+
+struct Meter {
+  PeerId peer = 0;
+  Resource resource{};
+  std::uint64_t limit = 0;
+  std::uint64_t used = 0;
+
+  [[nodiscard]] bool is_spent() const { return used >= limit; }
+  // For bytes. Values that were on their way when the limit was reached cannot take it this far.
+  [[nodiscard]] bool is_overdrawn() const { return used >= limit + 4 * proto::max_bundle_bytes; }
+  // Says which limit is reached, and what to do.
+  [[nodiscard]] Error refusal() const;
+};
+
+using SharedMeter = std::shared_ptr<Meter>;
+
+// A part of a meter's reading, given back when this is destroyed. It may outlive the connection.
+class Debit {
+ public:
+  Debit() = default;
+  // With no meter, nobody pays.
+  Debit(SharedMeter meter, std::uint64_t amount) : meter_(std::move(meter)), amount_(amount) {
+    if (meter_) meter_->used += amount_;
+  }
+  Debit(Debit&&) noexcept = default;
+  Debit& operator=(Debit&& other) noexcept {
+    std::swap(meter_, other.meter_);
+    std::swap(amount_, other.amount_);
+    return *this;
+  }
+  ~Debit() {
+    if (meter_) meter_->used -= amount_;
+  }
+
+  // 0 if there is none.
+  [[nodiscard]] PeerId payer() const { return meter_ ? meter_->peer : 0; }
+
+ private:
+  SharedMeter meter_;
+  std::uint64_t amount_ = 0;
+};
+
+class Accounts {
+ public:
+  explicit Accounts(ClientLimits limits) : limits_(limits) {}
+
+  SharedMeter meter(PeerId peer, Resource resource);
+  // Throws the meter's refusal if it is spent already.
+  Debit charge(PeerId peer, Resource resource, std::uint64_t amount = 1);
+  void forget(PeerId peer) { accounts_.erase(peer); }
+
+ private:
+  using Account = std::array<Meter, static_cast<std::size_t>(Resource::segments) + 1>;
+
+  ClientLimits limits_;
+  std::unordered_map<PeerId, std::shared_ptr<Account>> accounts_;
+};
+
+}  // namespace tensorbus::core

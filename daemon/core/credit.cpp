@@ -1,0 +1,96 @@
+// The senders' side of Channels.
+#include <algorithm>
+
+#include "daemon/core/channels.h"
+#include "proto/errors.h"
+
+namespace tensorbus::core {
+
+std::uint64_t Channels::Handle::window() const {
+  std::uint64_t room = route->state == State::open ? proto::max_send_window : 0;
+  for (const Queue& target : route->queues) room = std::min(room, target.room(queued));
+  return room;
+}
+
+const Meter* Channels::Handle::brake() const {
+  for (const Queue& target : route->queues) {
+    if (const Meter* spent = target.brake(queued)) return spent;
+  }
+  return nullptr;
+}
+
+void Channels::send(HandleKey key, const SharedBundle& bundle) {
+  Handle& sender = sender_at(key);
+  if (sender.sent == sender.highest_limit) throw proto::ProtocolError("a send has no credit");
+  ++sender.sent;
+  Route& route = *sender.route;
+  if (route.state != State::open) return outbox_.refuse_send(key.first, key.second, route.ended());
+  for (const Queue& queue : route.queues) {
+    const Meter* spent = queue.brake(sender.queued);
+    if (spent != nullptr && spent->is_overdrawn())
+      return outbox_.refuse_send(key.first, key.second, spent->refusal());
+  }
+  ++route.sent;
+  for (Queue& queue : route.queues) route.dropped += queue.push(bundle, sender.queued);
+  if (sender.brake() != nullptr) cut_credit(sender);
+  top_up(sender);
+}
+
+void Channels::await_room(Call call, HandleId handle_id, bool wait) {
+  Handle& sender = sender_at({call.peer, handle_id});
+  Route& route = *sender.route;
+  if (route.state != State::open) throw route.ended();
+  route.blocked.push_back({call, &sender});
+  unblock_senders(route);
+  if (!wait && sender.credit() == 0) cancel(call);
+}
+
+void Channels::advance() {
+  if (braked_.empty()) return;
+  for (const HandleKey& key : std::exchange(braked_, {})) {
+    if (const auto sender = handles_.find(key); sender != handles_.end())
+      unblock_senders(*sender->second.route);
+  }
+}
+
+// Waits until half the credit is used, so that one message to the sender covers many from it.
+void Channels::top_up(Handle& sender) {
+  const std::uint64_t window = sender.window();
+  if (window == 0 || sender.credit() > window / 2) return;
+  sender.limit = sender.sent + window;
+  sender.highest_limit = std::max(sender.highest_limit, sender.limit);
+  outbox_.raise_credit(sender.key.first, sender.key.second, sender.limit);
+}
+
+void Channels::unblock_senders(Route& route) {
+  route.blocked.remove_if([&](const BlockedSender& sender) {
+    top_up(*sender.handle);
+    if (sender.handle->credit() == 0) {
+      if (sender.handle->brake() != nullptr) braked_.insert(sender.handle->key);
+      return false;
+    }
+    outbox_.answer(sender.call, 0);
+    return true;
+  });
+}
+
+void Channels::cut_credit(Handle& sender) {
+  if (sender.credit() == 0 || sender.credit() <= sender.window()) return;
+  sender.limit = sender.sent + sender.window();
+  outbox_.lower_credit(sender.key.first, sender.key.second, sender.limit);
+}
+
+void Channels::cut_credit(Route& route) {
+  for (Handle* handle : route.handles) cut_credit(*handle);
+}
+
+void Channels::refuse_senders(Route& route, const std::function<bool(const BlockedSender&)>& which,
+                              const Error& reason) {
+  route.blocked.remove_if([&](const BlockedSender& sender) {
+    if (!which(sender)) return false;
+    outbox_.refuse(sender.call, reason);
+    return true;
+  });
+}
+
+}  // namespace tensorbus::core

@@ -1,0 +1,10 @@
+#include "tests/fuzz/rig.h"
+#include "tests/fuzz/target.h"
+
+namespace tensorbus::fuzz {
+
+void try_input(std::string_view input) {
+  for (const bool is_upgrade : {false, true}) can_restore(input, is_upgrade);
+}
+
+}  // namespace tensorbus::fuzz

@@ -1,0 +1,299 @@
+#include "tests/fuzz/rig.h"
+
+#include <algorithm>
+#include <array>
+
+#include "proto/bundle.h"
+#include "proto/errors.h"
+#include "tests/fuzz/life.h"
+
+namespace tensorbus::fuzz {
+namespace {
+
+using core::PeerId;
+using proto::piece_bytes;
+using wire::Request;
+
+constexpr proto::DeviceId gpu{1, 1};
+constexpr std::uint64_t segment_bytes = 4 * piece_bytes;
+
+void require(bool condition, const char* promise) {
+  if (!condition) throw std::logic_error(promise);
+}
+
+class Play {
+ public:
+  explicit Play(std::string_view script) : script_(script) {}
+
+  std::string run() {
+    while (!script_.empty()) {
+      Client& client = clients_.at(pick(clients_.size()));
+      if (!life_->sessions.contains(client.peer)) connect(client);
+      step(client);
+    }
+    std::string journal = life_->save();
+    life_->drop_everyone();
+    core::Registry& registry = life_->registry;
+    for (const core::Names::Info& info : registry.names().list()) registry.names().remove(info.name);
+    for (const core::Channels::Info& route : registry.channels().list())
+      registry.channels().remove(std::string(route.name));
+    for (const proto::TicketToken token : tickets_) registry.tickets().revoke(token);
+    require(registry.keeps_nothing() && registry.storages().count() + registry.segments().count() == 0,
+            "nothing is left");
+    for (const auto& [device, quota] : registry.segments().quotas())
+      require(quota.used == 0, "all quota comes back");
+    return journal;
+  }
+
+ private:
+  struct Client {
+    PeerId peer = 0;
+    proto::SegmentId segment = 0;
+    proto::SegmentId lent = 0;
+    std::vector<proto::StorageSpec> held{};  // As of the last crash.
+  };
+
+  std::uint64_t pick(std::uint64_t choices) {
+    if (script_.empty()) return 0;
+    const auto byte = static_cast<std::uint8_t>(script_.front());
+    script_.remove_prefix(1);
+    return byte % choices;
+  }
+
+  bool toss() { return pick(2) == 1; }
+  std::string name() { return toss() ? "a" : "b"; }
+
+  void notify(const Client& client, Request request, const proto::SharedFd& descriptor = nullptr) {
+    if (request.has_issue())
+      tickets_.push_back({request.issue().token().high(), request.issue().token().low()});
+    life_->handle(client.peer, request, descriptor);
+  }
+
+  void call(const Client& client, Request request, const proto::SharedFd& descriptor = nullptr) {
+    if (!life_->sessions.contains(client.peer)) return;
+    request.set_id(++last_call_);
+    life_->sessions.at(client.peer).begin_call(request.id());
+    notify(client, std::move(request), descriptor);
+  }
+
+  void connect(Client& client) {
+    client.peer = life_->connect();
+    Request request;
+    request.mutable_hello()->set_version(proto::protocol_version);
+    request.mutable_hello()->set_features(toss() ? proto::all_features : 0);
+    call(client, request);
+    if (!client.held.empty()) {
+      request.mutable_rejoin()->set_first_broker_id(1);
+      for (const proto::StorageSpec& spec : std::exchange(client.held, {}))
+        proto::append_storage(*request.mutable_rejoin()->mutable_storages(), spec);
+      notify(client, request);
+      if (!life_->sessions.contains(client.peer)) return;
+    }
+    core::Segments& segments = life_->registry.segments();
+    client.segment = segments.add(client.peer, {std::make_shared<proto::Fd>(), segment_bytes});
+    segments.add_device(gpu, segment_bytes);
+    client.lent =
+        segments.add(client.peer, {nullptr, segment_bytes, proto::SegmentState::writable, gpu, "handle"});
+    request.mutable_reserve()->set_segment(client.segment);
+    request.mutable_reserve()->set_count(1);
+    call(client, request);
+    for (const auto role : {wire::Open::CHANNEL, wire::Open::PUBLISHER, wire::Open::SUBSCRIBER})
+      open(client, role, role + 1U);
+  }
+
+  void open(const Client& client, wire::Open::Role role, proto::HandleId handle) {
+    Request request;
+    request.mutable_open()->set_handle(handle);
+    request.mutable_open()->set_role(role);
+    request.mutable_open()->set_name(handle > 3 ? name() : "a");
+    request.mutable_open()->set_capacity(4);
+    request.mutable_open()->set_drop_oldest(toss());
+    if (handle > 3 && toss()) request.mutable_open()->set_rejoin(pick(4));
+    call(client, request);
+  }
+
+  std::vector<proto::StorageSpec> held_by(const Client& client) {
+    std::vector<proto::StorageSpec> held;
+    std::ranges::copy_if(specs_, std::back_inserter(held), [&](const proto::StorageSpec& spec) {
+      return life_->registry.storages().is_held_by(client.peer, spec.id);
+    });
+    return held;
+  }
+
+  proto::StorageSpec storage(const Client& client) {
+    const std::vector<proto::StorageSpec> held = held_by(client);
+    proto::StorageSpec spec{{1, specs_.size()}, static_cast<StorageKind>(pick(3)), 64};
+    if (!held.empty() && toss()) {
+      spec = held[pick(held.size())];
+      if (spec.kind == StorageKind::meta) spec.bytes += pick(3);
+      return spec;
+    }
+    if (spec.kind != StorageKind::meta) spec.offset = 64 * specs_.size();
+    if (spec.kind == StorageKind::cpu) spec.segment = client.segment;
+    if (spec.kind == StorageKind::cuda) std::tie(spec.segment, spec.device) = std::pair(client.lent, gpu);
+    return specs_.emplace_back(spec);
+  }
+
+  void fill(wire::Bundle& bundle, const Client& client) {
+    for (std::uint64_t left = pick(3); left > 0; --left)
+      proto::append_storage(*bundle.mutable_storages(), storage(client));
+    proto::append_record(*bundle.mutable_nodes(), wire::Node());
+  }
+
+  void step(Client& client) {
+    const std::uint64_t choice = pick(32);
+    if (choice < 12) return use_a_queue(client, choice);
+    if (choice < 24) return use_the_rest(client, choice - 12);
+    Request request;
+    switch (choice - 24) {
+      case 0:
+        return life_->drop(client.peer);
+      case 1:
+        life_->now += std::chrono::milliseconds(20 * pick(256));
+        return life_->registry.advance(life_->now);
+      case 2:
+      case 3:
+        return upgrade();
+      case 4:
+        return toss() ? crash() : upgrade();
+      case 5:
+        if (!life_->ghosts.empty()) life_->drop(life_->ghosts[pick(life_->ghosts.size())]);
+        return;
+      default: {
+        const std::string_view raw = script_.substr(0, pick(128));
+        if (!request.ParseFromArray(raw.data(), static_cast<int>(raw.size()))) return;
+        script_.remove_prefix(raw.size());
+        if (request.id() == 0) return notify(client, request);
+        return call(
+            client, request,
+            request.has_add_segment() || request.has_attach()
+                ? std::make_shared<proto::Fd>(proto::create_segment_file(
+                      segment_bytes, toss() ? proto::SegmentState::staged : proto::SegmentState::writable))
+                : nullptr);
+      }
+    }
+  }
+
+  void use_a_queue(const Client& client, std::uint64_t choice) {
+    Request request;
+    const proto::HandleId sender = 1 + pick(2);
+    const proto::HandleId receiver = 2 * sender - 1;
+    if (choice < 4) {
+      request.mutable_await_room()->set_handle(sender);
+      request.mutable_await_room()->set_wait(toss());
+      call(client, request);
+      request.mutable_send()->set_handle(sender);
+      fill(*request.mutable_send()->mutable_bundle(), client);
+    } else if (choice < 7) {
+      request.mutable_receive()->set_handle(receiver);
+      request.mutable_receive()->set_most(1 + pick(3));
+      request.mutable_receive()->set_wait(toss());
+      return call(client, request);
+    } else if (choice == 7) {
+      request.mutable_give_back()->set_handle(receiver);
+      fill(*request.mutable_give_back()->add_bundles(), client);
+    } else if (choice == 8) {
+      toss() ? request.set_watch(receiver) : request.set_cancel(last_call_ - pick(8));
+    } else if (choice == 9) {
+      return open(client, static_cast<wire::Open::Role>(pick(3)), 4 + last_call_);
+    } else if (choice == 10) {
+      toss() ? request.set_finish(1) : request.set_delete_channel(name());
+      return call(client, request);
+    } else {
+      toss() ? request.set_close(1 + pick(3)) : proto::write_id(*request.mutable_see(), gpu);
+    }
+    notify(client, request);
+  }
+
+  void use_the_rest(const Client& client, std::uint64_t choice) {
+    Request request;
+    if (choice < 2) {
+      request.mutable_put()->set_name(name());
+      request.mutable_put()->set_claim(toss() ? last_call_ - pick(4) : 0);
+      fill(*request.mutable_put()->mutable_bundle(), client);
+    } else if (choice < 4) {
+      request.mutable_get()->set_name(name());
+      request.mutable_get()->set_wait(toss());
+      request.mutable_get()->set_create(toss());
+      if (toss()) request.mutable_get()->set_tag("new");
+    } else if (choice == 4) {
+      request.set_delete_name(name());
+    } else if (choice == 5) {
+      request.mutable_issue()->mutable_token()->set_low(pick(4));
+      request.mutable_issue()->set_uses(1 + pick(2));
+      toss() ? request.mutable_issue()->set_ttl_ms(1000) : request.mutable_issue()->set_linger_ms(1000);
+      fill(*request.mutable_issue()->mutable_bundle(), client);
+    } else if (choice == 6) {
+      request.mutable_redeem()->set_low(pick(4));
+    } else if (choice == 7) {
+      proto::append_storage(*request.mutable_bind()->mutable_storages(), storage(client));
+      request.mutable_bind()->add_device_high(0);
+      request.mutable_bind()->add_device_low(0);
+      proto::append_storage(*request.mutable_bind()->mutable_offers(), storage(client));
+    } else if (choice == 8) {
+      request.mutable_reserve()->set_segment(client.segment);
+      request.mutable_reserve()->set_first(pick(4));
+      request.mutable_reserve()->set_count(1);
+    } else {
+      const std::vector<proto::StorageSpec> held = held_by(client);
+      if (held.empty()) return;
+      const proto::StorageId id = held[pick(held.size())].id;
+      request.mutable_release()->add_id_high(id.high);
+      request.mutable_release()->add_id_low(id.low);
+      request.mutable_release()->add_count(1);
+      return notify(client, request);
+    }
+    call(client, request);
+  }
+
+  std::unique_ptr<Life> successor(bool is_upgrade) {
+    auto next = std::make_unique<Life>();
+    next->now = life_->now;
+    next->restore(life_->save(), is_upgrade);
+    return next;
+  }
+
+  void upgrade() {
+    // Claims on meta storages end with an upgrade, and the storages that only they kept.
+    life_->registry.advance(life_->now +=
+                            std::chrono::seconds(life_->registry.bindings().next_deadline() ? 400 : 0));
+    life_->registry.advance(life_->now);
+    auto next = successor(true);
+    require(next->describe_all() == life_->describe_all(), "an upgrade changes nothing");
+    life_ = std::move(next);
+  }
+
+  void crash() {
+    for (Client& client : clients_) client.held = held_by(client);
+    auto next = successor(false);
+    require(next->describe_names() == life_->describe_names(), "a crash keeps the names");
+    life_ = std::move(next);
+  }
+
+  std::string_view script_;
+  std::unique_ptr<Life> life_ = std::make_unique<Life>();
+  std::array<Client, 3> clients_{};
+  std::vector<proto::StorageSpec> specs_;
+  std::vector<proto::TicketToken> tickets_;
+  proto::RequestId last_call_ = 0;
+};
+
+}  // namespace
+
+std::string play(std::string_view script) { return Play(script).run(); }
+
+bool can_restore(std::string_view journal, bool is_upgrade) {
+  Life life;
+  try {
+    life.restore(journal, is_upgrade);
+  } catch (const Error&) {
+    return false;
+  } catch (const proto::ProtocolError&) {
+    return false;
+  }
+  life.save();
+  life.drop_everyone();
+  return true;
+}
+
+}  // namespace tensorbus::fuzz

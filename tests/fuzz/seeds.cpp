@@ -1,0 +1,44 @@
+// Usage: fuzz_seeds FOLDER    It writes sound inputs to start from, in a folder for each target.
+#include <filesystem>
+#include <fstream>
+#include <iostream>
+#include <random>
+
+#include "client/src/ticket_text.h"
+#include "proto/frames.h"
+#include "proto/tensorbus.pb.h"
+#include "tests/fuzz/rig.h"
+#include "tests/support/safetensors_file.h"
+
+int main(int argc, char** argv) try {
+  using namespace tensorbus;  // NOLINT(google-build-using-namespace)
+  if (argc != 2) throw std::runtime_error("name one folder");
+  const auto write = [folder = std::filesystem::path(argv[1])](const char* target, int number,
+                                                               std::string_view bytes) {
+    create_directories(folder / target);
+    std::ofstream(folder / target / ("seed-" + std::to_string(number)), std::ios::binary) << bytes;
+  };
+
+  std::mt19937 random(1);
+  for (int number = 0; number < 64; ++number) {
+    std::string script(200, '\0');
+    for (char& byte : script) byte = static_cast<char>(random());
+    write("requests", number, script);
+    write("journal", number, fuzz::play(script));
+  }
+  proto::FrameWriter frames;
+  wire::Request request;
+  request.set_delete_name("name");
+  frames.append(request);
+  frames.append(request, std::make_shared<proto::Fd>());
+  write("frames", 0, "\5\1\1" + std::string(frames.unwritten()));
+  write("ticket", 0, detail::ticket_text({1, {0xabcdef, 3}}));
+  write("safetensors", 0,
+        testing::safetensors(
+            R"({"__metadata__":{"format":"pt"},"a":{"dtype":"F4","shape":[1,2],"data_offsets":[0,1]},)"
+            R"("b":{"dtype":"I16","shape":[2,1],"data_offsets":[1,5]}})",
+            "12345"));
+} catch (const std::exception& failure) {
+  std::cerr << "fuzz_seeds: " << failure.what() << '\n';
+  return EXIT_FAILURE;
+}

@@ -1,0 +1,35 @@
+#pragma once
+
+#include <fcntl.h>
+#include <sys/mman.h>
+
+#include <array>
+#include <atomic>
+
+#include "proto/errors.h"
+#include "proto/fd.h"
+
+namespace tensorbus::soak {
+
+inline constexpr std::size_t client_count = 32;
+
+// What the clients and their tormentor know apart from the bus: a mapped file of 64-bit words. client.py has
+// it too.
+struct Board {
+  using Word = std::atomic<std::int64_t>;
+
+  static Board& at(const std::filesystem::path& path) {
+    const proto::Fd file(open(path.c_str(), O_RDWR | O_CREAT | O_CLOEXEC, 0600));
+    if (!file || ftruncate(file.get(), sizeof(Board)) != 0) throw proto::file_failure("open", path);
+    return *static_cast<Board*>(
+        mmap(nullptr, sizeof(Board), PROT_READ | PROT_WRITE, MAP_SHARED, file.get(), 0));
+  }
+
+  Word faults;   // Not 0 once any process has found one.
+  Word crashes;  // It goes up before each.
+  std::array<Word, client_count> steps;
+  std::array<Word, client_count>
+      last_put;  // What the client's own name counts from, once that put has returned.
+};
+
+}  // namespace tensorbus::soak

@@ -1,0 +1,181 @@
+#include "tests/soak/client.h"
+
+#include <csignal>
+#include <deque>
+#include <iostream>
+#include <numeric>
+#include <random>
+#include <thread>
+
+#include "tests/soak/board.h"
+
+namespace tensorbus::soak {
+namespace {
+
+using namespace std::chrono_literals;
+
+void require(bool condition, const char* fault) {
+  if (!condition) throw std::logic_error(fault);
+}
+
+void report(Board& board, const std::exception& fault) {
+  std::cerr << "client " << getpid() << ": " << fault.what() << '\n';
+  ++board.faults;
+}
+
+class Client {
+ public:
+  Client(Board& board, std::size_t slot, std::uint32_t seed, std::int64_t crashes)
+      : board_(board), slot_(slot), random_(seed), crashes_at_start_(crashes) {}
+
+  void step() {
+    try {
+      act();
+    } catch (const Error& failure) {
+      // A stopped client may be what another waits for.
+      const bool follows_a_crash =
+          failure.code() == ErrorCode::broker_lost && board_.crashes > crashes_at_start_;
+      if (!follows_a_crash && failure.code() != ErrorCode::timeout) throw;
+      bus_.stats();  // It must have come back by itself.
+    }
+    ++board_.steps.at(slot_);
+    std::this_thread::sleep_for(1us * (random_() % 20'000));
+  }
+
+ private:
+  Value make(std::int64_t first) {
+    const Tensor whole =
+        bus_.empty({std::int64_t{2} << (random_() % (random_() % 64 == 0 ? 19 : 12))}, DType::int64);
+    std::iota(whole.data<std::int64_t>(), whole.data<std::int64_t>() + whole.numel(), first);
+    return Dict{{"first", first}, {"whole", whole}, {"tail", whole.slice(0, 1, whole.numel())}};
+  }
+
+  // New, or one that has been held for a while, perhaps across a crash.
+  Value any() {
+    return held_.empty() || random_() % 2 == 0 ? make(static_cast<std::int64_t>(random_()))
+                                               : held_[random_() % held_.size()];
+  }
+
+  void hold(const std::optional<Value>& value) {
+    if (!value) return;
+    check_whole(held_.emplace_back(*value));
+    if (held_.size() <= 8) return;
+    check_whole(held_.front());
+    held_.pop_front();
+  }
+
+  void act() {
+    const SendOptions uncopied{.timeout = no_wait, .copy = Copy::never};
+    switch (random_() % 10) {
+      case 0: {
+        const std::int64_t first = board_.last_put.at(slot_) + 1;
+        bus_.put(std::to_string(slot_), make(first), {.readonly = random_() % 4 == 0});
+        board_.last_put.at(slot_) = first;
+        return;
+      }
+      case 1: {
+        const std::size_t other = random_() % client_count;
+        const std::int64_t least = board_.last_put.at(other);
+        if (least > 0) hold(bus_.get(std::to_string(other)));
+        return require(least == 0 || check_whole(held_.back()) >= least, "a name has gone back");
+      }
+      case 2:
+        return hold(bus_.get_or_create("made", [&] { return any(); },
+                                       {.tag = std::to_string(random_() % 2), .timeout = 50ms}));
+      case 3:
+        return jobs_.send(any(), uncopied);
+      case 4:
+        return hold(jobs_.try_recv());
+      case 5:
+        bus_.publish("news", any(), uncopied);
+        return hold(news_.try_recv());
+      case 6:
+        return hold(bus_.redeem(bus_.ticket(any(), {.linger = no_wait})));
+      case 7:
+        return materialize();
+      case 8:
+        return keep_order();
+      default:
+        if (random_() % 8 == 0) fork_a_checker();
+    }
+  }
+
+  void materialize() {
+    const Tensor plan = bus_.empty({64}, DType::int64, Device::meta());
+    *bus_.materialize(plan).tensor().data<std::int64_t>() = 7;
+    require(*bus_.materialize(plan).tensor().data<std::int64_t>() == 7, "a binding has changed");
+  }
+
+  // A subscription goes with its process, so this leaves nothing behind.
+  void keep_order() {
+    try {
+      bus_.publish(own_topic_, ++last_sent_);
+      if (random_() % 3 != 0) return;
+      while (const std::optional<Value> number = own_.try_recv()) {
+        require(number->integer() > last_received_, "a value came twice");
+        require(std::exchange(may_skip_, false) || number->integer() == last_received_ + 1,
+                "a gap was not reported");
+        last_received_ = number->integer();
+      }
+      require(may_skip_ || last_received_ == last_sent_, "a loss was not reported");
+    } catch (const Error&) {
+      may_skip_ = true;
+      throw;
+    }
+  }
+
+  void fork_a_checker() {
+    const std::chrono::microseconds pause(random_() % 100'000);
+    if (fork() != 0) return;
+    try {
+      std::this_thread::sleep_for(pause);
+      for (const Value& value : held_) check_whole(value);
+      if (!held_.empty()) bus_.publish("news", held_.back(), {.copy = Copy::never});
+    } catch (const std::exception& fault) {
+      report(board_, fault);
+    }
+    _exit(EXIT_SUCCESS);
+  }
+
+  Board& board_;
+  std::size_t slot_;
+  std::mt19937 random_;
+  std::int64_t crashes_at_start_;
+  Bus bus_ = connect();
+  Channel jobs_ = bus_.channel("jobs", 16);
+  Subscription news_ = bus_.subscribe("news");
+  std::string own_topic_ = "own " + std::to_string(getpid());
+  Subscription own_ = bus_.subscribe(own_topic_, {.capacity = 1000});
+  std::int64_t last_sent_ = 0;
+  std::int64_t last_received_ = 0;
+  bool may_skip_ = false;
+  std::deque<Value> held_;
+};
+
+}  // namespace
+
+std::int64_t check_whole(const Value& value) {
+  const Tensor& whole = value.at("whole").tensor();
+  const std::int64_t first = value.at("first").integer();
+  const auto* data = whole.data<const std::int64_t>();
+  require(value.at("tail").tensor().storage() == whole.storage() &&
+              value.at("tail").tensor().data<const std::int64_t>() == data + 1,
+          "views no longer alias");
+  for (std::int64_t index = 0, count = whole.numel(); index < count; ++index)
+    require(data[index] == first + index, "a byte is wrong");
+  return first;
+}
+
+void run_client(testing::Link& tormentor) {
+  std::ignore = std::signal(SIGCHLD, SIG_IGN);
+  Board& board = Board::at(tormentor.hear());
+  const auto slot = static_cast<std::size_t>(tormentor.hear_number());
+  try {
+    const auto seed = static_cast<std::uint32_t>(tormentor.hear_number());
+    for (Client client(board, slot, seed, tormentor.hear_number());;) client.step();
+  } catch (const std::exception& fault) {
+    report(board, fault);
+  }
+}
+
+}  // namespace tensorbus::soak

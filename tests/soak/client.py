@@ -1,0 +1,109 @@
+"""Usage: client.py BOARD SLOT SEED CRASHES. As client.cpp, it uses every route until it is killed."""
+
+import collections
+import os
+import random
+import signal
+import sys
+import time
+import traceback
+
+import numpy as np
+
+import tensorbus
+
+CLIENTS = 32
+FAULTS, CRASHES, STEPS, LAST_PUT = 0, 1, 2, 2 + CLIENTS
+
+board = np.memmap(sys.argv[1], np.int64, "r+")
+slot, seed, crashes_at_start = map(int, sys.argv[2:])
+dice = random.Random(seed)
+held = collections.deque()
+
+
+def make(first):
+    whole = bus.empty((2 << dice.randrange(12),), "int64").numpy()
+    whole[:] = np.arange(first, first + len(whole))
+    return {"first": first, "whole": whole, "tail": whole[1:]}
+
+
+def any_value():
+    return dice.choice(held) if held and dice.random() < 0.5 else make(dice.randrange(1 << 32))
+
+
+def check_whole(value):
+    whole, tail = np.asarray(value["whole"]), np.asarray(value["tail"])
+    assert tail.ctypes.data == whole.ctypes.data + 8, "views no longer alias"
+    assert (whole == np.arange(value["first"], value["first"] + len(whole))).all(), "a byte is wrong"
+
+
+def hold(value):
+    check_whole(value)
+    held.append(value)
+    if len(held) > 8:
+        check_whole(held.popleft())
+
+
+def put_own():
+    first = int(board[LAST_PUT + slot]) + 1
+    bus.put(str(slot), make(first), readonly=dice.random() < 0.25)
+    board[LAST_PUT + slot] = first
+
+
+def get_other():
+    other = dice.randrange(CLIENTS)
+    if least := int(board[LAST_PUT + other]):
+        hold(bus.get(str(other)))
+        assert held[-1]["first"] >= least, "a name has gone back"
+
+
+def fork_a_checker():
+    if dice.random() < 0.05 and os.fork() == 0:
+        reporting_faults(check_and_send)
+
+
+def check_and_send():
+    for value in held:
+        check_whole(value)
+        bus.publish("news", value, copy=False)
+
+
+ACTIONS = [
+    put_own,
+    get_other,
+    fork_a_checker,
+    lambda: hold(bus.get_or_create("made", any_value, tag=str(dice.randrange(2)), timeout=0.05)),
+    lambda: jobs.send(any_value(), timeout=0, copy=False),
+    lambda: hold(jobs.recv(timeout=0)),
+    lambda: bus.publish("news", any_value(), copy=False),
+    lambda: hold(news.recv(timeout=0)),
+    lambda: hold(bus.redeem(bus.ticket(any_value(), linger=0))),
+]
+
+
+def run():
+    while True:
+        try:
+            dice.choice(ACTIONS)()
+        except tensorbus.Timeout:
+            pass
+        except tensorbus.BrokerLost:
+            assert board[CRASHES] > crashes_at_start, "the broker was lost without a crash"
+            bus.stats()
+        board[STEPS + slot] += 1
+        time.sleep(dice.random() / 50)
+
+
+def reporting_faults(work):
+    try:
+        work()
+    except Exception:
+        traceback.print_exc()
+        board[FAULTS] = 1
+    os._exit(0)
+
+
+signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+bus = tensorbus.connect()
+jobs, news = bus.channel("jobs", 16), bus.subscribe("news")
+reporting_faults(run)

@@ -1,0 +1,173 @@
+// Usage: soak CLIENT_KILLS BROKER_KILLS SEED [PYTHON CLIENT_SCRIPT]
+// Kills and stops clients at random, and kills and upgrades the broker as often as each other. With the last
+// two arguments, a quarter of the clients are Python's.
+#include <csignal>
+#include <iostream>
+#include <numeric>
+#include <random>
+#include <thread>
+
+#include "proto/text.h"
+#include "tests/soak/board.h"
+#include "tests/soak/client.h"
+#include "tests/support/broker.h"
+#include "tests/support/proc.h"
+
+namespace tensorbus::soak {
+namespace {
+
+using namespace std::chrono_literals;
+using Clock = std::chrono::steady_clock;
+using testing::Child;
+using testing::Process;
+
+class Tormentor {
+ public:
+  Tormentor(std::uint32_t seed, std::vector<std::string> python) : random_(seed), python_(std::move(python)) {
+    broker_.make_current();
+  }
+
+  void run(int client_kills, int broker_kills) {
+    const Footprint at_start = footprint();
+    const Clock::time_point start = Clock::now();
+    for (std::size_t slot = 0; slot < client_count; ++slot) start_client(slot);
+    call_the_roll();
+    int broker_events = 0;
+    for (int kill = 1; kill <= client_kills; ++kill) {
+      torment_clients();
+      for (; broker_events < 2 * broker_kills * kill / client_kills; ++broker_events)
+        restart_broker(broker_events % 2 == 0);
+    }
+    call_the_roll();
+    clear_up();
+    await("memory and descriptors to come back", [&] { return footprint().counts == at_start.counts; });
+
+    fmt::print(
+        "{} client kills ({} of Python), {} stops, {} broker kills and {} upgrades in {} s, over {} steps.\n",
+        client_kills, python_kills_, stops_, board_.crashes.load(), broker_events / 2,
+        (Clock::now() - start) / 1s,
+        std::accumulate(board_.steps.begin(), board_.steps.end(), std::int64_t{0}));
+    fmt::print(
+        "No wrong byte, lost name or hang. As at the start: no shared memory, {} descriptors in the broker, "
+        "{} in its keeper.\n",
+        at_start.counts[0], at_start.counts[1]);
+    const Footprint at_end = footprint();
+    fmt::print("Private memory went from {} to {} in the broker, and from {} to {} in its keeper.\n",
+               proto::describe_bytes(at_start.broker_heap), proto::describe_bytes(at_end.broker_heap),
+               proto::describe_bytes(at_start.keeper_heap), proto::describe_bytes(at_end.keeper_heap));
+  }
+
+ private:
+  struct Footprint {
+    std::array<std::uint64_t, 8> counts;
+    std::uint64_t broker_heap;
+    std::uint64_t keeper_heap;
+  };
+
+  Footprint footprint() {
+    const Stats stats = bus_.stats();
+    const pid_t keeper = broker_.keeper().pid();
+    return {{testing::open_descriptors(broker_.pid()), testing::open_descriptors(keeper),
+             testing::segment_memory_bytes(keeper), stats.clients, stats.storages, stats.segments,
+             stats.tickets, stats.reserved_bytes},
+            testing::private_memory_bytes(broker_.pid()),
+            testing::private_memory_bytes(keeper)};
+  }
+
+  [[nodiscard]] bool is_python(std::size_t slot) const { return !python_.empty() && slot % 4 == 0; }
+
+  void start_client(std::size_t slot) {
+    const std::vector<std::string> words{folder_ / "board", std::to_string(slot),
+                                         std::to_string(random_() / 2), std::to_string(board_.crashes)};
+    if (is_python(slot)) {
+      std::vector<std::string> command = python_;
+      command.insert(command.end(), words.begin(), words.end());
+      clients_.at(slot) = std::make_shared<Process>(command);
+      return;
+    }
+    const auto child = std::make_shared<Child>(Child::spawn(run_client));
+    for (const std::string& word : words) child->say(word);
+    clients_.at(slot) = child;
+  }
+
+  void torment_clients() {
+    std::this_thread::sleep_for(1us * (random_() % 10'000));
+    clients_.at(random_() % client_count)->resume();
+    if (random_() % 8 == 0) {
+      clients_.at(random_() % client_count)->stop();
+      ++stops_;
+    }
+    // Python takes long to start, and is to die at work.
+    std::size_t slot = random_() % client_count;
+    while (is_python(slot) && board_.steps.at(slot) < steps_at_start_.at(slot) + 100)
+      slot = random_() % client_count;
+    python_kills_ += is_python(slot) ? 1 : 0;
+    if (clients_.at(slot)->end(SIGKILL) != 128 + SIGKILL)
+      throw std::runtime_error("a client had ended by itself");
+    bus_.stats();  // Its last put must not land after its successor's first.
+    steps_at_start_.at(slot) = board_.steps.at(slot);
+    start_client(slot);
+  }
+
+  void restart_broker(bool by_crash) {
+    if (by_crash) ++board_.crashes;
+    by_crash ? broker_.crash() : broker_.upgrade();
+    for (std::size_t slot = 0; slot < client_count; ++slot) {
+      const std::int64_t least = board_.last_put.at(slot);
+      if (least > 0 && check_whole(bus_.get(std::to_string(slot))) < least)
+        throw std::runtime_error("a name has gone back");
+    }
+    // A stopped client sometimes sleeps through the next one too.
+    if (random_() % 4 != 0) call_the_roll();
+  }
+
+  void call_the_roll() {
+    for (const auto& client : clients_) client->resume();
+    const std::vector<std::int64_t> before(board_.steps.begin(), board_.steps.end());
+    await("every client to go on",
+          [&] { return std::ranges::equal(before, board_.steps, std::less<std::int64_t>()); });
+  }
+
+  void clear_up() {
+    clients_ = {};
+    await("the clients' children to end", [&] { return bus_.activity().clients.size() == 1; });
+    for (const NameInfo& info : bus_.names()) bus_.delete_name(info.name);
+    const Channel exists = bus_.channel("jobs");
+    bus_.delete_channel("jobs");
+  }
+
+  void await(std::string_view what, const std::function<bool()>& condition) {
+    for (const Clock::time_point deadline = Clock::now() + 60s;; std::this_thread::sleep_for(2ms)) {
+      if (board_.faults > 0) throw std::runtime_error("a client found a fault");
+      if (const std::string log = broker_.log(); !log.empty())
+        throw std::runtime_error("the broker said: " + log);
+      if (condition()) return;
+      if (Clock::now() > deadline) throw std::runtime_error(fmt::format("gave up waiting for {}", what));
+    }
+  }
+
+  std::mt19937 random_;
+  std::vector<std::string> python_;
+  testing::TempFolder folder_;
+  Board& board_ = Board::at(folder_ / "board");
+  testing::Broker broker_;
+  Bus bus_ = broker_.connect();
+  std::array<std::shared_ptr<Process>, client_count> clients_;
+  std::array<std::int64_t, client_count> steps_at_start_{};
+  int python_kills_ = 0;
+  int stops_ = 0;
+};
+
+}  // namespace
+}  // namespace tensorbus::soak
+
+int main(int argc, char** argv) try {
+  if (const auto status = tensorbus::testing::Child::run_if_spawned(argc, argv)) return *status;
+  if (argc != 4 && argc != 6)
+    throw std::runtime_error("it takes CLIENT_KILLS BROKER_KILLS SEED [PYTHON CLIENT_SCRIPT]");
+  tensorbus::soak::Tormentor(static_cast<std::uint32_t>(std::stoul(argv[3])), {argv + 4, argv + argc})
+      .run(std::stoi(argv[1]), std::stoi(argv[2]));
+} catch (const std::exception& failure) {
+  std::cerr << "soak: " << failure.what() << '\n';
+  return EXIT_FAILURE;
+}
