@@ -94,6 +94,7 @@ lint:
 	@deploy/install-packages build test python lint
 	@deploy/make-venv lint
 	@clang-format-16 --dry-run --Werror $(SOURCES)
+	@! grep -nF '{:?}' $(filter-out proto/text.cpp tests/%,$(SOURCES)) || { echo 'Use proto::quote().'; exit 1; }
 	@"$(VENV)/ruff" format --check --quiet
 	@"$(VENV)/ruff" check
 	@"$(VENV)/mypy"

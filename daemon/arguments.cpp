@@ -4,6 +4,7 @@
 
 #include "proto/errors.h"
 #include "proto/limits.h"
+#include "proto/text.h"
 #include "proto/unix_socket.h"
 
 namespace tensorbus::daemon {
@@ -37,7 +38,7 @@ void describe_arguments(CLI::App& app, Arguments& arguments) {
         const bool is_one_address = colon != std::string::npos && colon > 0 &&
                                     address.find(',') == std::string::npos && colon + 1 < address.size() &&
                                     address.find_first_not_of("0123456789", colon + 1) == std::string::npos;
-        return is_one_address ? "" : fmt::format("{:?} is not HOST:PORT", address);
+        return is_one_address ? "" : fmt::format("{} is not HOST:PORT", proto::quote(address));
       })
       ->type_name("HOST:PORT");
   app.add_option("--log-level", arguments.log_level, "How much to write to standard error [info]")
@@ -68,7 +69,7 @@ void read_variables(CLI::App& app) {
     try {
       if (!value.empty()) option->add_result(value)->run_callback();
     } catch (const CLI::ParseError& failure) {
-      throw CLI::ValidationError(fmt::format("{} is {:?}", variable, value), failure.what());
+      throw CLI::ValidationError(fmt::format("{} is {}", variable, proto::quote(value)), failure.what());
     }
   }
 }

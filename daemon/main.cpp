@@ -16,6 +16,7 @@
 #include "daemon/socket_file.h"
 #include "proto/errors.h"
 #include "proto/system_limits.h"
+#include "proto/text.h"
 #include "proto/unix_socket.h"
 
 namespace tensorbus::daemon {
@@ -28,7 +29,7 @@ std::optional<gid_t> find_group(const std::string& name) {
   gid_t number = 0;
   const char* const end = name.data() + name.size();
   const auto [stop, fault] = std::from_chars(name.data(), end, number);
-  if (fault != std::errc() || stop != end) throw proto::invalid("there is no group {:?}", name);
+  if (fault != std::errc() || stop != end) throw proto::invalid("there is no group {}", proto::quote(name));
   return number;
 }
 

@@ -5,6 +5,7 @@
 #include <sys/stat.h>
 
 #include "proto/errors.h"
+#include "proto/text.h"
 #include "proto/unix_socket.h"
 
 namespace tensorbus::daemon {
@@ -48,14 +49,15 @@ void SocketFile::take_lock() {
   lock_ = boost::interprocess::file_lock(lock_path.c_str());
   // The second test is for a lock file that a cleaner of temporary files has removed.
   if (!lock_.try_lock() || has_listener_that_stays(path_)) {
-    throw SocketTaken(fmt::format("a broker is already running at {:?}", path_.native()));
+    throw SocketTaken(fmt::format("a broker is already running at {}", proto::quote(path_.native())));
   }
 }
 
 void SocketFile::remove_stale_socket() const {
   const auto status = std::filesystem::symlink_status(path_);
   if (!exists(status)) return;
-  if (!is_socket(status)) throw proto::invalid("{:?} exists, and is not a socket", path_.native());
+  if (!is_socket(status))
+    throw proto::invalid("{} exists, and is not a socket", proto::quote(path_.native()));
   std::filesystem::remove(path_);
 }
 

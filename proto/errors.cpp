@@ -1,4 +1,5 @@
 #include "proto/errors.h"
+#include "proto/text.h"
 
 #include <system_error>
 
@@ -25,7 +26,7 @@ Error system_failure(std::string_view action, int number) {
 
 Error file_failure(std::string_view action, const std::filesystem::path& path) {
   const int number = errno;
-  return system_failure(fmt::format("{} {:?}", action, path.native()), number);
+  return system_failure(fmt::format("{} {}", action, quote(path.native())), number);
 }
 
 }  // namespace tensorbus::proto

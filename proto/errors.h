@@ -17,7 +17,7 @@ class ProtocolError : public std::runtime_error {
   using std::runtime_error::runtime_error;
 };
 
-// Users' text goes into a message with {:?}, which quotes it and escapes what a terminal would obey.
+// Users' text goes into a message through quote().
 template <typename... Args>
 Error error(ErrorCode code, fmt::format_string<Args...> format, Args&&... args) {
   return {code, fmt::format(format, std::forward<Args>(args)...)};

@@ -17,11 +17,28 @@ bool is_utf8(std::string_view text) {
   return true;
 }
 
+std::string quote(std::string_view text) {
+  // On a broken sequence, the {:?} of fmt 9 can read past the text and abort. So it gets none.
+  namespace utf = boost::locale::utf;
+  std::string result = "\"";
+  for (const auto* next = text.begin(); next != text.end();) {
+    const auto* const first = next;
+    if (utf::is_valid_codepoint(utf::utf_traits<char>::decode(next, text.end()))) {
+      const std::string letter = fmt::format("{:?}", std::string_view(first, next));
+      result.append(letter, 1, letter.size() - 2);
+    } else {
+      result += fmt::format("\\x{:02x}", static_cast<unsigned char>(*first));
+      next = first + 1;
+    }
+  }
+  return result + '"';
+}
+
 std::string checked_name(std::string_view name) {
   if (name.empty() || name.size() > max_name_bytes) {
     throw invalid("a name takes 1 to {} bytes, and this one has {}", max_name_bytes, name.size());
   }
-  if (!is_utf8(name)) throw invalid("the name {:?} is not UTF-8", name);
+  if (!is_utf8(name)) throw invalid("the name {} is not UTF-8", quote(name));
   return std::string(name);
 }
 

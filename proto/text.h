@@ -8,6 +8,9 @@ namespace tensorbus::proto {
 
 bool is_utf8(std::string_view text);
 
+// In quotes, and with an escape for whatever a terminal would obey. It takes any bytes.
+std::string quote(std::string_view text);
+
 // Returns it, or throws invalid_argument unless it can be the name of a value, a channel or a topic.
 std::string checked_name(std::string_view name);
 

@@ -10,6 +10,7 @@
 #include <string>
 
 #include "proto/errors.h"
+#include "proto/text.h"
 
 namespace tensorbus::proto {
 namespace {
@@ -32,8 +33,8 @@ void make_private_directory(const std::filesystem::path& path) {
   }
   if (!S_ISDIR(status.st_mode) || status.st_uid != geteuid() || (status.st_mode & (S_IRWXG | S_IRWXO)) != 0) {
     throw error(ErrorCode::permission_denied,
-                "{:?} is not a directory that only this user can enter. Remove it, or set TENSORBUS_SOCKET.",
-                path.native());
+                "{} is not a directory that only this user can enter. Remove it, or set TENSORBUS_SOCKET.",
+                quote(path.native()));
   }
 }
 
@@ -44,8 +45,8 @@ sockaddr_un socket_address(const std::filesystem::path& path) {
   address.sun_family = AF_UNIX;
   const std::string& text = path.native();
   if (text.empty() || text.size() >= sizeof address.sun_path || text.find('\0') != std::string::npos) {
-    throw invalid("a socket's path takes 1 to {} bytes, none of them zero, and {:?} has {}",
-                  sizeof address.sun_path - 1, text, text.size());
+    throw invalid("a socket's path takes 1 to {} bytes, none of them zero, and {} has {}",
+                  sizeof address.sun_path - 1, quote(text), text.size());
   }
   std::ranges::copy(text, std::begin(address.sun_path));
   return address;
@@ -98,7 +99,7 @@ std::filesystem::path default_socket_path() {
   const std::string job = environment("SLURM_JOB_ID");
   if (job.empty()) return directory / "bus.sock";
   if (!std::ranges::all_of(job, [](unsigned char letter) { return std::isalnum(letter) != 0; })) {
-    throw invalid("SLURM_JOB_ID is {:?}, which is no job id", job);
+    throw invalid("SLURM_JOB_ID is {}, which is no job id", quote(job));
   }
   return directory / fmt::format("job-{}.sock", job);
 }

@@ -6,6 +6,7 @@
 #include <random>
 
 #include "proto/errors.h"
+#include "proto/text.h"
 
 namespace tensorbus::cli {
 
@@ -19,7 +20,7 @@ AtomicFile::AtomicFile(fs::path path)
   std::error_code missing;
   const fs::file_status old = status(path_, missing);
   if (exists(old) && !is_regular_file(old))
-    throw proto::invalid("{:?} is not a regular file", path_.native());
+    throw proto::invalid("{} is not a regular file", proto::quote(path_.native()));
 
   // A file with no name leaves nothing behind if this process is killed. NFS, for one, has no such files.
   file_ = proto::Fd(

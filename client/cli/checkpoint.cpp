@@ -32,18 +32,21 @@ std::map<std::string, std::set<std::string>> read_index(const fs::path& path) {
   try {
     index = json::parse(file);
   } catch (const json::exception& fault) {
-    throw invalid("the index {:?} is not JSON in UTF-8: {:?}", path.native(), std::string_view(fault.what()));
+    throw invalid("the index {} is not JSON in UTF-8: {}", proto::quote(path.native()),
+                  proto::quote(fault.what()));
   }
   const auto weight_map = index.find("weight_map");
   if (weight_map == index.end() || !weight_map->is_object() || weight_map->empty()) {
-    throw invalid("the index {:?} has no weight_map", path.native());
+    throw invalid("the index {} has no weight_map", proto::quote(path.native()));
   }
   std::map<std::string, std::set<std::string>> shards;
   for (const auto& [tensor, shard] : weight_map->items()) {
-    if (!shard.is_string()) throw invalid("the index {:?} names no file for {:?}", path.native(), tensor);
+    if (!shard.is_string())
+      throw invalid("the index {} names no file for {}", proto::quote(path.native()), proto::quote(tensor));
     const auto& name = shard.get_ref<const std::string&>();
     if (!stays_inside(name))
-      throw invalid("the index {:?} points outside its folder: {:?}", path.native(), name);
+      throw invalid("the index {} points outside its folder: {}", proto::quote(path.native()),
+                    proto::quote(name));
     shards[name].insert(tensor);
   }
   return shards;
@@ -56,12 +59,14 @@ Checkpoint read_shards(const fs::path& index) {
     for (const auto& [key, tensor] : shard.tensors) {
       const auto& tensor_name = std::get<std::string>(key.value);
       if (expected.erase(tensor_name) == 0) {
-        throw invalid("{:?} has the tensor {:?}, and the index does not put it there", name, tensor_name);
+        throw invalid("{} has the tensor {}, and the index does not put it there", proto::quote(name),
+                      proto::quote(tensor_name));
       }
       whole.tensors.set(key, tensor);
     }
     if (!expected.empty())
-      throw invalid("{:?} lacks the tensor {:?}, which the index puts there", name, *expected.begin());
+      throw invalid("{} lacks the tensor {}, which the index puts there", proto::quote(name),
+                    proto::quote(*expected.begin()));
     whole.metadata.merge(shard.metadata);
   }
   return whole;
@@ -79,13 +84,14 @@ fs::path checkpoint_in(const fs::path& folder) {
     if (names.empty()) continue;
     const std::string& first = *names.begin();
     if (first.find("-of-0") != std::string::npos) {
-      throw invalid("{:?} has the shard {:?}, and no .safetensors.index.json", folder.native(), first);
+      throw invalid("{} has the shard {}, and no .safetensors.index.json", proto::quote(folder.native()),
+                    proto::quote(first));
     }
     if (names.size() == 1) return folder / first;
-    throw invalid("{:?} has several checkpoints, such as {:?} and {:?}. Name one.", folder.native(), first,
-                  *names.rbegin());
+    throw invalid("{} has several checkpoints, such as {} and {}. Name one.", proto::quote(folder.native()),
+                  proto::quote(first), proto::quote(*names.rbegin()));
   }
-  throw invalid("{:?} has no .safetensors file", folder.native());
+  throw invalid("{} has no .safetensors file", proto::quote(folder.native()));
 }
 
 // What load() stored. Other text is kept under a key of its own.
@@ -130,10 +136,12 @@ void save(Bus bus, const std::string& name, const fs::path& file) {
   for (const auto& [path, value, composite] : leaves_of(stored.value)) {
     const std::string& key = value == &stored.value ? name : path;
     if (value->kind() != Value::Kind::tensor) {
-      throw invalid("cannot save {:?}: it is of kind {}{}, and safetensors has only plain tensors", key,
-                    to_string(value->kind()), composite.empty() ? "" : fmt::format(" in a {:?}", composite));
+      throw invalid("cannot save {}: it is of kind {}{}, and safetensors has only plain tensors",
+                    proto::quote(key), to_string(value->kind()),
+                    composite.empty() ? "" : fmt::format(" in a {}", proto::quote(composite)));
     }
-    if (checkpoint.tensors.find(key) != nullptr) throw invalid("cannot save two tensors as {:?}", key);
+    if (checkpoint.tensors.find(key) != nullptr)
+      throw invalid("cannot save two tensors as {}", proto::quote(key));
     checkpoint.tensors.set(key, *value);
   }
   {

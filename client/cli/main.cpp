@@ -9,6 +9,7 @@
 
 #include "client/cli/commands.h"
 #include "proto/errors.h"
+#include "proto/text.h"
 
 namespace tensorbus::cli {
 namespace {
@@ -66,7 +67,7 @@ int run(int argc, char** argv) {
       ->required();
   loading->add_option("--device", device, "Where the tensors go: cpu, or a GPU such as cuda:0 [cpu]")
       ->check([](const std::string& given) {
-        return device_named(given) ? "" : fmt::format("{:?} is not cpu, cuda or cuda:N", given);
+        return device_named(given) ? "" : fmt::format("{} is not cpu, cuda or cuda:N", proto::quote(given));
       })
       ->type_name("DEVICE");
   with_name(command("save", "Write a name's tensors to a safetensors file", [&] { save(bus(), name, path); }))

@@ -14,6 +14,7 @@
 #include "client/cli/atomic_file.h"
 #include "proto/errors.h"
 #include "proto/limits.h"
+#include "proto/text.h"
 
 namespace tensorbus::cli {
 namespace {
@@ -63,7 +64,7 @@ MappedFile map_file(const std::filesystem::path& path) {
   const proto::Fd file(open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK));
   struct stat status {};
   if (!file || fstat(file.get(), &status) != 0) throw proto::file_failure("open", path);
-  if (!S_ISREG(status.st_mode)) throw invalid("{:?} is not a regular file", path.native());
+  if (!S_ISREG(status.st_mode)) throw invalid("{} is not a regular file", proto::quote(path.native()));
   const auto size = static_cast<std::size_t>(status.st_size);
   if (size == 0) return {};
   void* data = mmap(nullptr, size, PROT_READ, MAP_PRIVATE, file.get(), 0);
@@ -91,7 +92,7 @@ json take_header(std::span<const std::byte>& file) {
     if (!header.is_object()) throw invalid("its header is not a JSON object");
     return header;
   } catch (const json::exception& fault) {
-    throw invalid("its header is not JSON: {:?}", std::string_view(fault.what()));
+    throw invalid("its header is not JSON: {}", proto::quote(fault.what()));
   }
 }
 
@@ -120,7 +121,7 @@ DType read_dtype(const json& entry) {
   if (field == entry.end() || !field->is_string()) throw invalid("it has no dtype");
   const auto& name = field->get_ref<const std::string&>();
   const auto* known = std::ranges::find(type_names, name, &TypeName::name);
-  if (known == type_names.end()) throw invalid("its dtype {:?} is not supported", name);
+  if (known == type_names.end()) throw invalid("its dtype {} is not supported", proto::quote(name));
   return known->dtype;
 }
 
@@ -154,7 +155,7 @@ Entry read_entry(const std::string& name, const json& entry, const MappedFile& d
   }
   return {name, begin, end, std::move(tensor)};
 } catch (const Error& fault) {
-  throw invalid("tensor {:?}: {}", name, fault.what());
+  throw invalid("tensor {}: {}", proto::quote(name), fault.what());
 }
 
 Checkpoint read_mapped(MappedFile file) {
@@ -172,8 +173,9 @@ Checkpoint read_mapped(MappedFile file) {
                     [](const Entry& entry) { return std::tie(entry.begin, entry.end, entry.name); });
   std::uint64_t covered = 0;
   for (Entry& entry : entries) {
-    if (entry.begin < covered) throw invalid("tensor {:?} overlaps the one before it", entry.name);
-    if (entry.begin > covered) throw invalid("there is a gap before tensor {:?}", entry.name);
+    if (entry.begin < covered)
+      throw invalid("tensor {} overlaps the one before it", proto::quote(entry.name));
+    if (entry.begin > covered) throw invalid("there is a gap before tensor {}", proto::quote(entry.name));
     covered = entry.end;
     checkpoint.tensors.set(std::move(entry.name), std::move(entry.tensor));
   }
@@ -183,7 +185,9 @@ Checkpoint read_mapped(MappedFile file) {
 }
 
 json describe_entry(const std::string& name, const Tensor& tensor, std::uint64_t begin) {
-  const auto refusal = [&](std::string_view reason) { return invalid("cannot save {:?}: {}", name, reason); };
+  const auto refusal = [&](std::string_view reason) {
+    return invalid("cannot save {}: {}", proto::quote(name), reason);
+  };
   const auto* known = std::ranges::find(type_names, tensor.dtype(), &TypeName::dtype);
   if (known == type_names.end())
     throw refusal(fmt::format("safetensors has no {}", to_string(tensor.dtype())));
@@ -224,7 +228,7 @@ Checkpoint read_safetensors(const std::filesystem::path& path) {
   try {
     return read_mapped(std::move(file));
   } catch (const Error& fault) {
-    throw invalid("cannot read {:?}: {}", path.native(), fault.what());
+    throw invalid("cannot read {}: {}", proto::quote(path.native()), fault.what());
   }
 }
 

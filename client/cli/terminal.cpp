@@ -23,7 +23,7 @@ std::size_t cells_in(std::string_view text) {
 }  // namespace
 
 std::string printable(std::string_view text) {
-  const std::string quoted = fmt::format("{:?}", text);
+  const std::string quoted = proto::quote(text);
   const bool is_plain =
       !text.empty() && quoted.size() == text.size() + 2 && text.find(' ') == std::string::npos;
   return is_plain ? std::string(text) : quoted;

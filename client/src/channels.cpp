@@ -15,7 +15,8 @@ using detail::HandleState;
 using detail::Lock;
 
 void check_open(const Endpoint& endpoint) {
-  if (endpoint.closed) throw proto::error(ErrorCode::closed, "this handle to {:?} is closed", endpoint.name);
+  if (endpoint.closed)
+    throw proto::error(ErrorCode::closed, "this handle to {} is closed", proto::quote(endpoint.name));
 }
 
 void check_usable(Endpoint& endpoint) {
@@ -249,7 +250,8 @@ std::vector<Value> Receiver::recv_many(std::size_t most, Timeout timeout) {
   if (most == 0) throw proto::invalid("recv_many needs room for at least one value");
   std::vector<Value> values = receive(*state_, most, timeout);
   if (values.empty())
-    throw proto::error(ErrorCode::timeout, "nothing came from {:?} in time", state_->endpoint->name);
+    throw proto::error(ErrorCode::timeout, "nothing came from {} in time",
+                       proto::quote(state_->endpoint->name));
   return values;
 }
 

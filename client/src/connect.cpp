@@ -10,6 +10,7 @@
 
 #include "client/src/bus_state.h"
 #include "client/src/connections.h"
+#include "proto/text.h"
 #include "proto/unix_socket.h"
 
 namespace tensorbus {
@@ -56,7 +57,7 @@ pid_t spawn_daemon(const fs::path& socket, const fs::path& log) {
                                    const_cast<char* const*>(arguments.data()), environ);
   posix_spawnattr_destroy(&attributes);
   posix_spawn_file_actions_destroy(&files);
-  if (failure != 0) throw proto::system_failure(fmt::format("start {:?}", program), failure);
+  if (failure != 0) throw proto::system_failure(fmt::format("start {}", proto::quote(program)), failure);
   return launcher;
 }
 
@@ -72,8 +73,8 @@ void start_daemon(const fs::path& socket) {
   std::string last_words;
   std::ifstream lines(log);
   for (std::string line; getline(lines, line);) last_words = line;
-  throw proto::error(ErrorCode::broker_lost, "the default broker did not start: {} (from {:?})", last_words,
-                     log.native());
+  throw proto::error(ErrorCode::broker_lost, "the default broker did not start: {} (from {})", last_words,
+                     proto::quote(log.native()));
 }
 
 Bus connect_to_default() {
@@ -87,7 +88,8 @@ Bus connect_to_default() {
     }
     start_daemon(socket);
   }
-  throw proto::error(ErrorCode::broker_lost, "the default broker at {:?} does not come up", socket.native());
+  throw proto::error(ErrorCode::broker_lost, "the default broker at {} does not come up",
+                     proto::quote(socket.native()));
 }
 
 }  // namespace
@@ -99,8 +101,8 @@ Bus connect() {
 
 Bus connect(const fs::path& socket) {
   if (auto connection = detail::connection_to(socket)) return bus_over(std::move(connection), socket);
-  throw proto::error(ErrorCode::broker_lost, "no broker listens at {:?}. Start one with tensorbusd --socket.",
-                     socket.native());
+  throw proto::error(ErrorCode::broker_lost, "no broker listens at {}. Start one with tensorbusd --socket.",
+                     proto::quote(socket.native()));
 }
 
 }  // namespace tensorbus

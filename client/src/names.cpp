@@ -92,7 +92,7 @@ Value Bus::get_or_create(std::string_view name, const std::function<Value()>& ma
     return std::move(found->value);
   }
   // The right to make the name crossed this call's cancellation, which has passed it on.
-  if (wait.cancelled) throw proto::error(ErrorCode::timeout, "nobody made {:?} in time", name);
+  if (wait.cancelled) throw proto::error(ErrorCode::timeout, "nobody made {} in time", proto::quote(name));
   try {
     return put_claimed(*state_, request, make(), options);
   } catch (...) {

@@ -135,7 +135,7 @@ class Surveyor {
       if (step.key == nullptr) {
         text += fmt::format("[{}]", step.index);
       } else if (const auto* name = std::get_if<std::string>(&step.key->value)) {
-        text += fmt::format("[{:?}]", name->substr(0, most_key_bytes));
+        text += fmt::format("[{}]", proto::quote(name->substr(0, most_key_bytes)));
       } else {
         text += fmt::format("[{}]", std::get<std::int64_t>(step.key->value));
       }

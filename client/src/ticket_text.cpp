@@ -3,6 +3,7 @@
 #include <charconv>
 
 #include "proto/errors.h"
+#include "proto/text.h"
 
 namespace tensorbus::detail {
 namespace {
@@ -13,7 +14,7 @@ constexpr std::size_t word_digits = 16;
 
 Error not_a_ticket(std::string_view text) {
   constexpr std::size_t most_shown = 80;
-  return proto::invalid("{:?} is not a ticket", text.substr(0, most_shown));
+  return proto::invalid("{} is not a ticket", proto::quote(text.substr(0, most_shown)));
 }
 
 }  // namespace

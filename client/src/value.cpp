@@ -4,6 +4,7 @@
 #include <array>
 
 #include "proto/errors.h"
+#include "proto/text.h"
 
 namespace tensorbus {
 namespace {
@@ -16,7 +17,7 @@ std::size_t hash_of(const Key& key) { return std::hash<decltype(key.value)>()(ke
 Error no_item(Value::Kind kind, const Key& key) {
   const auto* text = std::get_if<std::string>(&key.value);
   return proto::error(ErrorCode::not_found, "the {} has no item {}", to_string(kind),
-                      text != nullptr ? fmt::format("{:?}", *text) : std::to_string(std::get<1>(key.value)));
+                      text != nullptr ? proto::quote(*text) : std::to_string(std::get<1>(key.value)));
 }
 
 }  // namespace

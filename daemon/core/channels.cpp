@@ -4,6 +4,7 @@
 
 #include "daemon/core/by_peer.h"
 #include "proto/errors.h"
+#include "proto/text.h"
 
 namespace tensorbus::core {
 namespace {
@@ -19,7 +20,7 @@ void check_capacity(std::uint64_t capacity) {
 }  // namespace
 
 std::string Channels::Route::describe() const {
-  return fmt::format("{} {:?}", kind == Kind::channel ? "channel" : "topic", name);
+  return fmt::format("{} {}", kind == Kind::channel ? "channel" : "topic", proto::quote(name));
 }
 
 Error Channels::Route::ended() const {
@@ -172,7 +173,8 @@ void Channels::finish(HandleKey key) {
 
 void Channels::remove(const std::string& name) {
   const auto found = routes_.find({Kind::channel, name});
-  if (found == routes_.end()) throw proto::error(ErrorCode::not_found, "there is no channel {:?}", name);
+  if (found == routes_.end())
+    throw proto::error(ErrorCode::not_found, "there is no channel {}", proto::quote(name));
   Route& route = *found->second;
   route.queues.front().clear();
   end(route, State::deleted);

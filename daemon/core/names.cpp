@@ -4,18 +4,21 @@
 
 #include "daemon/core/by_peer.h"
 #include "proto/errors.h"
+#include "proto/text.h"
 
 namespace tensorbus::core {
 namespace {
 
 Error no_such_name(const std::string& name) {
-  return proto::error(ErrorCode::not_found, "there is no value named {:?}", name);
+  return proto::error(ErrorCode::not_found, "there is no value named {}", proto::quote(name));
 }
 
 Error unmet(const std::string& name, const Names::Wish& wish, bool exists) {
-  if (wish.create) return proto::error(ErrorCode::timeout, "another caller is still making {:?}", name);
+  if (wish.create)
+    return proto::error(ErrorCode::timeout, "another caller is still making {}", proto::quote(name));
   if (!exists) return no_such_name(name);
-  return proto::error(ErrorCode::timeout, "{:?} has no version newer than {}", name, wish.newer_than);
+  return proto::error(ErrorCode::timeout, "{} has no version newer than {}", proto::quote(name),
+                      wish.newer_than);
 }
 
 bool is_sealed(const Hold& storage) {
@@ -27,7 +30,7 @@ bool is_sealed(const Hold& storage) {
 void Names::put(Call call, const std::string& name, Stored stored, proto::RequestId claim,
                 proto::Id128 token) {
   if (stored.readonly && !std::ranges::all_of(stored.bundle->holds, is_sealed)) {
-    throw proto::invalid("the readonly name {:?} cannot have a storage that is not sealed", name);
+    throw proto::invalid("the readonly name {} cannot have a storage that is not sealed", proto::quote(name));
   }
   if (claim != 0 && yields(call, name, stored, claim)) return;
   Debit debit = accounts_.charge(call.peer, Resource::kept_bytes, stored.bundle->weight());
@@ -123,7 +126,8 @@ std::vector<Names::Info> Names::list() const {
 }
 
 void Names::visit(const BundleVisitor& visitor) const {
-  for (const Info& info : list()) visitor(fmt::format("name {:?}", info.name), *info.stored->bundle);
+  for (const Info& info : list())
+    visitor(fmt::format("name {}", proto::quote(info.name)), *info.stored->bundle);
 }
 
 }  // namespace tensorbus::core

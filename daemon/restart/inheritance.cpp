@@ -15,6 +15,7 @@
 
 #include "daemon/restart/whole_file.h"
 #include "proto/errors.h"
+#include "proto/text.h"
 #include "proto/unix_socket.h"
 
 namespace tensorbus::restart {
@@ -118,8 +119,8 @@ void Program::check_reads(std::uint32_t journal_version) const {
   int status = 0;
   if (waitpid(trial, &status, 0) == trial && status == 0) return;
   throw proto::error(ErrorCode::unavailable,
-                     "{:?} does not start with these options, or is too old for version {} of the journal",
-                     path_.native(), journal_version);
+                     "{} does not start with these options, or is too old for version {} of the journal",
+                     proto::quote(path_.native()), journal_version);
 }
 
 void Program::run_with(const std::string& last_argument) const {

@@ -11,6 +11,7 @@
 #include "proto/errors.h"
 #include "proto/failure.h"
 #include "proto/frames.h"
+#include "proto/text.h"
 #include "proto/unix_socket.h"
 
 namespace tensorbus::server {
@@ -55,7 +56,7 @@ Fd Listener::accept() {
   if (!client || is_welcome(client)) return client;
   const Error reason =
       proto::error(ErrorCode::permission_denied,
-                   "this user may not use the broker at {:?}. See tensorbusd --group.", path_);
+                   "this user may not use the broker at {}. See tensorbusd --group.", proto::quote(path_));
   turn_away(client, reason);
   throw Error(reason);
 }

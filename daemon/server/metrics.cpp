@@ -9,6 +9,7 @@
 
 #include "proto/bundle.h"
 #include "proto/errors.h"
+#include "proto/text.h"
 
 namespace tensorbus::server {
 namespace {
@@ -19,7 +20,7 @@ using Labels = std::vector<prometheus::ClientMetric::Label>;
 
 // The text format lets control characters through, and a scrape is often read in a terminal.
 std::string escaped(std::string_view text) {
-  const std::string quoted = fmt::format("{:?}", text);
+  const std::string quoted = proto::quote(text);
   return quoted.substr(1, quoted.size() - 2);
 }
 
@@ -123,8 +124,8 @@ Metrics::Metrics(const std::string& address, Post post, std::function<Readings()
   parts_->exposer.RegisterCollectable(parts_->source);
 } catch (const std::runtime_error&) {
   throw proto::error(ErrorCode::unavailable,
-                     "cannot serve metrics at {:?}: the port is taken, or the address is not this host's",
-                     address);
+                     "cannot serve metrics at {}: the port is taken, or the address is not this host's",
+                     proto::quote(address));
 }
 
 Metrics::~Metrics() { parts_->source->closing = true; }

@@ -3,6 +3,7 @@
 #include "daemon/server/handlers.h"
 #include "proto/bundle.h"
 #include "proto/errors.h"
+#include "proto/text.h"
 #include "proto/unix_socket.h"
 
 namespace tensorbus::server {
@@ -45,7 +46,7 @@ void rejoin(const Context& context, const wire::Rejoin& rejoin) {
 void rename(const Context& context, const wire::Process& process) {
   constexpr std::size_t longest_program = 64;
   std::string description =
-      fmt::format("pid {} {:?}", process.pid(), process.program().substr(0, longest_program));
+      fmt::format("pid {} {}", process.pid(), proto::quote(process.program().substr(0, longest_program)));
   spdlog::debug("client {} is {}", context.call.peer, description);
   context.registry().introduce(context.call.peer, std::move(description));
 }

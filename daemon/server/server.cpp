@@ -105,7 +105,7 @@ void Server::run() {
                          succession_.is_upgrade() ? "an upgrade" : "a restart");
   }
   succession_.report_ready();
-  spdlog::info("listening at {:?} as pid {}, {}", listener_.path(), getpid(), facts);
+  spdlog::info("listening at {} as pid {}, {}", proto::quote(listener_.path()), getpid(), facts);
   end_turn();
   io_.run();
 }
@@ -185,9 +185,9 @@ void Server::start_metrics() try {
 void Server::resume(std::unique_ptr<restart::Restorer> restored) {
   if (!restored->lost_names.empty()) {
     spdlog::error(
-        "{} names are lost, {:?} among them, because the store lacks their memory. Raise "
+        "{} names are lost, {} among them, because the store lacks their memory. Raise "
         "FileDescriptorStoreMax.",
-        restored->lost_names.size(), restored->lost_names.front());
+        restored->lost_names.size(), proto::quote(restored->lost_names.front()));
   }
   for (const auto& [ghost, socket] : restored->ghosts) ghosts_.add(ghost, socket);
   for (Session& session : restored->sessions) clients_.resume(std::move(session));

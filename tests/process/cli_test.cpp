@@ -114,6 +114,7 @@ TEST_F(Cli, NamesWhatIsWrongWithAFile) {
   EXPECT_THAT(refusal_of_file("PK\3\4 a pickle in a zip"), HasSubstr("not a safetensors file"));
   EXPECT_THAT(refusal_of_file("version 1 of a pointer\n"), HasSubstr("Git LFS pointer"));
   EXPECT_THAT(refusal_of_file(safetensors("{\"\xff\":1}", "")), HasSubstr("header is not JSON"));
+  EXPECT_THAT(refusal_of_file(safetensors("{\"a\":\xe6\x8f\xdd}", "")), HasSubstr("header is not JSON"));
   EXPECT_THAT(refusal_of_file(safetensors(R"({"__metadata__":{"a":1}})", "")),
               HasSubstr("strings to strings"));
   EXPECT_THAT(with(std::string(100'000, '[') + std::string(100'000, ']'), ""), HasSubstr("no dtype"));

@@ -3,6 +3,7 @@
 #include <random>
 
 #include "proto/bundle.h"
+#include "proto/limits.h"
 #include "proto/segment_file.h"
 #include "tests/support/fixture.h"
 #include "tests/support/raw_client.h"
@@ -76,6 +77,16 @@ proto::SharedFd memfd_with(int seals) {
   EXPECT_EQ(ftruncate(file->get(), 4096), 0);
   EXPECT_EQ(fcntl(file->get(), F_ADD_SEALS, seals), 0);
   return file;
+}
+
+TEST_F(Protocol, TextThatEndsInTheMiddleOfALetterIsOnlyEscaped) {
+  RawClient client(broker.socket(), false);
+  Request request;
+  request.mutable_hello()->set_version(proto::protocol_version);
+  request.mutable_hello()->mutable_process()->set_program(std::string(63, 'a') + "名");
+  EXPECT_TRUE(client.call(request).has_welcome());
+  request.mutable_get()->set_name("a\xc4");
+  EXPECT_THAT(client.call(request).failure().message(), HasSubstr(R"("a\xc4")"));
 }
 
 TEST_F(Protocol, AMalformedFrameEndsItsConnection) {

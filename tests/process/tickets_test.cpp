@@ -78,6 +78,7 @@ TEST_F(Tickets, NameTheirBrokerAndCannotBeGuessed) {
   ticket.back() = 'x';
   EXPECT_FAILS(bus.redeem(ticket), invalid_argument, "is not a ticket");
   EXPECT_FAILS(bus.redeem(""), invalid_argument, "is not a ticket");
+  EXPECT_FAILS(bus.redeem("tb1-00\xc4"), invalid_argument, R"("tb1-00\xc4" is not a ticket)");
 }
 
 }  // namespace
