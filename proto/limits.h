@@ -36,6 +36,9 @@ inline constexpr std::uint64_t default_channel_capacity = 64;
 inline constexpr std::size_t max_remembered_ends = 4096;
 // The most values that one handle may send before it hears from the broker again.
 inline constexpr std::uint64_t max_send_window = 256;
+// A publisher may have no receiver to hold it back, and Linux tends to wake the broker on the core of whoever
+// wrote to it. There the broker, and so every client, waits until that publisher runs out of credit.
+inline constexpr std::uint64_t max_publish_window = 16;
 
 // The unit of quota, and the size of a huge page.
 inline constexpr std::uint64_t piece_bytes = std::uint64_t{2} << 20;

@@ -7,7 +7,8 @@
 namespace tensorbus::core {
 
 std::uint64_t Channels::Handle::window() const {
-  std::uint64_t room = route->state == State::open ? proto::max_send_window : 0;
+  if (route->state != State::open) return 0;
+  std::uint64_t room = route->kind == Kind::topic ? proto::max_publish_window : proto::max_send_window;
   for (const Queue& target : route->queues) room = std::min(room, target.room(queued));
   return room;
 }
