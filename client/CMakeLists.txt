@@ -35,6 +35,7 @@ add_library(tensorbus_client SHARED
   src/new_segment.cpp
   src/pack.cpp
   src/rebuild.cpp
+  src/sealed.cpp
   src/storage.cpp
   src/survey.cpp
   src/tensor.cpp
@@ -60,7 +61,7 @@ target_link_libraries(tensorbus_client PRIVATE tensorbus_allocator ${CMAKE_DL_LI
 target_link_options(tensorbus_client PRIVATE
   "LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/exports.map" LINKER:-z,nodelete)
 
-add_library(tensorbus_files STATIC cli/atomic_file.cpp cli/safetensors.cpp cli/terminal.cpp)
+add_library(tensorbus_files STATIC cli/aliasing.cpp cli/atomic_file.cpp cli/safetensors.cpp cli/terminal.cpp)
 target_link_libraries(tensorbus_files PUBLIC tensorbus::client tensorbus_base nlohmann_json::nlohmann_json)
 
 add_executable(tensorbus_cli

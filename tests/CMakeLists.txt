@@ -46,6 +46,7 @@ add_test_program(process_tests
   process/names_test.cpp
   process/protocol_test.cpp
   process/quota_test.cpp
+  process/readonly_test.cpp
   process/restart_test.cpp
   process/scale_test.cpp
   process/threads_test.cpp

@@ -4,6 +4,7 @@
 
 #include <nlohmann/json.hpp>
 
+#include "client/cli/aliasing.h"
 #include "client/cli/commands.h"
 #include "client/cli/leaves.h"
 #include "client/cli/safetensors.h"
@@ -104,6 +105,34 @@ std::map<std::string, std::string> file_metadata(const std::string& text) {
   }
 }
 
+// The file has every tensor in full, so a note that cannot be followed loses no element.
+void follow_note(Bus& bus, Checkpoint& checkpoint) {
+  const auto note = checkpoint.metadata.extract(views_key);
+  if (note.empty()) return;
+  try {
+    checkpoint.tensors =
+        restore_views(checkpoint.tensors, note.mapped(), std::bind_front(&Bus::make_readonly, bus));
+  } catch (const Error& fault) {
+    if (fault.code() != ErrorCode::invalid_argument && fault.code() != ErrorCode::out_of_memory) throw;
+    fmt::print(stderr,
+               "tensorbus: loading each tensor on its own, without the file's note of their views: {}\n",
+               fault.what());
+  }
+}
+
+void add_note(Checkpoint& checkpoint) {
+  checkpoint.metadata.erase(views_key);
+  const std::optional<std::string> note = describe_views(checkpoint.tensors);
+  if (!note) return;
+  // Some releases of transformers refuse a file that has metadata, and no format in it.
+  const auto is_torchs = [](const Dict::Item& item) {
+    return item.second.tensor().flags().framework == Framework::torch;
+  };
+  if (std::all_of(checkpoint.tensors.begin(), checkpoint.tensors.end(), is_torchs))
+    checkpoint.metadata.try_emplace("format", "pt");
+  checkpoint.metadata[views_key] = *note;
+}
+
 std::string describe(const Dict& tensors) {
   std::uint64_t bytes = 0;
   for (const auto& [key, tensor] : tensors) bytes += tensor.tensor().size_bytes();
@@ -117,15 +146,17 @@ void load(const std::function<Bus()>& connect, const std::string& name, const fs
           Device device) {
   std::error_code unreadable;
   const fs::path file = is_directory(source, unreadable) ? checkpoint_in(source) : source;
-  const Checkpoint checkpoint = file.extension() == ".json" ? read_shards(file) : read_safetensors(file);
+  Checkpoint checkpoint = file.extension() == ".json" ? read_shards(file) : read_safetensors(file);
+  Bus bus = connect();
+  follow_note(bus, checkpoint);
   std::uint64_t version = 0;
   {
     ProgressBar progress;
-    version = connect().put(name, checkpoint.tensors,
-                            {.readonly = true,
-                             .metadata = checkpoint.metadata.empty() ? "" : json(checkpoint.metadata).dump(),
-                             .on_progress = std::bind_front(&ProgressBar::update, &progress),
-                             .upload_to = device});
+    version = bus.put(name, checkpoint.tensors,
+                      {.readonly = true,
+                       .metadata = checkpoint.metadata.empty() ? "" : json(checkpoint.metadata).dump(),
+                       .on_progress = std::bind_front(&ProgressBar::update, &progress),
+                       .upload_to = device});
   }
   fmt::print("loaded {}: {}, version {}\n", printable(name), describe(checkpoint.tensors), version);
 }
@@ -144,6 +175,7 @@ void save(Bus bus, const std::string& name, const fs::path& file) {
       throw invalid("cannot save two tensors as {}", proto::quote(key));
     checkpoint.tensors.set(key, *value);
   }
+  add_note(checkpoint);
   {
     ProgressBar progress;
     write_safetensors(file, checkpoint, progress);

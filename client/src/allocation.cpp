@@ -76,24 +76,6 @@ Placement place(Connection& connection, Lock& lock, std::uint64_t bytes) {
   }
 }
 
-// Each piece is filled right after the kernel has cleared it, while it is in the cache.
-void fill_staged(const Mapping& mapping, std::span<const proto::StorageSpec> specs,
-                 std::span<const std::span<const std::byte>> sources,
-                 const std::function<void(std::uint64_t)>& on_copied) {
-  std::uint64_t populated = 0;
-  for (std::size_t index = 0; index < specs.size(); ++index) {
-    std::uint64_t offset = specs[index].offset;
-    for (std::span<const std::byte> rest = sources[index]; !rest.empty();) {
-      for (; populated * proto::piece_bytes <= offset; ++populated) mapping.populate({populated, 1});
-      const std::uint64_t run = std::min<std::uint64_t>(rest.size(), populated * proto::piece_bytes - offset);
-      std::memcpy(mapping.data() + offset, rest.data(), run);
-      on_copied(run);
-      rest = rest.subspan(run);
-      offset += run;
-    }
-  }
-}
-
 }  // namespace
 
 SharedStorage allocate(Connection& connection, StorageKind kind, std::uint64_t bytes, Fill fill) {
@@ -112,35 +94,6 @@ SharedStorage allocate(Connection& connection, StorageKind kind, std::uint64_t b
   storage->prepare();
   if (fill == Fill::zeros && used_bytes > 0) std::memset(storage->data, 0, used_bytes);
   return storage;
-}
-
-std::vector<SharedStorage> copy_sealed(Connection& connection,
-                                       std::span<const std::span<const std::byte>> sources,
-                                       const std::function<void(std::uint64_t)>& on_copied) {
-  std::vector<SharedStorage> storages;
-  Lock lock = connection.lock_for_call();
-  Ledger& ledger = connection.ledger(lock);
-
-  std::vector<proto::StorageSpec> specs;
-  std::uint64_t end = 0;
-  for (const std::span<const std::byte> source : sources) {
-    const std::uint64_t offset = proto::round_up(end, alignment_for(source.size()));
-    specs.push_back({ledger.mint_id(), StorageKind::cpu, source.size(), proto::no_segment, offset});
-    end = offset + source.size();
-  }
-  NewSegment segment(connection, lock);
-  segment.create(proto::round_up(end, page_bytes()), SegmentState::staged, Pieces::covering(0, end));
-
-  auto staging = std::make_unique<Mapping>(segment.file(), SegmentState::staged);
-  {
-    const Unlocked unlocked(lock);
-    fill_staged(*staging, specs, sources, on_copied);
-    staging.reset();
-    proto::seal_segment_file(segment.file());
-  }
-  for (proto::StorageSpec& spec : specs) spec.segment = segment.id();
-  segment.seal(specs, std::make_shared<Mapping>(segment.file(), SegmentState::sealed), storages);
-  return storages;
 }
 
 }  // namespace tensorbus::detail

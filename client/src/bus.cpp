@@ -5,6 +5,7 @@
 #include "client/src/cuda/allocation.h"
 #include "client/src/meta/storages.h"
 #include "client/src/pack.h"
+#include "client/src/sealed.h"
 #include "client/src/unpack.h"
 #include "proto/bundle.h"
 
@@ -40,6 +41,8 @@ DryRun::~DryRun() { --dry_runs; }
 
 const std::filesystem::path& Bus::socket_path() const { return state_->socket; }
 
+std::uint64_t Bus::broker_id() const { return state_->connection->first_broker_id(); }
+
 Tensor Bus::empty(Dims shape, DType dtype, Device device) {
   return make_tensor(*state_, std::move(shape), dtype, device, detail::Fill::anything);
 }
@@ -55,6 +58,35 @@ Tensor Bus::copy_from(const void* data, Dims shape, DType dtype, Device device) 
   const Tensor source = wrap(data, std::move(shape), dtype);
   return Access::tensor(detail::pack(*state_->connection, source, {.upload_to = device}, unused).front(),
                         Access::layout(source));
+}
+
+std::vector<Storage> Bus::make_readonly(const std::vector<std::uint64_t>& sizes,
+                                        const std::function<void(const std::vector<Tensor>&)>& fill) {
+  state_->check_open();
+  // A storage of no bytes lies in no segment.
+  std::vector<std::uint64_t> real_sizes = sizes;
+  std::erase(real_sizes, 0);
+  const auto fill_all = [&](const std::vector<Tensor>& real) {
+    std::vector<Tensor> all;
+    all.reserve(sizes.size());
+    auto next = real.begin();
+    for (const std::uint64_t bytes : sizes)
+      all.push_back(bytes > 0 ? *next++ : wrap(static_cast<void*>(nullptr), {0}, DType::uint8));
+    fill(all);
+  };
+  std::vector<detail::SharedStorage> real;
+  if (real_sizes.empty()) {
+    fill_all({});
+  } else {
+    real = detail::fill_sealed(*state_->connection, real_sizes, fill_all);
+  }
+  std::vector<Storage> storages;
+  storages.reserve(sizes.size());
+  auto next = real.begin();
+  for (const std::uint64_t bytes : sizes)
+    storages.push_back(
+        Access::storage(bytes > 0 ? *next++ : detail::allocate(*state_->connection, StorageKind::cpu, 0)));
+  return storages;
 }
 
 Value Bus::share(const Value& value, Copy copy, Stream stream) {

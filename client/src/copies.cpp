@@ -8,6 +8,7 @@
 #include "client/src/connection.h"
 #include "client/src/cuda/allocation.h"
 #include "client/src/meta/storages.h"
+#include "client/src/sealed.h"
 
 namespace tensorbus::detail {
 namespace {

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <cstring>
+#include <tuple>
 
 #include "proto/errors.h"
 
@@ -69,6 +70,11 @@ Mapping::Mapping(const proto::Fd& file, proto::SegmentState state)
 Mapping::~Mapping() {
   munmap(data_, bytes_);
   if (scratch_ != nullptr) munmap(scratch_, bytes_);
+}
+
+void Mapping::leave_file() const {
+  std::ignore = mmap(data_, bytes_, PROT_READ | PROT_WRITE,
+                     MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE | MAP_FIXED, -1, 0);
 }
 
 // It is writable only from its first use, since strict overcommit charges for all of it.

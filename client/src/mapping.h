@@ -27,6 +27,8 @@ class Mapping {
   void populate(proto::Pieces pieces) const;
   // Gives the pieces' memory back to the system. They read as zeros afterwards. Returns false on failure.
   [[nodiscard]] bool punch(proto::Pieces pieces) const;
+  // Puts private zeros in the file's place, at one stroke. If that fails, the file cannot be sealed.
+  void leave_file() const;
 
   // Of a sealed segment: a second view of the same pages, in which a write changes a private copy.
   [[nodiscard]] std::byte* scratch() const;

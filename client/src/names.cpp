@@ -23,14 +23,16 @@ std::optional<Versioned> fetch(const BusState& bus, const Call& call,
   lock.unlock();
   std::vector<Value> values = arrival.values();
   if (values.empty()) return std::nullopt;
-  return Versioned{arrival.reply().number(), std::move(values.front()),
-                   arrival.reply().bundles(0).metadata()};
+  const wire::Reply& reply = arrival.reply();
+  return Versioned{reply.number(), std::move(values.front()), reply.bundles(0).metadata(),
+                   reply.has_tag() ? std::optional(reply.tag()) : std::nullopt};
 }
 
 std::vector<detail::SharedStorage> write_put(const BusState& bus, wire::Put& put, std::string_view name,
                                              const Value& value, const PutOptions& options) {
   put.set_name(checked_name(name));
   put.set_readonly(options.readonly);
+  if (options.tag) put.set_tag(proto::checked_tag(*options.tag));
   bus.check_open();
   return detail::pack(*bus.connection, value, options, *put.mutable_bundle());
 }
@@ -39,10 +41,10 @@ Value put_claimed(const BusState& bus, const wire::Request& claim, const Value& 
                   const CreateOptions& options) {
   wire::Request request;
   wire::Put& put = *request.mutable_put();
-  const auto storages = write_put(bus, put, claim.get().name(), value,
-                                  {.readonly = options.readonly, .stream = options.stream});
+  const auto storages =
+      write_put(bus, put, claim.get().name(), value,
+                {.readonly = options.readonly, .stream = options.stream, .tag = options.tag});
   put.set_claim(claim.id());
-  if (claim.get().has_tag()) put.set_tag(claim.get().tag());
   return fetch(bus, [&](detail::Lock& lock) { return bus.connection->call(lock, request, storages); })
       .value()
       .value;

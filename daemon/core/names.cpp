@@ -107,7 +107,9 @@ bool Names::try_answer(Entry& entry, const Waiter& waiter) {
   if (entry.stored.bundle && entry.version > wish.newer_than && (!wish.tag || wish.tag == entry.stored.tag)) {
     open_calls_.erase(waiter.call);
     if (wish.on_any_device || !storages_.refuse_unless_taken(waiter.call, *entry.stored.bundle)) {
-      storages_.deliver(waiter.call, {{&entry.stored.bundle, 1}, entry.version});
+      storages_.deliver(
+          waiter.call,
+          {.bundles = {&entry.stored.bundle, 1}, .number = entry.version, .tag = entry.stored.tag});
     }
     return true;
   }

@@ -4,8 +4,10 @@
 #include <compare>
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <span>
 #include <string>
+#include <string_view>
 
 #include <tensorbus/error.h>
 
@@ -49,6 +51,7 @@ struct Delivery {
   std::span<const SharedBundle> bundles;
   std::uint64_t number = 0;  // A version, or a count of dropped values.
   HandleId source = 0;       // Where the bundles go back to if they never leave. 0 for a name or a ticket.
+  std::optional<std::string_view> tag{};
 };
 
 // What the core reports. An implementation must not call back into the core.

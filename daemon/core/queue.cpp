@@ -1,6 +1,7 @@
 #include "daemon/core/queue.h"
 
 #include <algorithm>
+#include <ranges>
 
 namespace tensorbus::core {
 namespace {
@@ -29,8 +30,8 @@ std::uint64_t Queue::push(SharedBundle bundle, const SharedMeter& sender) {
 }
 
 void Queue::push_front(std::span<const SharedBundle> bundles, const SharedMeter& sender) {
-  for (auto bundle = bundles.rbegin(); bundle != bundles.rend(); ++bundle)
-    values_.push_front({*bundle, {payer(sender), (*bundle)->weight()}});
+  for (const SharedBundle& bundle : std::views::reverse(bundles))
+    values_.push_front({bundle, {payer(sender), bundle->weight()}});
   serve();
 }
 

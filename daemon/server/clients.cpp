@@ -40,7 +40,7 @@ Session& Clients::add(PeerId peer, const proto::SharedFd& socket) {
   }
 }
 
-Clients::Client& Clients::insert(Session session) {
+Clients::Client& Clients::insert(Session&& session) {
   const PeerId peer = session.peer();
   Client& client = clients_.try_emplace(peer, io_, std::move(session)).first->second;
   broker_.mailroom.add(client.session);
@@ -71,6 +71,7 @@ std::vector<Session*> Clients::settle() {
   // Catching up again could defer more, for as long as a client floods.
   handle_deferred(std::exchange(deferred_, {}));
   std::vector<Session*> sessions;
+  sessions.reserve(clients_.size());
   for (auto& [peer, client] : clients_) sessions.push_back(&client.session);
   return sessions;
 }
@@ -176,7 +177,7 @@ void Clients::answer_deferred() {
   handle_deferred(std::move(calls));
 }
 
-void Clients::handle_deferred(Calls calls) {
+void Clients::handle_deferred(Calls&& calls) {
   for (auto& [peer, request] : calls) {
     const auto found = clients_.find(peer);
     if (found == clients_.end() || found->second.session.expelled) continue;

@@ -63,7 +63,7 @@ class Clients {
 
   using Calls = std::vector<std::pair<core::PeerId, wire::Request>>;
 
-  Client& insert(Session session);
+  Client& insert(Session&& session);
   // Runs `action` and ends the turn, unless the client has gone by then.
   template <typename Action>
   void await(Client& client, Watch::wait_type event, Action action);
@@ -75,7 +75,7 @@ class Clients {
   void read_all_sent(Client& client, bool hung_up);
   void handle_frames(Client& client);
   void handle_or_defer(Client& client, wire::Request& request, const proto::SharedFd& descriptor);
-  void handle_deferred(Calls calls);
+  void handle_deferred(Calls&& calls);
   void handle(Client& client, wire::Request& request, const proto::SharedFd& descriptor);
 
   void flush(Client& client);

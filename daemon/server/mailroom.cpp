@@ -69,6 +69,7 @@ void Mailroom::answer(Call call, std::uint64_t number) { deliver(call, {.bundles
 void Mailroom::deliver(Call call, const core::Delivery& delivery) {
   wire::Event event;
   event.mutable_reply()->set_number(delivery.number);
+  if (delivery.tag) event.mutable_reply()->set_tag(std::string(*delivery.tag));
   for (const core::SharedBundle& bundle : delivery.bundles)
     write_bundle(*event.mutable_reply()->add_bundles(), *bundle);
   reply(call, event, delivery);

@@ -54,6 +54,7 @@ class Families {
 
   std::vector<MetricFamily> take() {
     std::vector<MetricFamily> families;
+    families.reserve(by_name_.size());
     for (auto& [name, family] : by_name_) families.push_back(std::move(family));
     return families;
   }
@@ -95,7 +96,7 @@ class Metrics::Source : public prometheus::Collectable {
  public:
   Source(Post post, std::function<Readings()> read) : post_(std::move(post)), read_(std::move(read)) {}
 
-  std::vector<MetricFamily> Collect() const override {
+  [[nodiscard]] std::vector<MetricFamily> Collect() const override {
     const auto task = std::make_shared<std::packaged_task<Readings()>>(read_);
     std::future<Readings> readings = task->get_future();
     post_([task] { (*task)(); });

@@ -2,10 +2,28 @@
 
 #include <sys/mman.h>
 
+#include "client/cli/aliasing.h"
 #include "daemon/restart/whole_file.h"
 #include "tests/fuzz/target.h"
 
 namespace tensorbus::fuzz {
+namespace {
+
+std::vector<Storage> make_storages(const std::vector<std::uint64_t>& sizes,
+                                   const std::function<void(const std::vector<Tensor>&)>& fill) {
+  std::vector<Tensor> tensors;
+  std::vector<Storage> storages;
+  for (const std::uint64_t size : sizes) {
+    if (size > 65536) throw Error(ErrorCode::out_of_memory, "too large");
+    const auto bytes = std::make_shared<Bytes>(size);
+    storages.push_back(
+        tensors.emplace_back(wrap(bytes->data(), {std::ssize(*bytes)}, DType::uint8, bytes)).storage());
+  }
+  fill(tensors);
+  return storages;
+}
+
+}  // namespace
 
 void try_input(std::string_view input) {
   const proto::Fd file(memfd_create("input", 0));
@@ -13,6 +31,8 @@ void try_input(std::string_view input) {
   cli::Checkpoint checkpoint;
   try {
     checkpoint = cli::read_safetensors(fmt::format("/proc/self/fd/{}", file.get()));
+    if (const auto note = checkpoint.metadata.extract(cli::views_key))
+      checkpoint.tensors = cli::restore_views(checkpoint.tensors, note.mapped(), make_storages);
   } catch (const Error&) {
     return;
   }

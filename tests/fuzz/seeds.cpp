@@ -38,6 +38,13 @@ int main(int argc, char** argv) try {
             R"({"__metadata__":{"format":"pt"},"a":{"dtype":"F4","shape":[1,2],"data_offsets":[0,1]},)"
             R"("b":{"dtype":"I16","shape":[2,1],"data_offsets":[1,5]}})",
             "12345"));
+  write("safetensors", 1,
+        testing::safetensors(
+            R"({"__metadata__":{"tensorbus.views":"{\"version\":1,\"storages\":[{\"bytes\":9,\"views\":{)"
+            R"(\"a\":{\"offset\":4,\"strides\":[-1,2]},\"b\":{\"offset\":2,\"strides\":[0]}}}]}"},)"
+            R"("a":{"dtype":"U8","shape":[2,2],"data_offsets":[0,4]},)"
+            R"("b":{"dtype":"I16","shape":[1],"data_offsets":[4,6]}})",
+            "123414"));
 } catch (const std::exception& failure) {
   std::cerr << "fuzz_seeds: " << failure.what() << '\n';
   return EXIT_FAILURE;

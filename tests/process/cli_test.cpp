@@ -149,7 +149,12 @@ TEST_F(Cli, SavesViewsInRowMajorOrderUnderTheirPaths) {
   bus.put("state", Dict{{"layers", List{Dict{{"weight", matrix.transpose(0, 1)}}}}});
   ASSERT_EQ(cli({"save", "state", file}).status, 0);
   const std::string saved = read_file(file);
-  EXPECT_THAT(saved.substr(0, 100), HasSubstr("\"layers.0.weight\""));
+  const json header = json::parse(saved.substr(8, saved.size() - 8 - 20 * mib));
+  EXPECT_EQ(header.at("layers.0.weight").at("shape"), json({1310720, 2}));
+  EXPECT_EQ(
+      header.at("__metadata__").at("tensorbus.views"),
+      R"({"storages":[{"bytes":20971520,"views":{"layers.0.weight":{"offset":0,"strides":[1,1310720]}}}],)"
+      R"("version":1})");
   EXPECT_TRUE(saved.ends_with(bytes_of(matrix.transpose(0, 1))));
 }
 

@@ -28,6 +28,15 @@ TEST_F(Names, AReaderKeepsTheVersionThatItGot) {
   EXPECT_TRUE(counts_from(bus.get("model").tensor(), 2));
 }
 
+TEST_F(Names, APutUnderATagServesThoseWhoAskForThatTag) {
+  bus.put("model", 1, {.tag = "a"});
+  broker.crash();
+  EXPECT_EQ(bus.get_versioned("model").tag, "a");
+  EXPECT_EQ(bus.get_or_create("model", never_called, {.tag = "a"}).integer(), 1);
+  bus.put("model", 2);
+  EXPECT_EQ(bus.get_versioned("model").tag, std::nullopt);
+}
+
 TEST_F(Names, VersionsIncreaseAcrossDeletion) {
   const std::uint64_t first = bus.put("model", 1);
   bus.delete_name("model");

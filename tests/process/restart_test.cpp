@@ -54,6 +54,13 @@ TEST_F(Restart, EveryNameIsThereWithItsIdsBytesAndAliasing) {
   EXPECT_TRUE(everything_goes());
 }
 
+TEST_F(Restart, TheBrokersIdStaysAndIsNoOtherBrokers) {
+  broker.crash();
+  broker.upgrade();
+  EXPECT_EQ(broker.connect().broker_id(), bus.broker_id());
+  EXPECT_NE(Broker().connect().broker_id(), bus.broker_id());
+}
+
 TEST_F(Restart, VersionsGoOnIncreasingPastADeletionAndARewrittenJournal) {
   std::uint64_t version = 0;
   for (int round = 0; round < 40; ++round) version = bus.put("large", Bytes(mib));

@@ -25,6 +25,8 @@ struct Versioned {
   std::uint64_t version = 0;
   Value value;
   std::string metadata;
+  std::optional<std::string>
+      tag{};  ///< That it was put or made under. A broker of release 0.1 does not tell.
 };
 
 /// A ticket that stands for nothing yet, and holds nothing. It can be issued once.
@@ -54,6 +56,8 @@ class TENSORBUS_API Bus {
  public:
   /// The absolute path at which connect() reaches the same broker.
   [[nodiscard]] const std::filesystem::path& socket_path() const;
+  /// The same in all clients of one broker, through its crashes and upgrades, and in no other's on any host.
+  [[nodiscard]] std::uint64_t broker_id() const;
 
   /// A row-major tensor in a new storage, whose bytes may be anything.
   /// Throws out_of_memory, with the largest holders in the message, if the broker's quota is used up,
@@ -62,6 +66,11 @@ class TENSORBUS_API Bus {
   Tensor zeros(Dims shape, DType dtype, Device device = Device::cpu());
   /// A new tensor with a copy of the row-major elements at `data`, which is host memory.
   Tensor copy_from(const void* data, Dims shape, DType dtype, Device device = Device::cpu());
+  /// New readonly cpu storages of these sizes, which are written where they lie, so that no copy is needed.
+  /// `fill` gets a private uint8 tensor of zeros for each, which a forked child must not use. One that it
+  /// keeps stays valid memory, but is cut off from the storage. It may call the Bus.
+  std::vector<Storage> make_readonly(const std::vector<std::uint64_t>& sizes,
+                                     const std::function<void(const std::vector<Tensor>&)>& fill);
   /// A row-major tensor on the bus over memory from cudaMalloc, with no copy. Receivers can reach the whole
   /// allocation, and only while this process lives.
   ///

@@ -67,6 +67,8 @@ struct PutOptions {
   Stream stream{};
   /// If it is a GPU, the value's cpu tensors are copied there.
   Device upload_to = Device::cpu();
+  /// get_or_create() with this tag takes the value, and does not make it anew.
+  std::optional<std::string> tag{};
 };
 
 struct CreateOptions {
