@@ -15,6 +15,9 @@ nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS
   native/loans.cpp
   native/meta.cpp
   native/module.cpp
+  native/record_reader.cpp
+  native/record_writer.cpp
+  native/records.cpp
   native/tensors.cpp
   native/torch_metas.cpp
   native/torch_storages.cpp

@@ -17,6 +17,7 @@ import tensorbus
 
 MIB = 1 << 20
 PATIENCE = 60
+EXAMPLES = Path(__file__).parents[2] / "examples"
 START_METHODS = ["fork", "spawn", "forkserver"]
 
 
@@ -113,6 +114,18 @@ def run_python(source, *arguments):
             program.kill()
     assert (program.returncode, errors) == (0, ""), errors
     return output
+
+
+def command_line(*words):
+    """What `tensorbus`, which must succeed, writes to stderr."""
+    finished = subprocess.run(["tensorbus", *words], capture_output=True, text=True, check=False)
+    assert finished.returncode == 0, finished.stderr
+    return finished.stderr
+
+
+def memory_of(pid, field):
+    """A field of smaps_rollup, in bytes."""
+    return int(re.search(rf"^{field}: +(\d+)", Path(f"/proc/{pid}/smaps_rollup").read_text(), re.M)[1]) << 10
 
 
 def on_bus(tensor):

@@ -1,8 +1,8 @@
 #include <nanobind/stl/filesystem.h>
 #include <nanobind/stl/optional.h>
-#include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
+#include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 #include <tensorbus/bus.h>
 #include <tensorbus/error.h>
@@ -18,6 +18,7 @@ namespace {
 using nb::literals::operator""_a;
 using Name = std::string_view;
 using CopyArgument = std::optional<bool>;
+using Tag = std::optional<std::string>;
 
 PyTensor allocate(Bus& self, Dims shape, std::string_view dtype_name, Device device, bool zeroed) {
   const DType dtype = dtype_named(dtype_name);
@@ -28,6 +29,17 @@ PyTensor allocate(Bus& self, Dims shape, std::string_view dtype_name, Device dev
 PyTensor copy_bytes(Bus& self, Address address, std::int64_t bytes) {
   // NOLINTNEXTLINE(performance-no-int-to-ptr)
   return {self.copy_from(reinterpret_cast<const void*>(address), {bytes}, DType::uint8)};
+}
+
+std::vector<Storage> make_readonly(Bus& self, const std::vector<std::uint64_t>& sizes,
+                                   const nb::callable& fill) {
+  const WithoutGil released;
+  return self.make_readonly(sizes, [&](const std::vector<Tensor>& tensors) {
+    const nb::gil_scoped_acquire held;
+    nb::list list;
+    for (const Tensor& tensor : tensors) list.append(PyTensor{tensor});
+    call(fill, list);
+  });
 }
 
 // The owner is dropped on a thread that must never wait for the GIL, so it only writes its number to a pipe.
@@ -55,19 +67,28 @@ PyValue materialize(Bus& self, const PyValue& value, std::optional<Device> devic
   return {self.materialize(self.share(value.value), device)};
 }
 
-std::uint64_t put(Bus& self, Name name, const PyValue& value, bool readonly, CopyArgument copy) {
-  return self.put(name, value.value,
-                  {.readonly = readonly, .copy = copy_policy(copy), .stream = value.stream});
+std::uint64_t put(Bus& self, Name name, const PyValue& value, bool readonly, CopyArgument copy,
+                  const Tag& tag, const nb::bytes& metadata) {
+  const PutOptions options{.readonly = readonly,
+                           .copy = copy_policy(copy),
+                           .metadata = {metadata.c_str(), metadata.size()},
+                           .stream = value.stream,
+                           .tag = tag};
+  const WithoutGil released;
+  return self.put(name, value.value, options);
 }
 
-std::pair<std::uint64_t, PyValue> get(Bus& self, Name name, std::uint64_t newer_than, double seconds) {
+// The version, the value, the tag and the metadata.
+std::tuple<std::uint64_t, PyValue, Tag, nb::bytes> get(Bus& self, Name name, std::uint64_t newer_than,
+                                                       double seconds) {
   Versioned found =
       wait_for(seconds, [&](Timeout timeout) { return self.get_versioned(name, newer_than, timeout); });
-  return {found.version, {std::move(found.value)}};
+  return {found.version, PyValue{std::move(found.value)}, found.tag,
+          nb::bytes(found.metadata.data(), found.metadata.size())};
 }
 
-PyValue get_or_create(Bus& self, Name name, const nb::callable& make, const std::optional<std::string>& tag,
-                      bool readonly, double seconds) {
+PyValue get_or_create(Bus& self, Name name, const nb::callable& make, const Tag& tag, bool readonly,
+                      double seconds) {
   nb::object made;
   const auto run_make = [&] {
     const nb::gil_scoped_acquire held;
@@ -145,12 +166,15 @@ void bind_bus(nb::module_& module) {
   nb::class_<ReservedTicket>(module, "ReservedTicket").def_prop_ro("text", &ReservedTicket::text);
   nb::class_<Bus>(module, "Bus")
       .def("socket", &Bus::socket_path)
+      .def("broker_id", &Bus::broker_id)
       .def("allocate", allocate)
+      .def("make_readonly", make_readonly)
       .def("copy_bytes", copy_bytes, ReleasesGil())
       .def("borrow", borrow, ReleasesGil())
       .def("share", share, "value"_a, "copy"_a.none())
       .def("materialize", materialize, "value"_a, "device"_a.none(), ReleasesGil())
-      .def("put", put, "name"_a, "value"_a, "readonly"_a, "copy"_a.none(), ReleasesGil())
+      .def("put", put, "name"_a, "value"_a, "readonly"_a, "copy"_a.none(), "tag"_a.none() = nb::none(),
+           "metadata"_a = nb::bytes(""))
       .def("get", get)
       .def("get_or_create", get_or_create, "name"_a, "make"_a, "tag"_a.none(), "readonly"_a, "seconds"_a)
       .def("delete", &Bus::delete_name, ReleasesGil())

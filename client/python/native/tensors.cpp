@@ -81,7 +81,8 @@ void bind_flags(nb::module_& module) {
       .def_ro("conjugate", &TensorFlags::conjugate)
       .def_ro("negative", &TensorFlags::negative)
       .def_ro("requires_grad", &TensorFlags::requires_grad)
-      .def_ro("parameter", &TensorFlags::parameter);
+      .def_ro("parameter", &TensorFlags::parameter)
+      .def_ro("framework", &TensorFlags::framework);
 }
 
 nb::object imported(const char* module, const char* name) {
@@ -162,6 +163,7 @@ void bind_tensors(nb::module_& module) {
     if (flags == TensorFlags{.framework = flags.framework}) return std::nullopt;
     return flags;
   });
+  module.def("all_flags_of", [](const PyTensor& tensor) { return tensor.tensor.flags(); });
   module.def("is_valid", &Storage::is_valid, ReleasesGil());
   module.def("all_bytes", [](const Storage& storage) { return PyTensor{all_bytes(storage)}; });
   module.def("capsule", [](const PyTensor& tensor) { return to_capsule(tensor.tensor.with_flags({})); });

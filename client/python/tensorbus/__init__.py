@@ -19,6 +19,7 @@ from tensorbus._errors import (
 from tensorbus._frameworks import is_valid, storage_id
 from tensorbus._meta import footprint, to_meta
 from tensorbus._native import Storage, Tensor
+from tensorbus._shared_list import SharedList
 
 __version__: str = _native.VERSION
 
@@ -33,6 +34,7 @@ __all__ = [
     "OutOfMemory",
     "OwnerGone",
     "PermissionDenied",
+    "SharedList",
     "Storage",
     "Subscription",
     "Tensor",

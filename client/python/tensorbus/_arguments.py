@@ -32,6 +32,10 @@ def text(value: str, argument: str) -> str:
     return value
 
 
+def tag(value: str | None) -> str | None:
+    return None if value is None else text(value, "tag")
+
+
 def count(value: SupportsIndex, argument: str, least: int) -> int:
     if not isinstance(value, int) and not hasattr(value, "__index__"):
         raise TypeError(f"{argument} must be an int, not {type(value).__name__}")

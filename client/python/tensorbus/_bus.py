@@ -69,13 +69,26 @@ class Bus:
         """
         return _meta.materialize(self._native, value, None if device is None else _arguments.device(device))
 
-    def put(self, name: str, value: object, readonly: bool = False, *, copy: bool | None = None) -> int:
+    def put(
+        self,
+        name: str,
+        value: object,
+        readonly: bool = False,
+        *,
+        copy: bool | None = None,
+        tag: str | None = None,
+    ) -> int:
         """Keeps the value under `name`, replacing any other at one stroke, and returns its version.
 
         Readers of the old version keep it. `readonly` takes a snapshot that nobody can change.
+        `get_or_create` with the same `tag` takes this value, and does not make it anew.
         """
         return self._native.put(
-            text(name, "name"), encode(self._native, value, copy), bool(readonly), _arguments.copy(copy)
+            text(name, "name"),
+            encode(self._native, value, copy),
+            bool(readonly),
+            _arguments.copy(copy),
+            _arguments.tag(tag),
         )
 
     def get(self, name: str, timeout: float | None = 0, *, framework: FrameworkName | None = None) -> Any:
@@ -96,7 +109,7 @@ class Bus:
         """
         chosen = _arguments.framework(framework)
         newer_than = _arguments.count(newer_than, "newer_than", 0)
-        version, value = self._native.get(text(name, "name"), newer_than, seconds(timeout))
+        version, value, _, _ = self._native.get(text(name, "name"), newer_than, seconds(timeout))
         return version, decode(value, chosen)
 
     async def aget(
@@ -110,7 +123,7 @@ class Bus:
             if left <= 0:
                 raise
         waiter = _native.connect(self.socket)
-        _, value = await self._helpers.wait(waiter, functools.partial(waiter.get, name, 0, left))
+        _, value, _, _ = await self._helpers.wait(waiter, functools.partial(waiter.get, name, 0, left))
         return decode(value, _arguments.framework(framework))
 
     def get_or_create(
@@ -134,7 +147,7 @@ class Bus:
         value = self._native.get_or_create(
             text(name, "name"),
             lambda: encode(self._native, make()),
-            None if tag is None else text(tag, "tag"),
+            _arguments.tag(tag),
             bool(readonly),
             seconds(timeout),
         )

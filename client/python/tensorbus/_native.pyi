@@ -2,7 +2,7 @@ import enum
 import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, SupportsIndex
 
 import numpy as np
 import torch as _torch
@@ -91,10 +91,13 @@ class Flags:
     def requires_grad(self) -> bool: ...
     @property
     def parameter(self) -> bool: ...
+    @property
+    def framework(self) -> Framework: ...
 
 def flags_of(tensor: Tensor, /) -> Flags | None:
     """None if no flag is set."""
 
+def all_flags_of(tensor: Tensor, /) -> Flags: ...
 def is_valid(storage: Storage, /) -> bool: ...
 def all_bytes(storage: Storage, /) -> Tensor: ...
 def capsule(tensor: Tensor, /) -> Any:
@@ -197,6 +200,24 @@ def encode(
 ) -> Value:
     """After an exception, `keys` lead to the fault."""
 
+def write_record(
+    record: object, take_apart: Callable[[Any], tuple[str | None, object]], keys: list[object], /
+) -> bytes:
+    """For any type but the built-in ones, `take_apart` gives a tag and its fields, or None and a built-in.
+
+    After an exception, `keys` lead to the fault.
+    """
+
+def read_record(record: bytes, assemble: Callable[[str, dict[Any, Any]], object], /) -> Any: ...
+
+class Records:
+    def __init__(
+        self, chunks: Sequence[tuple[Tensor, Tensor]], assemble: Callable[[str, dict[Any, Any]], object], /
+    ) -> None:
+        """A chunk is records that lie end to end, and the end of each."""
+    def count(self) -> int: ...
+    def read(self, index: SupportsIndex, /) -> Any: ...
+
 class ReservedTicket:
     @property
     def text(self) -> str: ...
@@ -221,14 +242,26 @@ class Subscription(Receiver):
 class Bus:
     def socket(self) -> Path: ...
     def allocate(self, shape: Sequence[int], dtype: str, device: Device, zeroed: bool, /) -> Tensor: ...
+    def broker_id(self) -> int: ...
+    def make_readonly(self, sizes: Sequence[int], fill: Callable[[list[Tensor]], object], /) -> list[Storage]:
+        """`fill` gets the bytes of each, which are cut off from it afterwards."""
     def copy_bytes(self, address: int, nbytes: int, /) -> Tensor: ...
     def borrow(self, address: int, nbytes: int, pipe: int, number: int, /) -> Tensor:
         """Writes `number` to the pipe, as 8 bytes, when the loan ends or fails."""
     def share(self, value: Value, copy: bool | None) -> Value: ...
     def materialize(self, value: Value, device: Device | None) -> Value:
         """It shares the value first."""
-    def put(self, name: str, value: Value, readonly: bool, copy: bool | None) -> int: ...
-    def get(self, name: str, newer_than: int, seconds: float, /) -> tuple[int, Value]: ...
+    def put(
+        self,
+        name: str,
+        value: Value,
+        readonly: bool,
+        copy: bool | None,
+        tag: str | None = None,
+        metadata: bytes = b"",
+    ) -> int: ...
+    def get(self, name: str, newer_than: int, seconds: float, /) -> tuple[int, Value, str | None, bytes]:
+        """The version, the value, the tag and the metadata."""
     def get_or_create(
         self, name: str, make: Callable[[], Value], tag: str | None, readonly: bool, seconds: float
     ) -> Value: ...

@@ -32,7 +32,7 @@ def name_of_dtype_like(dtype: Any) -> str:
     return _name_of(np.dtype(dtype))
 
 
-def _dtype_named(name: str) -> np.dtype[Any]:
+def dtype_named(name: str) -> np.dtype[Any]:
     try:
         return np.dtype(name)
     except TypeError:
@@ -59,9 +59,13 @@ def storage_of(array: Array) -> Storage | None:
     return _native.storage_at(byte_bounds(root)[0], 1) if root.size else _empty_storage_under(root)
 
 
-def to_leaf(array: Array) -> Tensor | PrivateView:
+def check_class(array: Array) -> None:
     if type(array) not in (np.ndarray, np.memmap):
         raise TypeError(f"a {type(array).__name__} is more than its elements. Send np.asarray() of it.")
+
+
+def to_leaf(array: Array) -> Tensor | PrivateView:
+    check_class(array)
     dtype = _name_of(array.dtype)
     item = array.itemsize
     if any(stride % item and size > 1 for size, stride in zip(array.shape, array.strides, strict=True)):
@@ -87,7 +91,7 @@ def to_array(tensor: Tensor, bases: dict[Storage, Tensor] | None = None) -> Arra
         raise InvalidArgument(f"it is on {tensor.device}, and NumPy has no arrays on a GPU")
     if flags and (flags.conjugate or flags.negative):
         raise InvalidArgument("NumPy has no conjugate or negative bit. The sender can resolve it first.")
-    dtype = _dtype_named(tensor.dtype)
+    dtype = dtype_named(tensor.dtype)
     storage = tensor.storage
     base: Any = _native.all_bytes(storage)
     if bases is not None:
@@ -108,4 +112,4 @@ def scalar_fields(scalar: np.generic) -> dict[str, Any]:
 
 
 def to_scalar(fields: dict[Any, Any]) -> Any:
-    return np.frombuffer(fields["bytes"], _dtype_named(fields["dtype"]))[0]
+    return np.frombuffer(fields["bytes"], dtype_named(fields["dtype"]))[0]

@@ -7,7 +7,7 @@ from tensorbus._errors import Error, InvalidArgument
 _MOST_STEPS = 8
 
 
-def locate_fault(verb: str, walk: Callable[[list[object]], object]) -> Exception | None:
+def locate_fault(verb: str, walk: Callable[[list[object]], object], root: str = "value") -> Exception | None:
     """Repeats a walk that failed, and gives the error to raise. `walk` leaves the keys that lead to a fault.
 
     None if it passes this time. Then the value was not at fault: a signal handler raised, for example.
@@ -17,7 +17,7 @@ def locate_fault(verb: str, walk: Callable[[list[object]], object]) -> Exception
         walk(keys)
     except Exception as cause:
         path = "".join(f"[{key!r:.100}]" for key in keys[:_MOST_STEPS]) + "..." * (len(keys) > _MOST_STEPS)
-        return _restate(f"cannot {verb} value{path}: {cause}", cause)
+        return _restate(f"cannot {verb} {root}{path}: {cause}", cause)
     return None
 
 

@@ -1,0 +1,48 @@
+"""Records hold all their own bytes. The native code has the built-in types, and asks here about the rest."""
+
+import functools
+from typing import Any
+
+import numpy as np
+
+from tensorbus import _classes, _frameworks, _native, _numpy
+from tensorbus._paths import locate_fault
+
+_ARRAY = "numpy.array"
+_TENSOR = "torch.tensor"
+
+
+def _take_apart(node: Any) -> tuple[str | None, object]:
+    if isinstance(node, np.ndarray):
+        _numpy.check_class(node)
+        dtype = _numpy.name_of_dtype_like(node.dtype)
+        return _ARRAY, {"dtype": dtype, "shape": node.shape, "bytes": bytearray(node.tobytes())}
+    if isinstance(node, (np.str_, np.bytes_)):
+        return None, str.__str__(node) if isinstance(node, str) else bytes(memoryview(node))
+    if isinstance(node, np.generic):
+        return _numpy.SCALAR, _numpy.scalar_fields(node)
+    if _frameworks.is_torch(type(node)):
+        return _TENSOR, _frameworks.torch_support().to_fields(node)
+    if tag := _classes.tag_of(type(node)):
+        return _classes.take_apart(node, tag)
+    if isinstance(node, (list, tuple)):
+        return None, list(node) if isinstance(node, list) else tuple(node)
+    raise TypeError(f"a record cannot have the type {type(node).__qualname__}")
+
+
+def assemble(tag: str, fields: dict[Any, Any]) -> object:
+    if tag == _ARRAY:
+        return np.ndarray(fields["shape"], _numpy.dtype_named(fields["dtype"]), fields["bytes"])
+    if tag == _numpy.SCALAR:
+        return _numpy.to_scalar(fields)
+    if tag == _TENSOR:
+        return _frameworks.torch_support().from_fields(fields)
+    return _classes.assemble(tag, fields, _classes.registered.get(tag))
+
+
+def write(record: object, index: int) -> bytes:
+    try:
+        return _native.write_record(record, _take_apart, [])
+    except Exception as error:
+        walk = functools.partial(_native.write_record, record, _take_apart)
+        raise locate_fault("store", walk, f"records[{index}]") or error  # noqa: B904
