@@ -8,7 +8,7 @@ VENV = $(CURDIR)/build/venv/bin
 WITH_PYTHON = -DTENSORBUS_BUILD_PYTHON=ON -DPython_EXECUTABLE="$(VENV)/python"
 # Without cached bytecode, each process that a test starts would compile torch anew.
 DEV_PYTHON = PYTHONDONTWRITEBYTECODE= PYTHONPYCACHEPREFIX="$(CURDIR)/build/pycache" \
-  PYTHONPATH="$(CURDIR)/build/dev/python" PATH="$(CURDIR)/build/dev/bin:$$PATH" "$(VENV)/python"
+  PYTHONPATH="$(CURDIR)/build/dev/python:$(CURDIR)/tests/python" PATH="$(CURDIR)/build/dev/bin:$$PATH" "$(VENV)/python"
 SEED ?= 1
 FUZZ_SECONDS ?= 600
 
@@ -83,12 +83,13 @@ gpu-kit:
 	@PATH="$(VENV):$$PATH" tests/cuda/kit/assemble build/kit/repaired/*.whl dist/gpu-kit
 
 bench:
-	@deploy/install-packages build test python bench
+	@deploy/install-packages build test python
 	@deploy/make-venv bench
 	@$(call compile,dev,$(WITH_PYTHON),--target tensorbus_bench _native)
 	@build/dev/bench/tensorbus_bench
 	@$(DEV_PYTHON) bench/python/main.py --sizes build/sizes.json
 	@$(DEV_PYTHON) bench/python/plot.py build/sizes.json build/sizes.png
+	@$(DEV_PYTHON) bench/python/one_copy.py
 
 lint:
 	@deploy/install-packages build test python lint

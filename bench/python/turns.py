@@ -74,14 +74,31 @@ def drivers_of(contenders: tuple[str, ...]) -> Iterator[dict[str, Driver]]:
         yield {name: stack.enter_context(driver(name)) for name in contenders}
 
 
-def measure(row: Row, drivers: dict[str, Driver]) -> dict[str, float]:
+def medians_of(turns: dict[str, Callable[[], list[float]]], rounds: int) -> dict[str, float]:
     """Median seconds. Contenders take turns in a shuffled order."""
-    samples: dict[str, list[float]] = {name: [] for name in row.contenders if name in drivers}
+    samples: dict[str, list[float]] = {name: [] for name in turns}
     order = random.Random(0)
-    for _ in range(row.rounds):
+    for _ in range(rounds):
         for name in order.sample(list(samples), len(samples)):
-            samples[name] += drivers[name](row.turn)
+            samples[name] += turns[name]()
     return {name: statistics.median(seconds) for name, seconds in samples.items()}
+
+
+def measure(row: Row, drivers: dict[str, Driver]) -> dict[str, float]:
+    turns = {name: functools.partial(drivers[name], row.turn) for name in row.contenders if name in drivers}
+    return medians_of(turns, row.rounds)
+
+
+def at_least(ratio: float, target: float) -> str:
+    return f"**{ratio:.2f}** (≥ {target}: {'met' if ratio >= target else 'MISSED'})"
+
+
+def at_most(ratio: float, target: float) -> str:
+    return f"**{ratio:.2f}** (≤ {target}: {'met' if ratio <= target else 'MISSED'})"
+
+
+def print_head(first: str, *others: str) -> None:
+    print(f"\n| {first} | {' | '.join(others)} |\n|---|{'---:|' * len(others)}")
 
 
 def cell(row: Row, medians: dict[str, float], name: str) -> str:
@@ -94,13 +111,12 @@ def cell(row: Row, medians: dict[str, float], name: str) -> str:
     speedup = min(medians[peer] for peer in (TORCH_DEFAULT, TORCH_FILES) if peer in medians) / seconds
     if name not in row.targets:
         return f"{text}, **{speedup:.2f}**"
-    target = row.targets[name]
-    return f"{text}, **{speedup:.2f}** (≥ {target}: {'met' if speedup >= target else 'MISSED'})"
+    return f"{text}, {at_least(speedup, row.targets[name])}"
 
 
 def print_table(rows: list[Row], drivers: dict[str, Driver]) -> list[dict[str, float]]:
     """Returns each row's medians."""
-    print(f"\n| Work | {' | '.join(drivers)} |\n|---|{'---:|' * len(drivers)}")
+    print_head("Work", *drivers)
     medians = []
     for row in rows:
         medians.append(measure(row, drivers))

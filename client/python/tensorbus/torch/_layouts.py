@@ -33,15 +33,15 @@ def with_autograd(tensor: torch.Tensor, requires_grad: bool, parameter: bool) ->
     return tensor.requires_grad_() if requires_grad else tensor
 
 
-def _place_of(view: torch.Tensor) -> object:
+def place_of(view: torch.Tensor) -> object:
     return id(view.untyped_storage()), view.dtype, view.storage_offset(), view.shape, view.stride()
 
 
 def _first_seen(view: torch.Tensor) -> torch.Tensor:
-    place = _place_of(view)
+    place = place_of(view)
     first = _ragged.setdefault(place, view)
     # It may have been changed in place since.
-    if _place_of(first) != place:
+    if place_of(first) != place:
         first = _ragged[place] = view
     return first
 

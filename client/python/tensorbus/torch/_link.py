@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from tensorbus import _native
+from tensorbus._bus import Bus, connect
 from tensorbus._errors import BrokerLost, OutOfMemory
 
 Result = TypeVar("Result")
@@ -58,6 +59,11 @@ _has_warned = False
 
 def installed_bus() -> _native.Bus | None:
     return None if installed is None else installed.bus()
+
+
+def chosen_bus(bus: Bus | None) -> _native.Bus:
+    """The caller's, or the one that `install` uses, or else that of `connect()`."""
+    return bus._native if bus is not None else installed_bus() or connect()._native
 
 
 def warn_once(reason: str) -> None:

@@ -164,3 +164,26 @@ def jagged_view(parts: dict[str, Any]) -> torch.Tensor:
         max_seqlen=parts["max_length"],
     )
     return view
+
+
+_MODULE_FIELDS = frozenset(vars(torch.nn.Module()))
+
+
+def contents_of(module: torch.nn.Module) -> tuple[Any, Any, set[str], Any, dict[str, Any]]:
+    """Its live tables of parameters and buffers, the non-persistent keys, its children and attributes."""
+    attributes = {key: item for key, item in vars(module).items() if key not in _MODULE_FIELDS}
+    return (
+        module._parameters,
+        module._buffers,
+        module._non_persistent_buffers_set,
+        module._modules,
+        attributes,
+    )
+
+
+def buffers_and_attributes_of(module: torch.nn.Module) -> dict[str, Any]:
+    return module._buffers | contents_of(module)[-1]
+
+
+def version_of(module: torch.nn.Module) -> int:
+    return module._version

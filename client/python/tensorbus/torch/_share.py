@@ -6,7 +6,7 @@ from typing import TypeVar
 import torch
 
 from tensorbus import _trees
-from tensorbus._bus import Bus, connect
+from tensorbus._bus import Bus
 from tensorbus._errors import Unavailable
 from tensorbus.torch import _fake, _layouts, _link, _private, _storages
 
@@ -42,7 +42,7 @@ def share_(value: Value, bus: Bus | None = None) -> Value:
 
     `bus` defaults to the one that `install` uses, and else to `connect()`.
     """
-    handle = bus._native if bus is not None else _link.installed_bus() or connect()._native
+    handle = _link.chosen_bus(bus)
     for tensor in _strided_tensors_in(value):
         _fake.check_is_concrete(tensor)
         storage = tensor.untyped_storage()

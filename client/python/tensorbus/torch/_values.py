@@ -139,6 +139,23 @@ def assemble(tag: str, fields: dict[str, Any]) -> Any:
     return _layouts.assemble(tag, fields)
 
 
+def to_fields(tensor: torch.Tensor) -> dict[str, Any]:
+    """A copy of the elements, for a record."""
+    is_plain = type(tensor) is torch.Tensor and tensor.is_cpu and _layouts.is_strided(tensor)
+    if not is_plain or not has_bus_dtype(tensor) or tensor.requires_grad:
+        raise TypeError("a record's tensor must be a plain, dense one on the cpu that does not require grad")
+    fields = {"dtype": _NAMES[tensor.dtype], "shape": tuple(tensor.shape), "bytes": bytearray(tensor.nbytes)}
+    from_fields(fields).copy_(tensor)
+    return fields
+
+
+def from_fields(fields: dict[str, Any]) -> torch.Tensor:
+    """Over the fields' own bytes."""
+    dtype, data = _DTYPES[fields["dtype"]], fields["bytes"]
+    elements = torch.frombuffer(data, dtype=dtype) if data else torch.empty(0, dtype=dtype, device="cpu")
+    return elements.view(fields["shape"])
+
+
 def storage_of(value: Any) -> Storage | None:
     """For a sparse or nested tensor, that of its values."""
     if not isinstance(value, torch.Tensor):

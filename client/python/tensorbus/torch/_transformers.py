@@ -1,0 +1,45 @@
+"""The habits of Hugging Face's models, which are known by their attributes. Other modules have none."""
+
+import json
+import re
+from collections.abc import Container, Mapping
+from typing import Any, TypeVar
+
+from torch.nn import Module
+
+Item = TypeVar("Item")
+
+_GENERATION = "generation_config"
+
+
+def spellings(key: str, module: Module) -> tuple[str, ...]:
+    """The key itself, and then with and without the base model's prefix."""
+    prefix = getattr(module, "base_model_prefix", "")
+    if not prefix:
+        return (key,)
+    return key, f"{prefix}.{key}".rstrip("."), "" if key == prefix else key.removeprefix(f"{prefix}.")
+
+
+def renamed(items: Mapping[str, Item], module: Module, wanted: Container[str]) -> dict[str, Item]:
+    """Under the keys that the module wants, and without those that it calls obsolete."""
+    obsolete = getattr(module, "_keys_to_ignore_on_load_unexpected", None) or ()
+    result = {}
+    for key, item in items.items():
+        known = next(
+            (s for s in spellings(key, module) if s in wanted and (s == key or s not in items)), None
+        )
+        if known or not any(re.search(pattern, key) for pattern in obsolete):
+            result[known or key] = item
+    return result
+
+
+def settings_of(module: Module) -> dict[str, str]:
+    """What `from_pretrained` reads and `from_config` does not."""
+    config: Any = getattr(module, _GENERATION, None)
+    return {_GENERATION: config.to_json_string()} if hasattr(config, "to_json_string") else {}
+
+
+def apply_settings(module: Module, note: Mapping[str, Any]) -> None:
+    config: Any = getattr(module, _GENERATION, None)
+    if _GENERATION in note and hasattr(config, "from_dict"):
+        setattr(module, _GENERATION, type(config).from_dict(json.loads(note[_GENERATION])))
