@@ -21,7 +21,13 @@ void describe_arguments(CLI::App& app, Arguments& arguments) {
                              app.add_option("--client-memory", arguments.client_memory_bytes,
                                             "The most of the broker's own memory for one client's queued "
                                             "values, and again for its names and tickets [1GiB]")}) {
-    quota->transform(CLI::AsSizeValue(true).description(""))
+    quota
+        ->transform(CLI::AsSizeValue(true).description(""))
+        // The transform that is added last runs first.
+        ->transform([](std::string size) {
+          if (size.find('.') == std::string::npos) return size;
+          throw CLI::ValidationError("it must be a whole number with a unit, such as 1536MiB");
+        })
         ->check([](const std::string& bytes) {
           const std::uint64_t size = std::stoull(bytes);
           return size < proto::piece_bytes || size > proto::max_quota_bytes ? "it must be from 2MiB to 64TiB"

@@ -1,9 +1,11 @@
 """A web server whose workers hold one copy of GPT-2, and take new weights between requests.
 
+cd examples
 pip install fastapi uvicorn transformers
 uvicorn model_server:app --workers 4
 curl 'localhost:8000/next?text=The+capital+of+France'
 python model_server.py FOLDER     # Swaps to the weights that save_pretrained wrote there.
+tensorbus rm 'server of openai-community/gpt2'     # The weights outlast the server.
 """
 
 import argparse

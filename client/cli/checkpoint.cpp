@@ -142,8 +142,8 @@ std::string describe(const Dict& tensors) {
 
 }  // namespace
 
-void load(const std::function<Bus()>& connect, const std::string& name, const fs::path& source,
-          Device device) {
+void load(const std::function<Bus()>& connect, const std::string& name, const fs::path& source, Device device,
+          const std::optional<std::string>& tag) {
   std::error_code unreadable;
   const fs::path file = is_directory(source, unreadable) ? checkpoint_in(source) : source;
   Checkpoint checkpoint = file.extension() == ".json" ? read_shards(file) : read_safetensors(file);
@@ -156,7 +156,8 @@ void load(const std::function<Bus()>& connect, const std::string& name, const fs
                       {.readonly = true,
                        .metadata = checkpoint.metadata.empty() ? "" : json(checkpoint.metadata).dump(),
                        .on_progress = std::bind_front(&ProgressBar::update, &progress),
-                       .upload_to = device});
+                       .upload_to = device,
+                       .tag = tag});
   }
   fmt::print("loaded {}: {}, version {}\n", printable(name), describe(checkpoint.tensors), version);
 }

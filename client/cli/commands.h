@@ -16,7 +16,7 @@ enum class Format : std::uint8_t { table, json };
 // checkpoint.cpp
 // Checks the whole checkpoint before it connects.
 void load(const std::function<Bus()>& connect, const std::string& name, const std::filesystem::path& source,
-          Device device);
+          Device device, const std::optional<std::string>& tag);
 void save(Bus bus, const std::string& name, const std::filesystem::path& file);
 
 // listing_commands.cpp

@@ -38,12 +38,13 @@ int run(int argc, char** argv) {
   std::string name;
   std::string path;
   std::string device = "cpu";
-  bool json = false;
+  std::optional<std::string> tag;
+  bool as_json = false;
   double seconds = 1;
   std::optional<std::uint64_t> count;
   bool is_healthy = true;
   const auto bus = [&] { return socket ? connect(*socket) : connect(); };
-  const auto format = [&] { return json ? Format::json : Format::table; };
+  const auto format = [&] { return as_json ? Format::json : Format::table; };
 
   CLI::App app("Loads, saves and lists the values that a tensorbus broker keeps, and watches over it.",
                "tensorbus");
@@ -59,10 +60,10 @@ int run(int argc, char** argv) {
     target->add_option("NAME", name, "The value's name on the bus")->required();
     return target;
   };
-  const auto with_json = [&](CLI::App* target) { target->add_flag("--json", json, "Print JSON"); };
+  const auto with_json = [&](CLI::App* target) { target->add_flag("--json", as_json, "Print JSON"); };
 
   CLI::App* const loading = with_name(command("load", "Put a safetensors checkpoint under a readonly name",
-                                              [&] { load(bus, name, path, *device_named(device)); }));
+                                              [&] { load(bus, name, path, *device_named(device), tag); }));
   loading->add_option("FILE_OR_FOLDER", path, "A safetensors file, a sharded index, or a folder with either")
       ->required();
   loading->add_option("--device", device, "Where the tensors go: cpu, or a GPU such as cuda:0 [cpu]")
@@ -70,6 +71,8 @@ int run(int argc, char** argv) {
         return device_named(given) ? "" : fmt::format("{} is not cpu, cuda or cuda:N", proto::quote(given));
       })
       ->type_name("DEVICE");
+  loading->add_option("--tag", tag, "Whoever asks for the name with this tag then builds nothing")
+      ->type_name("TEXT");
   with_name(command("save", "Write a name's tensors to a safetensors file", [&] { save(bus(), name, path); }))
       ->add_option("FILE", path, "Replaced at one stroke")
       ->required();

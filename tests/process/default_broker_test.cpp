@@ -141,6 +141,8 @@ TEST(Daemon, RefusesBadOptionsByName) {
     EXPECT_NE(outcome.status, 0) << option;
     EXPECT_THAT(outcome.err, HasSubstr(option.substr(2, 5)));
   }
+  EXPECT_THAT(run({program("tensorbusd"), "--socket", folder / "bus.sock", "--quota=1.5GiB"}).err,
+              HasSubstr("whole number"));
 }
 
 }  // namespace

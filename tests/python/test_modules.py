@@ -14,7 +14,7 @@ from torch import nn
 
 import tensorbus
 from models import Knotty, assert_same_module, knotty_skeleton, tensors_of
-from support import MIB, PATIENCE, Child, becomes_empty, eventually, memory_of, on_bus
+from support import MIB, PATIENCE, Child, becomes_empty, command_line, eventually, memory_of, on_bus
 from tensorbus.torch import attach, put_module, shared_module
 
 TOKENS = torch.arange(16)
@@ -211,6 +211,14 @@ def test_extra_state_and_a_cache_that_was_filled_later_come_along():
     put_module("model", original)
     attach(module, "model")
     assert (module.steps, module.cache.tolist()) == (3, [0, 1, 2, 3])
+
+
+def test_extra_state_that_a_file_lacks_is_a_mismatch(tmp_path):
+    put_module("model", Stateful())
+    command_line("save", "model", tmp_path / "model.safetensors")
+    command_line("load", "model", tmp_path / "model.safetensors")
+    with pytest.raises(tensorbus.InvalidArgument, match=r"missing extra state.*'_extra_state'"):
+        attach(Stateful(), "model")
 
 
 @pytest.mark.filterwarnings("ignore:.*weight_norm.* is deprecated")

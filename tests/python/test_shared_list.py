@@ -157,6 +157,21 @@ def test_it_is_made_once_for_each_tag(bus):
         SharedList("other", [1])
 
 
+def test_a_list_that_is_loaded_with_its_tag_is_not_built_again(tmp_path):
+    SharedList("list", ["saved"], tag="v1")
+    command_line("save", "list", tmp_path / "list.safetensors")
+    command_line("rm", "list")
+    command_line("load", "list", tmp_path / "list.safetensors", "--tag", "v1")
+    assert [*SharedList("list", ["built again"], tag="v1")] == ["saved"]
+
+
+def test_a_files_name_is_not_taken_for_records(bus, tmp_path):
+    for path in "train.jsonl", b"train.jsonl", tmp_path:
+        with pytest.raises(TypeError, match="build must be the records"):
+            SharedList("list", path)
+    assert bus.names() == []
+
+
 def test_a_build_outlasts_a_crash_of_the_broker(broker):
     def records():
         yield from (bytes(9 * MIB), bytes(9 * MIB), "before")

@@ -33,6 +33,10 @@ class SharedList(Sequence[Any]):
         timeout: float | None = None,
         bus: Bus | None = None,
     ) -> None:
+        if isinstance(build, (str, bytes, os.PathLike)):
+            raise TypeError(
+                f"build must be the records, or a function that gives them, not {type(build).__name__}"
+            )
         # A handle of its own outlasts the caller's close().
         own = connect(None if bus is None else bus.socket)
 

@@ -101,7 +101,7 @@ def shared_module(
     if not _weights.has_modes(value):
         raise InvalidArgument(
             f"the value named {name!r} is not from put_module, so it has no train or eval mode. "
-            "Use attach() for it, or give a tag to build anew."
+            "Use attach() for it, or give a new tag to build anew."
         )
     if built:
         module = built.pop()

@@ -2,7 +2,7 @@
 
 import collections
 import functools
-from collections.abc import Container, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
@@ -118,8 +118,9 @@ def _stale_caches(notes: Mapping[str, Any], tensors: Tensors, slots: Slots) -> s
 
 
 def _check_fit(
-    name: str, tensors: Tensors, slots: Slots, needed: Iterable[str], late: Container[str]
+    name: str, tensors: Tensors, notes: Mapping[str, Any], slots: Slots, needed: Iterable[str]
 ) -> None:
+    late = _late_attributes(notes, slots)
     absent = {key: slots.tensors[key] for key in needed if key not in tensors}
     shapes = {
         key: (tuple(tensors[key].shape), tuple(slot.tensor.shape))
@@ -129,6 +130,11 @@ def _check_fit(
     faults = {
         "missing": [repr(key) for key, slot in absent.items() if slot.is_saved],
         "missing, and in no state dict": [repr(key) for key, slot in absent.items() if not slot.is_saved],
+        "missing extra state, which only put_module stores": [
+            repr(join(path, _EXTRA_STATE))
+            for path, part in slots.modules.items()
+            if _has_extra_state(part) and _EXTRA_STATE not in notes.get(path, {})
+        ],
         "unexpected": [repr(key) for key in tensors if key not in slots.tensors and key not in late],
         "wrongly shaped": [
             f"{key!r} is {has} and the module's {wants}"
@@ -170,7 +176,7 @@ def give(module: Module, name: str, value: object) -> None:
         for key, slot in slots.tensors.items()
         if key not in stale and (notes or slot.is_saved or slot.tensor.is_meta)
     ]
-    _check_fit(name, tensors, slots, needed, late)
+    _check_fit(name, tensors, notes, slots, needed)
     check_nothing_hides_on_meta(module, {id(slot.tensor) for slot in slots.tensors.values()})
 
     parameters: dict[object, Parameter] = {}
