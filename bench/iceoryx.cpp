@@ -84,7 +84,7 @@ void isolate() {
   }
 }
 
-void echo(Link& /*driver*/) {
+void echo_samples(Link& /*driver*/) {
   prctl(PR_SET_PDEATHSIG, SIGKILL);
   join("echo");
   Port port("pong", "ping");
@@ -100,7 +100,7 @@ void drive(Link& parent) {
   const proto::Fd silence(open("/dev/null", O_WRONLY | O_CLOEXEC));
   const testing::Process daemon({"iox-roudi", "--log-level=off", "--monitoring-mode=off"},
                                 {{STDOUT_FILENO, silence.get()}, {STDERR_FILENO, silence.get()}});
-  [[maybe_unused]] const Child partner = Child::fork(echo);
+  [[maybe_unused]] const Child partner = Child::fork(echo_samples);
   join("driver");
   Port port("ping", "pong");
   parent.say("");

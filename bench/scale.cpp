@@ -48,7 +48,7 @@ struct Footprint {
 };
 
 Samples share_storages(std::int64_t count, Footprint& most) {
-  testing::Broker broker({.descriptor_limit = descriptor_limit});
+  const testing::Broker broker({.descriptor_limit = descriptor_limit});
   broker.make_current();
   const Child maker = Child::spawn(make_storages);
   const Child keeper = Child::spawn(keep_storages);

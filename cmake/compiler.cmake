@@ -10,6 +10,20 @@ set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 add_compile_options(-Wall -Wextra -Wshadow -Wconversion -Wnon-virtual-dtor)
 
+# Most of a file's time goes to the headers of protobuf, Asio and GoogleTest, so a target is compiled as one file.
+option(CMAKE_UNITY_BUILD "Compile each target as one file" ON)
+set(CMAKE_UNITY_BUILD_BATCH_SIZE 0)
+if(CMAKE_UNITY_BUILD AND CMAKE_CXX_COMPILER_ID STREQUAL GNU)
+  # GCC takes an included source file for a header.
+  add_compile_options(-Wno-subobject-linkage)
+endif()
+if(CMAKE_CXX_CLANG_TIDY)
+  # It looks for its settings above the file that it is given, which is in the build tree.
+  foreach(settings .clang-tidy tests/.clang-tidy tests/cuda/stand_in/.clang-tidy)
+    configure_file(${settings} ${settings} COPYONLY)
+  endforeach()
+endif()
+
 # The build tree is laid out like an installation, so the library finds tensorbusd the same way in both.
 cmake_path(RELATIVE_PATH CMAKE_INSTALL_FULL_BINDIR BASE_DIRECTORY "${CMAKE_INSTALL_FULL_LIBDIR}"
            OUTPUT_VARIABLE tensorbus_lib_to_bin)

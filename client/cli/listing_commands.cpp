@@ -15,8 +15,8 @@ using Json = nlohmann::ordered_json;
 using proto::describe_bytes;
 
 // In ASCII, so that no terminal can mistake a name for a command.
-void print_json(const Json& json) {
-  fmt::print("{}\n", json.dump(2, ' ', true, Json::error_handler_t::replace));
+void print_json(const Json& report) {
+  fmt::print("{}\n", report.dump(2, ' ', true, Json::error_handler_t::replace));
 }
 
 std::string_view kind_of(const Storage& storage) {

@@ -68,7 +68,7 @@ std::vector<Row> route_rows(const Sample& before, const Sample& now) {
 
 // Each list is cut to its share of the lines. A short one leaves more for the others.
 void fit(std::array<std::vector<Row>, 3>& lists, std::size_t lines) {
-  std::array<std::vector<Row>*, 3> shortest_first{&lists[0], &lists[1], &lists[2]};
+  std::array<std::vector<Row>*, 3> shortest_first{&lists.at(0), &lists.at(1), &lists.at(2)};
   std::ranges::sort(shortest_first, {}, [](const std::vector<Row>* rows) { return rows->size(); });
   for (std::size_t left = lists.size(); std::vector<Row> * rows : shortest_first) {
     const std::size_t share = std::max<std::size_t>(lines / left--, 3);

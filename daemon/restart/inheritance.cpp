@@ -105,13 +105,13 @@ void Program::run(const std::map<std::string, int>& files, bool is_upgrade) cons
   run_with(fmt::format("{}{}", inherit_option, manifest.get()));
 }
 
-void Program::check_reads(std::uint32_t journal_version) const {
+void Program::check_reads(std::uint32_t version) const {
   const pid_t trial = fork();
   if (trial < 0) throw proto::system_failure("fork");
   if (trial == 0) {
     try {
       alarm(10);
-      run_with(fmt::format("--reads-journal={}", journal_version));
+      run_with(fmt::format("--reads-journal={}", version));
     } catch (const Error&) {
       _exit(EXIT_FAILURE);
     }
@@ -120,7 +120,7 @@ void Program::check_reads(std::uint32_t journal_version) const {
   if (waitpid(trial, &status, 0) == trial && status == 0) return;
   throw proto::error(ErrorCode::unavailable,
                      "{} does not start with these options, or is too old for version {} of the journal",
-                     proto::quote(path_.native()), journal_version);
+                     proto::quote(path_.native()), version);
 }
 
 void Program::run_with(const std::string& last_argument) const {

@@ -50,7 +50,7 @@ class Program {
   // Replaces this process. It returns only by throwing.
   [[noreturn]] void run(const std::map<std::string, int>& files, bool is_upgrade) const;
   // Throws unless the program starts, takes the arguments, and reads this version of the journal.
-  void check_reads(std::uint32_t journal_version) const;
+  void check_reads(std::uint32_t version) const;
 
  private:
   [[noreturn]] void run_with(const std::string& last_argument) const;

@@ -8,14 +8,14 @@ namespace tensorbus::server {
 namespace {
 
 constexpr std::uint64_t most_in_a_period = 5;
-constexpr std::chrono::seconds period{60};
+constexpr std::chrono::seconds log_period{60};
 
 }  // namespace
 
 void Complaints::make(Trouble trouble, std::string_view message) {
   const core::Time now = std::chrono::steady_clock::now();
   advance(now);
-  if (!period_end_) period_end_ = now + period;
+  if (!period_end_) period_end_ = now + log_period;
   const auto kind = static_cast<std::size_t>(trouble);
   ++totals_.at(kind);
   if (++in_period_.at(kind) <= most_in_a_period) spdlog::warn("{}: {}", trouble_names.at(kind), message);

@@ -8,6 +8,7 @@
 namespace tensorbus::cuda::api {
 namespace {
 
+// NOLINTBEGIN(bugprone-sizeof-expression,misc-redundant-expression): the types may be pointers, and equal.
 template <typename Type>
 constexpr std::size_t size_behind() {
   using Target = std::remove_pointer_t<Type>;
@@ -19,6 +20,7 @@ template <typename Ours, typename Theirs>
 constexpr bool passes_alike =
     sizeof(Ours) == sizeof(Theirs) && std::is_class_v<Ours> == std::is_class_v<Theirs> &&
     std::is_pointer_v<Ours> == std::is_pointer_v<Theirs> && size_behind<Ours>() == size_behind<Theirs>();
+// NOLINTEND(bugprone-sizeof-expression,misc-redundant-expression)
 
 template <typename... Ours, typename... Theirs>
 constexpr bool is_called_alike(Result (* /*ours*/)(Ours...), CUresult (* /*theirs*/)(Theirs...)) {

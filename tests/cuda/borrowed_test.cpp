@@ -6,7 +6,7 @@ namespace {
 using CudaBorrowed = CudaTest;
 
 TEST_F(CudaBorrowed, EachOwnerIsKeptUntilItsOwnLastHoldGoesThoughTheLenderDropsItsBus) {
-  Child lender = Child::spawn([](Link& parent) {
+  const Child lender = Child::spawn([](Link& parent) {
     std::array<std::weak_ptr<void>, 2> owners;
     {
       Bus own = connect();

@@ -159,7 +159,7 @@ void keep_idle_memory(Link& parent) {
 }
 
 TEST_F(CudaOwned, AFullGpuTakesBackIdleMemoryAndIsThenAnError) {
-  Child idler = Child::spawn(keep_idle_memory);
+  const Child idler = Child::spawn(keep_idle_memory);
   idler.say(512 * mib);
   idler.hear();
   const auto hog = gpu_memory(free_gpu_bytes() - 128 * mib);
@@ -189,7 +189,7 @@ TEST_F(CudaQuota, ItIsForEachGpuNamesTheHoldersAndLeavesOutWhatIsBorrowed) {
 }
 
 TEST_F(CudaQuota, IdleMemoryGoesToWhoeverNeedsTheQuota) {
-  Child idler = Child::spawn(keep_idle_memory);
+  const Child idler = Child::spawn(keep_idle_memory);
   idler.say(60 * mib);
   idler.hear();
   for (const std::int64_t size : {50, 62, 64}) EXPECT_TRUE(is_all(make(bus, Sort::owned, size * mib, 1), 1));

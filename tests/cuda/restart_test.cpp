@@ -39,7 +39,7 @@ TEST_F(CudaRestart, NamesAndHeldTensorsOfBothSortsOutlastACrashAndAnUpgrade) {
 }
 
 TEST_F(CudaRestart, ALoanEndsOnlyOnceABorrowerThatIsSlowToComeBackHasLetGo) {
-  Child borrower = Child::spawn([](Link& parent) {
+  const Child borrower = Child::spawn([](Link& parent) {
     std::optional<Tensor> borrowed = connect().channel("jobs").recv().tensor();
     parent.say();
     parent.hear();

@@ -100,7 +100,7 @@ TEST_P(Sharing, TheReaderSeesEachRoundOfABufferThatASlowStreamRefills) {
 }
 
 TEST_P(Sharing, MemoryIsNotGivenBackWhileAReceiversQueuedWorkCanReadIt) {
-  Child sender = spawn([](Link& parent) {
+  const Child sender = spawn([](Link& parent) {
     Bus own = connect();
     own.channel("jobs").send(make(own, hear_sort(parent), 2 * mib, 3));
     parent.hear();
@@ -127,7 +127,7 @@ TEST_P(Sharing, ItLivesUntilTheLastOfManyConsumersLetsGoAndThenItsMemoryReturns)
   const std::string ticket = bus.ticket(make(bus, GetParam(), 64 * mib, 5), {.uses = 5});
   std::vector<Child> consumers;
   for (const int uses : {1, 2, 1, 1}) {
-    Child& consumer = consumers.emplace_back(Child::spawn([](Link& parent) {
+    const Child& consumer = consumers.emplace_back(Child::spawn([](Link& parent) {
       Bus own = connect();
       const std::string text = parent.hear();
       std::vector<Tensor> views;
@@ -157,7 +157,7 @@ TEST_P(Sharing, ItLivesUntilTheLastOfManyConsumersLetsGoAndThenItsMemoryReturns)
 }
 
 TEST_P(Sharing, FiveHundredSyncsLeaveMemoryFlatThoughEveryTenthIsNeverOpened) {
-  Child engine = Child::spawn([](Link& parent) {
+  const Child engine = Child::spawn([](Link& parent) {
     Bus own = connect();
     for (std::string ticket; !(ticket = parent.hear()).empty(); parent.say()) {
       EXPECT_TRUE(is_all(own.redeem(ticket).tensor().slice(0, 0, 64), 1));
@@ -182,7 +182,7 @@ TEST_P(Sharing, FiveHundredSyncsLeaveMemoryFlatThoughEveryTenthIsNeverOpened) {
 }
 
 TEST_P(Sharing, TwentyThousandViewsOpenEachOfTheirBlocksOnce) {
-  Child trainer = spawn([](Link& parent) {
+  const Child trainer = spawn([](Link& parent) {
     Bus own = connect();
     const Sort sort = hear_sort(parent);
     Dict weights;
@@ -237,7 +237,7 @@ TEST_P(Sharing, AForkedChildIsToldThatItCannotUseItAndDoesNotKeepIt) {
 }
 
 TEST_P(Sharing, ItOutlivesTheBroker) {
-  Child sender = spawn([](Link& parent) {
+  const Child sender = spawn([](Link& parent) {
     Bus own = connect();
     own.channel("jobs").send(make(own, hear_sort(parent), 2 * mib, 6));
     parent.hear();

@@ -98,7 +98,7 @@ class Play {
     request.mutable_reserve()->set_count(1);
     call(client, request);
     for (const auto role : {wire::Open::CHANNEL, wire::Open::PUBLISHER, wire::Open::SUBSCRIBER})
-      open(client, role, role + 1U);
+      open(client, role, static_cast<unsigned>(role) + 1);
   }
 
   void open(const Client& client, wire::Open::Role role, proto::HandleId handle) {

@@ -159,7 +159,7 @@ TEST_F(Meta, ATwinGetsItsIdWhenFirstSentAndComesBackAsItself) {
   const Tensor twin = MetaConverter().convert(counting(bus, 16));
   EXPECT_EQ(twin.storage().id(), std::nullopt);
   bus.put("twin", twin, {.copy = Copy::never});
-  Child grower = Child::spawn([](Link& parent) {
+  const Child grower = Child::spawn([](Link& parent) {
     Tensor view = connect().get("twin").tensor();
     connect().put("twin", view.set_storage(view.storage(), 0, {5}, {1}));
     parent.say(view.storage().id().value_or("none"));

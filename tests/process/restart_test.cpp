@@ -205,7 +205,7 @@ TEST_F(Restart, ASubscriptionIsInPlaceAgainByTheTimeThatItReportsTheLoss) {
 }
 
 TEST_F(Restart, AHandleThatTravelledReportsTheLossAndASlowOneRestoresTheCapacity) {
-  Child slow = Child::spawn([](Link& parent) {
+  const Child slow = Child::spawn([](Link& parent) {
     Bus own = connect();
     const Channel jobs = own.channel("jobs", 3);
     parent.say(static_cast<std::int64_t>(jobs.serial()));

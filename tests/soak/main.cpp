@@ -124,8 +124,7 @@ class Tormentor {
   void call_the_roll() {
     for (const auto& client : clients_) client->resume();
     const std::vector<std::int64_t> before(board_.steps.begin(), board_.steps.end());
-    await("every client to go on",
-          [&] { return std::ranges::equal(before, board_.steps, std::less<std::int64_t>()); });
+    await("every client to go on", [&] { return std::ranges::equal(before, board_.steps, std::less<>()); });
   }
 
   void clear_up() {

@@ -19,9 +19,9 @@ namespace tensorbus::python {
 namespace {
 
 using nb::literals::operator""_a;
-using Pair = std::pair<int, int>;
+using IntPair = std::pair<int, int>;
 
-Pair dlpack_device(const PyTensor& self) {
+IntPair dlpack_device(const PyTensor& self) {
   const Device device = self.tensor.storage().device();
   return {device.kind() == StorageKind::cuda ? kDLCUDA : kDLCPU, device.index()};
 }
@@ -37,8 +37,8 @@ Tensor all_bytes(const Storage& storage) {
   return {storage, DType::uint8, {static_cast<std::int64_t>(storage.size_bytes())}, {1}};
 }
 
-nb::object export_dlpack(const PyTensor& self, nb::handle stream, std::optional<Pair> max_version,
-                         std::optional<Pair> device, std::optional<bool> copy) try {
+nb::object export_dlpack(const PyTensor& self, nb::handle stream, std::optional<IntPair> max_version,
+                         std::optional<IntPair> device, std::optional<bool> copy) try {
   // The bus leaves no work queued on a tensor, so a consumer's stream has nothing to wait for.
   if (!stream.is_none() && dlpack_device(self).first == kDLCPU)
     throw nb::value_error("a cpu tensor takes no stream");

@@ -31,7 +31,7 @@ Pairs& pairs() {
   return *only;
 }
 
-PyObject* forget(PyObject* /*self*/, PyObject* reference) {
+PyObject* forget_pair(PyObject* /*self*/, PyObject* reference) {
   const auto address = pairs().by_reference.extract(reference);
   if (!address) return nb::none().release().ptr();
   const auto ended = pairs().by_object.extract(address.mapped());
@@ -94,7 +94,7 @@ nb::object pair_meta(const Storage& storage, nb::object candidate) {
 }
 
 void bind_torch_metas(nb::module_& module) {
-  static PyMethodDef callback{"forget", forget, METH_O, nullptr};
+  static PyMethodDef callback{"forget", forget_pair, METH_O, nullptr};
   pairs().on_death = nb::steal(PyCFunction_New(&callback, nullptr));
   module.def("grow", grow);
   module.def("meta_of", meta_of);

@@ -22,7 +22,8 @@ namespace {
 // No other lock is taken under it, and no storage dies under it.
 std::mutex memos_mutex;
 
-[[gnu::constructor]] void watch_forks() {
+// Ahead of the connections' handler, so that a fork takes this lock last.
+[[gnu::constructor(101)]] void guard_memos_across_forks() {
   const auto unlock = [] { memos_mutex.unlock(); };
   pthread_atfork([] { memos_mutex.lock(); }, unlock, unlock);
 }

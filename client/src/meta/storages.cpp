@@ -13,7 +13,8 @@ namespace {
 // It guards every storage's proxies. No other lock is taken under it.
 std::mutex proxies_mutex;
 
-[[gnu::constructor]] void watch_forks() {
+// Ahead of the connections' handler, so that a fork takes this lock last.
+[[gnu::constructor(101)]] void guard_proxies_across_forks() {
   const auto unlock = [] { proxies_mutex.unlock(); };
   pthread_atfork([] { proxies_mutex.lock(); }, unlock, unlock);
 }
