@@ -13,6 +13,8 @@ from support import PATIENCE, Broker, Child
 # OpenMP's threads do not survive a fork.
 torch.set_num_threads(1)
 os.environ["OMP_NUM_THREADS"] = "1"
+# This rebuilds torch's pool in the child. Otherwise autograd's threads race to do so, and one may abort.
+os.register_at_fork(after_in_child=lambda: torch.set_num_threads(1))
 
 
 @pytest.fixture(autouse=True)

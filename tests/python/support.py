@@ -73,6 +73,7 @@ class Child:
         result, failure = pickle.loads(self._results.recv_bytes())
         self.process.join()
         assert failure is None, failure
+        assert self.process.exitcode == 0
         return result
 
     def kill(self):
