@@ -85,8 +85,9 @@ class Keeper {
       if (has_ended) return status;
       if (signal == 0 || signal == SIGCHLD) continue;
       stopping_ = stopping_ || signal != SIGHUP;
-      kill(broker, signal);
+      // Sent second, SIGCONT could cancel the stop that LeakSanitizer waits for as the broker exits.
       if (stopping_) kill(broker, SIGCONT);
+      kill(broker, signal);
     }
   }
 

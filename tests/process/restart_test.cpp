@@ -328,6 +328,11 @@ TEST_F(Restart, AnotherBrokerAtThePathIsNotRejoined) {
   EXPECT_EQ(connect().stats().storages, 0);
 }
 
+TEST_F(Restart, AKeeperThatIsToldToEndEndsEvenAStoppedBroker) {
+  broker.stop();
+  EXPECT_EQ(broker.keeper().end(SIGTERM), 0);
+}
+
 TEST_F(Restart, AllocationsAndPutsGoThroughCrashesAtAnyMoment) {
   std::atomic<bool> done = false;
   std::vector<std::jthread> workers;
