@@ -27,6 +27,7 @@ add_library(tensorbus_server STATIC
   restart/succession.cpp
   server/clients.cpp
   server/complaints.cpp
+  server/departures.cpp
   server/dispatch.cpp
   server/ghosts.cpp
   server/listener.cpp

@@ -38,6 +38,11 @@ Connection::Connection(proto::Fd socket, std::filesystem::path path)
 
 Connection::~Connection() {
   stop_housekeeper();
+  // The broker would keep a GPU's storages for a while, in case this process were dying.
+  if (const Lock held = lock(); !lost_) {
+    queue_releases();
+    send_queued();
+  }
   unregister_connection(*this, [this] {
     transport_.reset();
     old_sockets_.clear();

@@ -65,6 +65,7 @@ class Segment {
   [[nodiscard]] const SegmentFile& file() const { return file_; }
   [[nodiscard]] const Quota& quota() const { return charge_.quota(); }
   [[nodiscard]] bool is_on_device() const { return file_.device != proto::host; }
+  [[nodiscard]] bool is_pinned_by(PeerId peer) const { return pinners_.contains(peer); }
   [[nodiscard]] bool is_borrowed() const { return !file_.ipc_handle.empty(); }
   [[nodiscard]] bool is_sealed() const { return file_.state == proto::SegmentState::sealed; }
   [[nodiscard]] std::optional<PeerId> owner() const { return owner_; }

@@ -176,6 +176,18 @@ bool Storages::is_held_by(PeerId peer, proto::StorageId id) const {
   return holder != peers_.end() && holder->second.holds.contains(id);
 }
 
+std::vector<Hold> Storages::in_reach_of_gpus(PeerId peer) const {
+  std::vector<Hold> in_reach;
+  const auto holder = peers_.find(peer);
+  if (holder == peers_.end()) return in_reach;
+  for (const auto& [id, hold] : holder->second.holds) {
+    const Segment* segment = hold.storage->segment();
+    if (segment != nullptr && (segment->is_on_device() || segment->is_pinned_by(peer)))
+      in_reach.push_back(hold.storage);
+  }
+  return in_reach;
+}
+
 std::uint64_t Storages::bytes_held_by(PeerId peer, DeviceId device) const {
   const auto holder = peers_.find(peer);
   if (holder == peers_.end()) return 0;

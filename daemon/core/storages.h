@@ -103,6 +103,8 @@ class Storages {
   void forget(PeerId peer) { peers_.erase(peer); }
 
   [[nodiscard]] bool is_held_by(PeerId peer, proto::StorageId id) const;
+  // Those of its storages that lie on a GPU, or in a segment that it has page-locked for one.
+  [[nodiscard]] std::vector<Hold> in_reach_of_gpus(PeerId peer) const;
   [[nodiscard]] std::uint64_t bytes_held_by(PeerId peer, DeviceId device) const;
   [[nodiscard]] std::size_t count() const { return all_.size(); }
   [[nodiscard]] Usage usage(DeviceId device) const;

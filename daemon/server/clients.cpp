@@ -157,6 +157,7 @@ void Clients::catch_up() {
       if (sockets[at].revents != 0) read_all_sent(*polled[at], (sockets[at].revents & POLLHUP) != 0);
     }
   }
+  departures_.release_ended();
 }
 
 void Clients::read_all_sent(Client& client, bool hung_up) {
@@ -248,7 +249,9 @@ void Clients::drop(Client& client) {
   spdlog::debug("client {} has gone", peer);
   stop_writing(client);
   broker_.mailroom.remove(peer);
-  broker_.registry.drop(peer, Clock::now());
+  const core::Time now = Clock::now();
+  departures_.add(client.session.socket(), broker_.registry.storages().in_reach_of_gpus(peer), now);
+  broker_.registry.drop(peer, now);
   journal_.peer_gone(peer);
   reclaimer_.destroy(std::make_shared<proto::FrameReader>(std::move(client.session.reader())));
   clients_.erase(peer);

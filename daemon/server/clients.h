@@ -7,6 +7,7 @@
 
 #include <boost/asio/io_context.hpp>
 
+#include "daemon/server/departures.h"
 #include "daemon/server/handlers.h"
 #include "daemon/server/watch.h"
 
@@ -23,8 +24,13 @@ class Clients {
   };
 
   Clients(boost::asio::io_context& io, Broker& broker, Reclaimer& reclaimer, restart::Journal& journal,
-          Hooks hooks)
-      : io_(io), broker_(broker), reclaimer_(reclaimer), journal_(journal), hooks_(std::move(hooks)) {}
+          Departures& departures, Hooks hooks)
+      : io_(io),
+        broker_(broker),
+        reclaimer_(reclaimer),
+        journal_(journal),
+        departures_(departures),
+        hooks_(std::move(hooks)) {}
 
   // Throws Error if the socket cannot be kept across a crash.
   Session& add(core::PeerId peer, const proto::SharedFd& socket);
@@ -87,6 +93,7 @@ class Clients {
   Broker& broker_;
   Reclaimer& reclaimer_;
   restart::Journal& journal_;
+  Departures& departures_;
   Hooks hooks_;
   std::map<core::PeerId, Client> clients_;
   core::PeerId just_read_ = 0;

@@ -64,6 +64,22 @@ TEST_F(CudaBorrowed, ANewBlockAtAnOldAddressIsNotTakenForTheOldOne) {
   EXPECT_EQ(reader.wait(), 0);
 }
 
+TEST_F(CudaBorrowed, TheLastReleaseOfAProcessThatThenDisconnectsIsNotLost) {
+  const Child borrower = Child::spawn([](Link& parent) {
+    {
+      Bus own = connect();
+      const Tensor borrowed = own.channel("jobs").recv().tensor();
+      EXPECT_TRUE(eventually([&] { return own.holders({borrowed.storage()})[0].empty(); }));
+    }
+    parent.say_and_hang();
+  });
+  bus.channel("jobs").send(make(bus, Sort::borrowed, 4096, 1));
+  borrower.hear();
+  // The borrower's connection ends with its tensor, and the storage must not be kept for a departure then.
+  ASSERT_TRUE(eventually([&] { return bus.stats().clients == 1; }));
+  EXPECT_EQ(bus.stats().storages, 0);
+}
+
 TEST_F(CudaBorrowed, OnceItsLenderHasGoneANewOpenFailsAndHoldersCanTell) {
   for (const bool opened_first : {false, true}) {
     Routes routes(bus);
