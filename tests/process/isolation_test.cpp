@@ -68,6 +68,7 @@ void torment_clients(Link& test) {
 
 TEST_F(Isolation, AThousandKilledOrStoppedClientsStallNobodyAndLeaveNothing) {
   Channel shared = bus.channel("shared", 4);
+  await_rest(broker.pid());
   const std::size_t descriptors = open_descriptors(broker.pid());
   Child tormentor = Child::spawn(torment_clients);
   for (int round = 0; round < 1000; ++round) {

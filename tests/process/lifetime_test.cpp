@@ -165,6 +165,7 @@ TEST_F(NoLeak, ADeadOwnerKeepsOnlyThePiecesThatAreStillHeld) {
 
 TEST_F(NoLeak, FiftyKilledClientsAndAKilledBrokerLeaveNothing) {
   const pid_t daemon = broker.pid();
+  await_rest(daemon);
   const std::size_t descriptors = open_descriptors(daemon);
   for (int round = 0; round < 50; ++round) {
     Child client = Child::spawn([](Link& parent) {

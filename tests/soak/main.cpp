@@ -28,6 +28,7 @@ class Tormentor {
   }
 
   void run(int client_kills, int broker_kills) {
+    for (const pid_t pid : {broker_.pid(), broker_.keeper().pid()}) testing::await_rest(pid);
     const Footprint at_start = footprint();
     const Clock::time_point start = Clock::now();
     for (std::size_t slot = 0; slot < client_count; ++slot) start_client(slot);

@@ -5,6 +5,7 @@
 
 #include <filesystem>
 #include <sstream>
+#include <thread>
 
 #include "tests/support/process.h"
 
@@ -21,6 +22,17 @@ fs::path proc(pid_t pid) { return fs::path("/proc") / std::to_string(pid); }
 
 std::size_t open_descriptors(pid_t pid) {
   return static_cast<std::size_t>(std::distance(fs::directory_iterator(proc(pid) / "fd"), {}));
+}
+
+void await_rest(pid_t pid) {
+  const auto deadline = std::chrono::steady_clock::now() + patience;
+  for (const fs::directory_entry& thread : fs::directory_iterator(proc(pid) / "task")) {
+    while (read_file(thread.path() / "stat").find(") S ") == std::string::npos) {
+      if (std::chrono::steady_clock::now() > deadline)
+        throw std::runtime_error("a process does not come to rest");
+      std::this_thread::yield();
+    }
+  }
 }
 
 std::size_t mapped_segments(pid_t pid) {

@@ -9,6 +9,9 @@
 namespace tensorbus::testing {
 
 std::size_t open_descriptors(pid_t pid);
+// Returns once each of its threads sleeps, and so has done what it had been told. A baseline needs this,
+// because a broker closes descriptors on a second thread, and does not wait for its keeper.
+void await_rest(pid_t pid);
 // Mappings of segments.
 std::size_t mapped_segments(pid_t pid);
 // The memory behind the segments that it has open. For a broker, that is all of them.
