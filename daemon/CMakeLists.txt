@@ -3,6 +3,7 @@ add_library(tensorbus_core STATIC
   core/bindings.cpp
   core/channels.cpp
   core/credit.cpp
+  core/departures.cpp
   core/names.cpp
   core/queue.cpp
   core/registry.cpp
@@ -27,8 +28,8 @@ add_library(tensorbus_server STATIC
   restart/succession.cpp
   server/clients.cpp
   server/complaints.cpp
-  server/departures.cpp
   server/dispatch.cpp
+  server/endings.cpp
   server/ghosts.cpp
   server/listener.cpp
   server/listing_handlers.cpp

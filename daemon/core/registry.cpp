@@ -69,6 +69,8 @@ void Registry::dismiss(PeerId peer) {
 }
 
 void Registry::drop(PeerId peer, Time now) {
+  if (const auto known = peers_.find(peer); known != peers_.end())
+    departures_.add(peer, known->second, storages_.in_reach_of_gpus(peer), now + longest_departure);
   dismiss(peer);
   tickets_.forget(peer, now);
   segments_.forget(peer);
@@ -87,14 +89,16 @@ void Registry::cancel(Call call) {
 
 void Registry::advance(Time now) {
   tickets_.advance(now);
-  segments_.advance(now);
+  departures_.advance(now);
+  segments_.advance(now, departures_.devices());
   bindings_.advance(now);
   channels_.advance();
 }
 
 std::optional<Time> Registry::next_deadline() const {
   return std::min(
-      {tickets_.next_deadline(), segments_.next_deadline(), bindings_.next_deadline()},
+      {tickets_.next_deadline(), segments_.next_deadline(), bindings_.next_deadline(),
+       departures_.next_deadline()},
       [](std::optional<Time> left, std::optional<Time> right) { return left && (!right || left < right); });
 }
 
@@ -102,7 +106,7 @@ bool Registry::keeps_nothing() const {
   return names_.count() == 0 && channels_.empty() && tickets_.count() == 0;
 }
 
-// Shows a storage once for each name, channel or topic that keeps it, and once for all tickets.
+// Shows a storage once for each name, channel, topic or departure that keeps it, and once for all tickets.
 void Registry::visit_kept_storages(const HoldVisitor& visitor) const {
   std::string current_keeper;
   std::unordered_set<const Storage*> seen;
@@ -118,6 +122,7 @@ void Registry::visit_kept_storages(const HoldVisitor& visitor) const {
   names_.visit(visit_bundle);
   channels_.visit(visit_bundle);
   tickets_.visit(visit_bundle);
+  departures_.visit(visit_bundle);
 }
 
 std::vector<Registry::Holder> Registry::largest_holders(DeviceId device, std::size_t most) const {

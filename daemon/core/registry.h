@@ -9,6 +9,7 @@
 
 #include "daemon/core/bindings.h"
 #include "daemon/core/channels.h"
+#include "daemon/core/departures.h"
 #include "daemon/core/names.h"
 #include "daemon/core/tickets.h"
 
@@ -35,6 +36,7 @@ class Registry {
   Channels& channels() { return channels_; }
   Tickets& tickets() { return tickets_; }
   Bindings& bindings() { return bindings_; }
+  Departures& departures() { return departures_; }
 
   // Adds the peer, or changes how it appears in listings.
   void introduce(PeerId peer, std::string description);
@@ -46,7 +48,7 @@ class Registry {
   void rejoin(PeerId peer, std::span<const proto::StorageSpec> specs);
   // Ends the peer's waits and handles. It keeps its holds, because it may still be using the bytes.
   void dismiss(PeerId peer);
-  // The one way out, whatever became of the peer.
+  // The one way out, whatever became of the peer. Its holds on what a GPU can touch become a departure.
   void drop(PeerId peer, Time now);
   void cancel(Call call);
 
@@ -85,6 +87,7 @@ class Registry {
   Channels channels_;
   Tickets tickets_;
   Bindings bindings_;
+  Departures departures_;
   std::map<PeerId, std::string> peers_;
   std::set<PeerId> ghosts_;
   std::vector<Hold> kept_for_ghosts_;  // Bound meta storages, since any ghost may have any of them.

@@ -1,5 +1,7 @@
 #include "daemon/core/segments.h"
 
+#include <algorithm>
+
 #include "daemon/core/by_peer.h"
 #include "proto/errors.h"
 #include "proto/text.h"
@@ -103,7 +105,8 @@ void Segments::reserve(Call call, SegmentId segment, proto::Pieces pieces, Time 
   if (target.bytes_in(pieces) > target.quota().limit) throw out_of_quota(target, pieces);
   if (target.try_reserve(pieces)) return outbox_.answer(call, 0);
 
-  waiting_.push_back({call, segment, pieces, now + trim_patience});
+  waiting_.push_back(
+      {call, segment, pieces, now + trim_patience, now + longest_departure + 2 * trim_patience});
   ask_owners_to_trim();
 }
 
@@ -119,22 +122,31 @@ void Segments::ask_owners_to_trim() {
   }
 }
 
-void Segments::advance(Time now) {
-  waiting_.remove_if([&](const Reservation& waiter) {
+void Segments::advance(Time now, const std::set<DeviceId>& departing) {
+  bool has_renewed = false;
+  waiting_.remove_if([&](Reservation& waiter) {
     Segment& target = *owned(waiter.call.peer, waiter.segment);
     if (target.try_reserve(waiter.pieces)) {
       outbox_.answer(waiter.call, 0);
       return true;
     }
+    waiter.saw_departure = waiter.saw_departure || departing.contains(target.file().device);
     if (now < waiter.deadline) return false;
+    // What a departure gives back may go to an owner, which then has to be asked for it.
+    if (std::exchange(waiter.saw_departure, false) && now < waiter.last_renewal) {
+      waiter.deadline = now + trim_patience;
+      has_renewed = true;
+      return false;
+    }
     outbox_.refuse(waiter.call, out_of_quota(target, waiter.pieces));
     return true;
   });
+  if (has_renewed) ask_owners_to_trim();
 }
 
 std::optional<Time> Segments::next_deadline() const {
   if (waiting_.empty()) return std::nullopt;
-  return waiting_.front().deadline;
+  return std::ranges::min(waiting_, {}, &Reservation::deadline).deadline;
 }
 
 void Segments::disown(PeerId peer, SegmentId segment) {

@@ -5,11 +5,15 @@
 #include <map>
 #include <memory>
 #include <optional>
+#include <set>
 #include <string>
 
 #include "daemon/core/segment.h"
 
 namespace tensorbus::core {
+
+// How long a peer's holds can outlast its connection.
+inline constexpr std::chrono::seconds longest_departure{3};
 
 struct QuotaLimits {
   std::uint64_t host_bytes = 0;
@@ -43,8 +47,9 @@ class Segments {
   // Asks owners to trim too, unless it has just done so. Its caller waits for nothing, and so could flood
   // them.
   void report_full_device(Time now);
-  // Answers the reservations that fit by now, and refuses those that have waited too long.
-  void advance(Time now);
+  // Answers the reservations that fit by now, and refuses those that have waited too long. They wait longer
+  // for the devices on which departures keep memory.
+  void advance(Time now, const std::set<DeviceId>& departing);
   [[nodiscard]] std::optional<Time> next_deadline() const;
 
   void disown(PeerId peer, SegmentId segment);
@@ -69,6 +74,8 @@ class Segments {
     SegmentId segment;
     proto::Pieces pieces;
     Time deadline;
+    Time last_renewal;
+    bool saw_departure = false;  // Since owners were last asked to trim for it.
   };
 
   std::shared_ptr<Segment> make(SegmentId id, std::optional<PeerId> owner, SegmentFile file, Debit debit);

@@ -53,6 +53,11 @@ void Restorer::restore_handed_over(Record& record) {
       return restore(record.route());
     case Record::kTicket:
       return restore(record.ticket());
+    case Record::kDeparture: {
+      const journal::Departure& saved = record.departure();
+      return registry_.departures_.add(saved.peer(), saved.description(), storages_in(saved.storages()),
+                                       core::Time(std::chrono::nanoseconds(saved.deadline_ns())));
+    }
     case Record::kSession:
       return restore(*record.mutable_session());
     default:
@@ -165,6 +170,7 @@ void Restorer::restore(journal::Session& saved) {
   server::Session& session =
       sessions.emplace_back(saved.peer(), file_named(file_name(FileKind::client, saved.peer())));
   session.greeted = saved.greeted();
+  session.is_from_fork = saved.is_from_fork();
   session.expelled = saved.expelled();
   session.last_call_ = saved.last_call();
   session.bequest = storages_in(saved.bequest());

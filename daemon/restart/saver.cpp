@@ -79,6 +79,7 @@ void Saver::save_rest() {
   save_claims();
   save_routes();
   save_tickets();
+  save_departures();
 }
 
 void Saver::save_segment_states() {
@@ -220,6 +221,19 @@ void Saver::save_tickets() {
   }
 }
 
+void Saver::save_departures() {
+  for (const auto& [peer, departure] : registry_.departures_.all_) {
+    Record record;
+    journal::Departure& saved = *record.mutable_departure();
+    saved.set_peer(peer);
+    saved.set_description(departure.description);
+    for (const core::Hold& storage : departure.held.holds)
+      proto::append_storage(*saved.mutable_storages(), storage->spec());
+    saved.set_deadline_ns(nanoseconds_of(departure.deadline));
+    sink_(record);
+  }
+}
+
 void Saver::save(server::Session& session) {
   session.send_freed();
   names_.emplace(session.socket(), file_name(FileKind::client, session.peer()));
@@ -227,6 +241,7 @@ void Saver::save(server::Session& session) {
   journal::Session& saved = *record.mutable_session();
   saved.set_peer(session.peer());
   saved.set_greeted(session.greeted);
+  saved.set_is_from_fork(session.is_from_fork);
   saved.set_expelled(session.expelled);
   saved.set_last_call(session.last_call_);
   for (const core::Hold& storage : session.bequest)

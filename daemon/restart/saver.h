@@ -41,6 +41,7 @@ class Saver {
   void save_routes();
   void save_queue(journal::Route& saved, const core::Queue& queue);
   void save_tickets();
+  void save_departures();
 
   // Writes the bundle, unless that is done. Returns its number.
   std::uint64_t number_of(const core::SharedBundle& bundle);

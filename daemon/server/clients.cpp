@@ -157,7 +157,7 @@ void Clients::catch_up() {
       if (sockets[at].revents != 0) read_all_sent(*polled[at], (sockets[at].revents & POLLHUP) != 0);
     }
   }
-  departures_.release_ended();
+  endings_.read();
 }
 
 void Clients::read_all_sent(Client& client, bool hung_up) {
@@ -249,9 +249,8 @@ void Clients::drop(Client& client) {
   spdlog::debug("client {} has gone", peer);
   stop_writing(client);
   broker_.mailroom.remove(peer);
-  const core::Time now = Clock::now();
-  departures_.add(client.session.socket(), broker_.registry.storages().in_reach_of_gpus(peer), now);
-  broker_.registry.drop(peer, now);
+  broker_.registry.drop(peer, Clock::now());
+  if (!client.session.is_from_fork) endings_.watch(peer, client.session.socket());
   journal_.peer_gone(peer);
   reclaimer_.destroy(std::make_shared<proto::FrameReader>(std::move(client.session.reader())));
   clients_.erase(peer);

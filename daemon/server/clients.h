@@ -7,7 +7,7 @@
 
 #include <boost/asio/io_context.hpp>
 
-#include "daemon/server/departures.h"
+#include "daemon/server/endings.h"
 #include "daemon/server/handlers.h"
 #include "daemon/server/watch.h"
 
@@ -24,12 +24,12 @@ class Clients {
   };
 
   Clients(boost::asio::io_context& io, Broker& broker, Reclaimer& reclaimer, restart::Journal& journal,
-          Departures& departures, Hooks hooks)
+          Endings& endings, Hooks hooks)
       : io_(io),
         broker_(broker),
         reclaimer_(reclaimer),
         journal_(journal),
-        departures_(departures),
+        endings_(endings),
         hooks_(std::move(hooks)) {}
 
   // Throws Error if the socket cannot be kept across a crash.
@@ -93,7 +93,7 @@ class Clients {
   Broker& broker_;
   Reclaimer& reclaimer_;
   restart::Journal& journal_;
-  Departures& departures_;
+  Endings& endings_;
   Hooks hooks_;
   std::map<core::PeerId, Client> clients_;
   core::PeerId just_read_ = 0;

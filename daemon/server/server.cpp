@@ -40,7 +40,7 @@ class Server {
   void accept_rejoiners();
   Session& add_client(const proto::SharedFd& socket);
   void read_ghosts();
-  void release_departed() { departures_.release_ended(); }
+  void read_endings() { endings_.read(); }
 
   void start_metrics();
   void resume(std::unique_ptr<restart::Restorer> restored);
@@ -61,15 +61,15 @@ class Server {
   Mailroom mailroom_{reclaimer_, complaints_};
   core::Registry registry_{options_.quota, options_.client_limits, mailroom_, succession_.journal()};
   Broker broker_;
-  Departures departures_;
-  Clients clients_{io_,         broker_,
-                   reclaimer_,  succession_.journal(),
-                   departures_, {[this] { end_turn(); }, [this] { accept_rejoiners(); }}};
+  Endings endings_{registry_.departures()};
+  Clients clients_{io_,        broker_,
+                   reclaimer_, succession_.journal(),
+                   endings_,   {[this] { end_turn(); }, [this] { accept_rejoiners(); }}};
   Ghosts ghosts_;
   Watch signal_watch_{io_, signals_.descriptor()};
   Watch door_watch_{io_, listener_.descriptor()};
   Watch ghost_watch_{io_, ghosts_.descriptor()};
-  Watch departure_watch_{io_, departures_.descriptor()};
+  Watch ending_watch_{io_, endings_.descriptor()};
   std::optional<core::Time> idle_deadline_;
   std::optional<Metrics> metrics_;
 };
@@ -87,6 +87,7 @@ Server::Server(const Options& options, proto::Fd socket, restart::Inheritance in
               [this](const proto::SharedFd& childs) {
                 Session& child = add_client(childs);
                 child.greeted = true;
+                child.is_from_fork = true;
                 return child.peer();
               }} {}
 
@@ -98,7 +99,7 @@ void Server::run() {
   on_readable(signal_watch_, &Server::handle_signal);
   on_readable(door_watch_, &Server::accept_client);
   on_readable(ghost_watch_, &Server::read_ghosts);
-  on_readable(departure_watch_, &Server::release_departed);
+  on_readable(ending_watch_, &Server::read_endings);
 
   std::string facts = fmt::format("with a quota of {}", proto::describe_bytes(options_.quota.host_bytes));
   if (metrics_) facts += fmt::format(", and metrics on port {}", metrics_->port());
@@ -202,7 +203,6 @@ void Server::resume(std::unique_ptr<restart::Restorer> restored) {
 void Server::upgrade() try {
   succession_.check_successor();
   const std::vector<Session*> sessions = clients_.settle();
-  departures_.finish();
   reclaimer_.finish();
   succession_.hand_over(registry_, sessions, ghosts_.sockets(), listener_.descriptor());
 } catch (const Error& failure) {
@@ -218,7 +218,6 @@ void Server::tidy_journal() try {
 void Server::end_turn() {
   clients_.answer_deferred();
   const core::Time now = Clock::now();
-  departures_.advance(now);
   registry_.advance(now);
   complaints_.advance(now);
   clients_.flush(now);
@@ -231,7 +230,6 @@ void Server::end_turn() {
   if (idle_deadline_ && now >= *idle_deadline_) io_.stop();
   if (clients_.has_deferred()) wake_by(now);
   wake_by(idle_deadline_);
-  wake_by(departures_.next_deadline());
   wake_by(registry_.next_deadline());
   wake_by(mailroom_.next_deadline());
   wake_by(complaints_.next_deadline());

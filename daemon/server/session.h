@@ -51,6 +51,8 @@ class Session {
   std::optional<Undelivered> take_undelivered();
 
   bool greeted = false;
+  // Its parent made the socket, so that names the wrong process.
+  bool is_from_fork = false;
   // It broke the protocol. It keeps its holds until it hangs up, so its tensors stay whole.
   bool expelled = false;
   std::vector<core::Hold> bequest;

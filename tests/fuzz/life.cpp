@@ -74,6 +74,7 @@ void Life::drop(PeerId peer) {
 void Life::drop_everyone() {
   while (!sessions.empty()) drop(sessions.begin()->first);
   for (const PeerId ghost : std::exchange(ghosts, {})) drop(ghost);
+  registry.advance(now += core::longest_departure);
 }
 
 std::string Life::describe_names() {

@@ -21,6 +21,7 @@ class Link {
   [[nodiscard]] std::int64_t hear_number() const { return std::stoll(hear()); }
   // Says that it is done, and sleeps until it is killed.
   [[noreturn]] void say_and_hang() const;
+  [[nodiscard]] int descriptor() const { return socket_.get(); }
 
  private:
   proto::Fd socket_;
