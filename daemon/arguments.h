@@ -1,5 +1,7 @@
 #pragma once
 
+#include <sys/types.h>
+
 #include <filesystem>
 #include <optional>
 #include <string>
@@ -7,12 +9,14 @@
 
 namespace tensorbus::daemon {
 
+inline constexpr int exit_usage = 2;
+
 struct Arguments {
   std::filesystem::path socket;
   std::uint64_t quota_bytes = 0;
   std::optional<std::uint64_t> device_quota_bytes;
   std::optional<std::uint64_t> client_memory_bytes;
-  std::string group;
+  std::optional<gid_t> group;
   std::string metrics_address;
   std::string log_level = "info";
   std::optional<double> idle_seconds;

@@ -1,6 +1,3 @@
-#include <grp.h>
-
-#include <charconv>
 #include <csignal>
 #include <cstdlib>
 
@@ -14,24 +11,11 @@
 #include "daemon/restart/store.h"
 #include "daemon/server/server.h"
 #include "daemon/socket_file.h"
-#include "proto/errors.h"
 #include "proto/system_limits.h"
-#include "proto/text.h"
 #include "proto/unix_socket.h"
 
 namespace tensorbus::daemon {
 namespace {
-
-std::optional<gid_t> find_group(const std::string& name) {
-  if (name.empty()) return std::nullopt;
-  // NOLINTNEXTLINE(concurrency-mt-unsafe): no other thread has started.
-  if (const group* found = getgrnam(name.c_str())) return found->gr_gid;
-  gid_t number = 0;
-  const char* const end = name.data() + name.size();
-  const auto [stop, fault] = std::from_chars(name.data(), end, number);
-  if (fault != std::errc() || stop != end) throw proto::invalid("there is no group {}", proto::quote(name));
-  return number;
-}
 
 std::filesystem::path choose_socket(const Arguments& arguments) {
   if (arguments.socket.empty()) return proto::default_socket_path();
@@ -43,7 +27,7 @@ server::Options choose_options(const Arguments& arguments) {
                           .client_limits = {.memory_bytes = arguments.client_memory_bytes.value_or(
                                                 proto::default_client_memory_bytes),
                                             .segments = proto::descriptor_limit() / 2},
-                          .group = find_group(arguments.group),
+                          .group = arguments.group,
                           .idle_exit = std::nullopt,
                           .metrics_address = arguments.metrics_address};
   if (arguments.quota_bytes == 0) {
@@ -60,12 +44,11 @@ server::Options choose_options(const Arguments& arguments) {
 }
 
 int run_keeper(const Arguments& arguments, const restart::Program& program, proto::Fd activated_socket) try {
-  const std::optional<gid_t> group = find_group(arguments.group);
   if (activated_socket)
     return restart::keep_broker(program, activated_socket, restart::report_ready_to_systemd);
   const std::filesystem::path path = choose_socket(arguments);
   proto::Fd launcher = arguments.on_demand ? move_to_background() : proto::Fd();
-  const SocketFile file(path, group);
+  const SocketFile file(path, arguments.group);
   // A broker that a client starts has that client's $NOTIFY_SOCKET.
   return restart::keep_broker(program, file.socket(), [&] {
     launcher ? report_ready(std::move(launcher)) : restart::report_ready_to_systemd();
@@ -76,10 +59,8 @@ int run_keeper(const Arguments& arguments, const restart::Program& program, prot
 }
 
 int run(const Arguments& arguments, restart::Program program) {
-  if (arguments.journal_to_read) {
-    std::ignore = choose_options(arguments);
+  if (arguments.journal_to_read)
     return restart::can_read_journal(*arguments.journal_to_read) ? EXIT_SUCCESS : EXIT_FAILURE;
-  }
   spdlog::set_level(spdlog::level::from_str(arguments.log_level));
   std::ignore = std::signal(SIGPIPE, SIG_IGN);
   std::ignore = std::signal(SIGXFSZ, SIG_IGN);
@@ -88,8 +69,10 @@ int run(const Arguments& arguments, restart::Program program) {
                                         : restart::Inheritance::from_systemd();
   if (!arguments.manifest && !arguments.systemd)
     return run_keeper(arguments, program, inheritance.take(restart::listener_name));
-  if (!inheritance.files.contains(restart::listener_name))
-    throw proto::invalid("--systemd needs a socket from systemd. Start tensorbus.socket.");
+  if (!inheritance.files.contains(restart::listener_name)) {
+    spdlog::error("--systemd needs a socket from systemd. Start tensorbus.socket.");
+    return exit_usage;
+  }
   server::serve(choose_options(arguments), std::move(inheritance), std::move(program));
   spdlog::info("stopped");
   return EXIT_SUCCESS;

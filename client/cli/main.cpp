@@ -22,15 +22,32 @@ extern "C" void report_unreadable_file(int /*signal*/) {
   _exit(EXIT_FAILURE);
 }
 
-std::optional<Device> device_named(const std::string& name) {
+// Nothing unless all of the text is a decimal number from `least` to `most`.
+template <typename Number>
+std::optional<Number> number_between(std::string_view text, Number least, Number most) {
+  Number number{};
+  const auto [stop, fault] = std::from_chars(text.begin(), text.end(), number);
+  if (fault == std::errc() && stop == text.end() && number >= least && number <= most) return number;
+  return std::nullopt;
+}
+
+// Spells the number anew for CLI11, which would read 010 as octal and 0x10 as hexadecimal.
+template <typename Number>
+auto as_decimal(Number least, Number most) {
+  return [=](const std::string& given) {
+    if (const auto number = number_between(given, least, most)) return fmt::format("{}", *number);
+    throw CLI::ValidationError(
+        fmt::format("{} is not a number from {} to {}", proto::quote(given), least, most));
+  };
+}
+
+std::optional<Device> device_named(std::string_view name) {
   if (name == "cpu") return Device::cpu();
   if (name == "cuda") return Device::cuda();
   constexpr std::string_view prefix = "cuda:";
   if (!name.starts_with(prefix)) return std::nullopt;
-  std::uint16_t index = 0;
-  const char* const end = name.data() + name.size();
-  const auto [stop, fault] = std::from_chars(name.data() + prefix.size(), end, index);
-  return fault == std::errc() && stop == end ? std::optional(Device::cuda(index)) : std::nullopt;
+  const auto index = number_between<std::uint16_t>(name.substr(prefix.size()), 0, UINT16_MAX);
+  return index ? std::optional(Device::cuda(*index)) : std::nullopt;
 }
 
 int run(int argc, char** argv) {
@@ -64,16 +81,17 @@ int run(int argc, char** argv) {
 
   CLI::App* const loading = with_name(command("load", "Put a safetensors checkpoint under a readonly name",
                                               [&] { load(bus, name, path, *device_named(device), tag); }));
-  loading->add_option("FILE_OR_FOLDER", path, "A safetensors file, a sharded index, or a folder with either")
+  loading->add_option("FILE_OR_FOLDER", path, "A safetensors file, a sharded index, or a model's folder")
       ->required();
   loading->add_option("--device", device, "Where the tensors go: cpu, or a GPU such as cuda:0 [cpu]")
       ->check([](const std::string& given) {
         return device_named(given) ? "" : fmt::format("{} is not cpu, cuda or cuda:N", proto::quote(given));
       })
       ->type_name("DEVICE");
-  loading->add_option("--tag", tag, "Whoever asks for the name with this tag then builds nothing")
+  loading
+      ->add_option("--tag", tag, "Whoever asks for the name with this tag then builds nothing [the file's]")
       ->type_name("TEXT");
-  with_name(command("save", "Write a name's tensors to a safetensors file", [&] { save(bus(), name, path); }))
+  with_name(command("save", "Write a name to a safetensors file", [&] { save(bus(), name, path); }))
       ->add_option("FILE", path, "Replaced at one stroke")
       ->required();
   with_json(command("ls", "List the names", [&] { list(bus(), format()); }));
@@ -86,10 +104,10 @@ int run(int argc, char** argv) {
     top(bus(), std::chrono::ceil<std::chrono::milliseconds>(std::chrono::duration<double>(seconds)), count);
   });
   watching->add_option("--interval", seconds, "Between two views [1]")
-      ->check(CLI::Range(0.01, 3600.0).description(""))
+      ->transform(as_decimal(0.01, 3600.0))
       ->type_name("SECONDS");
   watching->add_option("--count", count, "Stop after so many views [1, or no end on a terminal]")
-      ->check(CLI::Range(1, 1'000'000'000).description(""))
+      ->transform(as_decimal(1, 1'000'000'000))
       ->type_name("N");
   command("doctor", "Check the socket, the limits, huge pages and CUDA, and say what to change",
           [&] { is_healthy = doctor(bus); });

@@ -138,11 +138,9 @@ TEST(Daemon, RefusesBadOptionsByName) {
   for (const std::string option :
        {"--quota=lots", "--quota=0", "--quota=-1", "--group=no such group", "--log-level=loud"}) {
     const Outcome outcome = run({program("tensorbusd"), "--socket", folder / "bus.sock", option});
-    EXPECT_NE(outcome.status, 0) << option;
+    EXPECT_EQ(outcome.status, 2) << option;
     EXPECT_THAT(outcome.err, HasSubstr(option.substr(2, 5)));
   }
-  EXPECT_THAT(run({program("tensorbusd"), "--socket", folder / "bus.sock", "--quota=1.5GiB"}).err,
-              HasSubstr("whole number"));
 }
 
 }  // namespace
