@@ -61,7 +61,19 @@ target_link_libraries(tensorbus_client PRIVATE tensorbus_allocator ${CMAKE_DL_LI
 target_link_options(tensorbus_client PRIVATE
   "LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/exports.map" LINKER:-z,nodelete)
 
-add_library(tensorbus_files STATIC cli/aliasing.cpp cli/atomic_file.cpp cli/safetensors.cpp cli/terminal.cpp)
+add_library(tensorbus_files STATIC
+  cli/aliasing.cpp
+  cli/atomic_file.cpp
+  cli/checksum.cpp
+  cli/file_format.cpp
+  cli/json_file.cpp
+  cli/model_folder.cpp
+  cli/safetensors.cpp
+  cli/saved_name.cpp
+  cli/shards.cpp
+  cli/terminal.cpp
+  cli/value_note.cpp
+  cli/weight_files.cpp)
 target_link_libraries(tensorbus_files PUBLIC tensorbus::client tensorbus_base nlohmann_json::nlohmann_json)
 
 add_executable(tensorbus_cli

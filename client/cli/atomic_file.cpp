@@ -46,6 +46,10 @@ void AtomicFile::write(std::span<const std::byte> bytes) {
   }
 }
 
+void AtomicFile::rewind() {
+  if (lseek(file_.get(), 0, SEEK_SET) != 0) throw proto::file_failure("write", path_);
+}
+
 void AtomicFile::commit() {
   if (fsync(file_.get()) != 0) throw proto::file_failure("write", path_);
   const std::string unnamed = fmt::format("/proc/self/fd/{}", file_.get());

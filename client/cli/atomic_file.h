@@ -17,6 +17,8 @@ class AtomicFile {
   ~AtomicFile();
 
   void write(std::span<const std::byte> bytes);
+  // The next write goes over the first bytes.
+  void rewind();
   void commit();
 
  private:

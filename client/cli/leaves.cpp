@@ -10,11 +10,10 @@ bool is_state_dict_metadata(const Value& parent, const std::string& key) {
 }
 
 void collect(const Value& value, const std::string& path, std::string_view separator,
-             std::string_view composite, std::vector<Leaf>& leaves) {
+             std::vector<Leaf>& leaves) {
   const Value::Kind kind = value.kind();
-  if (kind == Value::Kind::composite) composite = value.composite().tag;
   const auto descend = [&](const std::string& step, const Value& item) {
-    collect(item, path + std::string(separator) + step, ".", composite, leaves);
+    collect(item, path + std::string(separator) + step, ".", leaves);
   };
   if (kind == Value::Kind::list || kind == Value::Kind::tuple) {
     std::size_t index = 0;
@@ -28,7 +27,7 @@ void collect(const Value& value, const std::string& path, std::string_view separ
       descend(text != nullptr ? *text : std::to_string(std::get<std::int64_t>(key.value)), item);
     }
   } else {
-    leaves.push_back({path, &value, composite});
+    leaves.push_back({path, &value});
   }
 }
 
@@ -36,7 +35,7 @@ void collect(const Value& value, const std::string& path, std::string_view separ
 
 std::vector<Leaf> leaves_of(const Value& value) {
   std::vector<Leaf> leaves;
-  collect(value, "", "", "", leaves);
+  collect(value, "", "", leaves);
   return leaves;
 }
 

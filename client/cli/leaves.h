@@ -1,7 +1,6 @@
 #pragma once
 
 #include <string>
-#include <string_view>
 #include <vector>
 
 #include <tensorbus/value.h>
@@ -11,7 +10,6 @@ namespace tensorbus::cli {
 struct Leaf {
   std::string path;  // Keys and indexes joined by dots, as in a state dict. Empty for the value itself.
   const Value* value;
-  std::string_view composite;  // The tag of the innermost one that it lies in, if any.
 };
 
 // All that is not a list, a tuple, a dict or a composite, in order. They point into `value`.

@@ -99,7 +99,7 @@ Json storages_as_json(const Contents& contents) {
   Json storages = Json::array();
   for (std::size_t index = 0; index < contents.storages.size(); ++index) {
     Json views = Json::array();
-    for (const auto& [path, value, composite] : contents.views[index]) {
+    for (const auto& [path, value] : contents.views[index]) {
       const Tensor& view = value->tensor();
       views.push_back({{"path", path},
                        {"dtype", to_string(view.dtype())},
@@ -131,7 +131,7 @@ void print_storages(const Contents& contents) {
                describe_bytes(storage.size_bytes()), remarks_on(storage),
                fmt::join(contents.holders[index], ", "));
     std::vector<Row> rows;
-    for (const auto& [path, value, composite] : contents.views[index]) {
+    for (const auto& [path, value] : contents.views[index]) {
       const Tensor& view = value->tensor();
       rows.push_back({"", printable(path), std::string(to_string(view.dtype())),
                       fmt::format("shape {}", view.shape()), fmt::format("strides {}", view.strides()),

@@ -12,6 +12,8 @@
 #include <nlohmann/json.hpp>
 
 #include "client/cli/atomic_file.h"
+#include "client/cli/checksum.h"
+#include "client/cli/file_format.h"
 #include "proto/errors.h"
 #include "proto/limits.h"
 #include "proto/text.h"
@@ -77,10 +79,12 @@ MappedFile map_file(const std::filesystem::path& path) {
 json take_header(std::span<const std::byte>& file) {
   const std::string_view text(reinterpret_cast<const char*>(file.data()), file.size());
   std::uint64_t length = 0;
-  if (text.starts_with("version "))
-    throw invalid("it is a Git LFS pointer. Fetch the file with `git lfs pull`.");
   if (text.size() < sizeof length) throw invalid("it is truncated: it has only {} bytes", text.size());
   std::memcpy(&length, text.data(), sizeof length);
+  // A header's length can spell another format's signature, so a file that starts well is not asked.
+  const bool starts_well = length <= max_header_bytes && text.substr(sizeof length).starts_with('{');
+  if (const auto format = starts_well ? std::nullopt : format_of_content(text))
+    throw invalid("it is {}, not a safetensors file. {}", format->name, format->advice);
   if (length > max_header_bytes)
     throw invalid("it is not a safetensors file: its header claims {} bytes", length);
   if (length > text.size() - sizeof length) {
@@ -204,7 +208,22 @@ json describe_entry(const std::string& name, const Tensor& tensor, std::uint64_t
   return {{"dtype", known->name}, {"shape", shape}, {"data_offsets", {begin, begin + tensor.size_bytes()}}};
 }
 
-// Goes through a buffer of bounded size, whatever the strides are.
+void write_header(const json& header, AtomicFile& file) {
+  std::string text = header.dump();
+  const std::uint64_t length = proto::round_up(text.size(), sizeof length);
+  if (length > max_header_bytes) {
+    throw invalid(
+        "cannot save: the keys, and the items that are not tensors, take {} bytes, and a safetensors header "
+        "may have {}. Keep large bytes in a tensor.",
+        length, max_header_bytes);
+  }
+  text.resize(length, ' ');
+  file.write(std::as_bytes(std::span(&length, 1)));
+  file.write(std::as_bytes(std::span(text)));
+}
+
+// Goes through a buffer of bounded size, whatever the strides are. No other process can change the bytes that
+// `write` gets, so they match their checksum.
 void write_elements(const Tensor& tensor, const std::function<void(std::span<const std::byte>)>& write) {
   constexpr std::uint64_t most_at_once = 8 << 20;
   if (tensor.size_bytes() > most_at_once) {
@@ -212,7 +231,8 @@ void write_elements(const Tensor& tensor, const std::function<void(std::span<con
     const std::int64_t half = rows.shape().front() / 2;
     write_elements(rows.slice(0, 0, half), write);
     write_elements(rows.slice(0, half, std::nullopt), write);
-  } else if (tensor.is_contiguous() && tensor.storage().kind() == StorageKind::cpu) {
+  } else if (tensor.is_contiguous() && tensor.storage().kind() == StorageKind::cpu &&
+             tensor.storage().readonly()) {
     write({static_cast<const std::byte*>(tensor.data<const void>()), tensor.size_bytes()});
   } else {
     Bytes buffer(tensor.size_bytes());
@@ -247,20 +267,26 @@ void write_safetensors(const std::filesystem::path& path, const Checkpoint& chec
     header[name] = describe_entry(name, item->second.tensor(), total);
     total += item->second.tensor().size_bytes();
   }
-  std::string text = header.dump();
-  const std::uint64_t length = proto::round_up(text.size(), sizeof length);
-  if (length > max_header_bytes) throw invalid("a safetensors header cannot take {} bytes", length);
-  text.resize(length, ' ');
+  const bool has_checksum = checkpoint.metadata.contains(checksum_key);
+  // It keeps the room for the real one.
+  if (has_checksum) header[metadata_key][checksum_key] = Fletcher4().text();
 
   AtomicFile file(path);
-  file.write(std::as_bytes(std::span(&length, 1)));
-  file.write(std::as_bytes(std::span(text)));
+  write_header(header, file);
   std::uint64_t written = 0;
+  TensorSums sums;
   for (const auto& [width, item] : by_width) {
+    Fletcher4& sum = sums[std::get<std::string>(item->first.value)];
     write_elements(item->second.tensor(), [&](std::span<const std::byte> bytes) {
+      if (has_checksum) sum.add(bytes);
       file.write(bytes);
       progress.update(written += bytes.size(), total);
     });
+  }
+  if (has_checksum) {
+    header[metadata_key][checksum_key] = checksum_of(checkpoint, sums);
+    file.rewind();
+    write_header(header, file);
   }
   file.commit();
 }

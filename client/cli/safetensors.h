@@ -19,7 +19,8 @@ struct Checkpoint {
 // The tensors are private views of the mapped file, in the order of their bytes.
 Checkpoint read_safetensors(const std::filesystem::path& path);
 
-// Replaces the file at one stroke.
+// Replaces the file at one stroke. If the metadata has checksum_key, the checksum of what is written goes
+// there.
 void write_safetensors(const std::filesystem::path& path, const Checkpoint& checkpoint,
                        ProgressBar& progress);
 

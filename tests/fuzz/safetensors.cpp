@@ -2,7 +2,7 @@
 
 #include <sys/mman.h>
 
-#include "client/cli/aliasing.h"
+#include "client/cli/saved_name.h"
 #include "daemon/restart/whole_file.h"
 #include "tests/fuzz/target.h"
 
@@ -23,6 +23,22 @@ std::vector<Storage> make_storages(const std::vector<std::uint64_t>& sizes,
   return storages;
 }
 
+// Called apart from from_checkpoint(), where the checksum would turn nearly every input away.
+void check_value_note(const cli::Checkpoint& checkpoint) {
+  const auto note = checkpoint.metadata.find(cli::value_key);
+  if (note == checkpoint.metadata.end()) return;
+  cli::Flattened first;
+  try {
+    first = cli::flatten(cli::unflatten(checkpoint.tensors, note->second, Device::cpu()), "name");
+  } catch (const Error&) {
+    return;
+  }
+  require(first.tensors.size() == checkpoint.tensors.size(), "a note that is followed loses no tensor");
+  const cli::Flattened second =
+      cli::flatten(cli::unflatten(first.tensors, first.note, Device::cpu()), "name");
+  require(second.note == first.note, "a value comes back from its note");
+}
+
 }  // namespace
 
 void try_input(std::string_view input) {
@@ -31,11 +47,13 @@ void try_input(std::string_view input) {
   cli::Checkpoint checkpoint;
   try {
     checkpoint = cli::read_safetensors(fmt::format("/proc/self/fd/{}", file.get()));
+    std::ignore = cli::from_checkpoint(checkpoint, Device::cpu(), make_storages);
     if (const auto note = checkpoint.metadata.extract(cli::views_key))
       checkpoint.tensors = cli::restore_views(checkpoint.tensors, note.mapped(), make_storages);
   } catch (const Error&) {
     return;
   }
+  check_value_note(checkpoint);
   std::string data;
   for (const auto& [key, value] : checkpoint.tensors) {
     const Tensor& tensor = value.tensor();

@@ -45,6 +45,17 @@ int main(int argc, char** argv) try {
             R"("a":{"dtype":"U8","shape":[2,2],"data_offsets":[0,4]},)"
             R"("b":{"dtype":"I16","shape":[1],"data_offsets":[4,6]}})",
             "123414"));
+  write("safetensors", 2,
+        testing::safetensors(
+            R"({"__metadata__":{"tensorbus.checksum":"0","tensorbus.value":"{\"version\":1,\"tag\":\"t\",)"
+            R"(\"metadata\":{\"bytes\":\"ff\"},\"value\":{\"composite\":\"c\",\"fields\":[[1,{\"tuple\":)"
+            R"([null,true,-1,0.5,\"s\",{\"real\":\"7ff8000000000000\"},{\"bytes\":\"00\"}]}],[\"k\",)"
+            R"({\"dict\":[[\"d\",[{\"tensor\":\"a\",\"framework\":\"torch\",\"parameter\":true},)"
+            R"({\"tensor\":\"b\",\"same_as\":\"a\"},{\"storage\":\"c\"}]]]}]]}}"},)"
+            R"("a":{"dtype":"U8","shape":[1],"data_offsets":[0,1]},)"
+            R"("b":{"dtype":"U8","shape":[1],"data_offsets":[1,2]},)"
+            R"("c":{"dtype":"U8","shape":[1],"data_offsets":[2,3]}})",
+            "112"));
 } catch (const std::exception& failure) {
   std::cerr << "fuzz_seeds: " << failure.what() << '\n';
   return EXIT_FAILURE;

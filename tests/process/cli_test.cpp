@@ -67,7 +67,8 @@ TEST_F(Cli, LoadsAFileIntoAReadonlyNameAndSavesItAgain) {
                              entry("BF16", "[0,3]", 5, 5) + R"(,"packed":)" + entry("F4", "[1,4]", 5, 7) +
                              "}  ";
   write_file(file, safetensors(header, "abcdefg"));
-  EXPECT_EQ(cli({"load", "model", folder.path()}).out, "loaded model: 4 tensors, 7 B, version 1\n");
+  EXPECT_EQ(cli({"load", "model", folder.path()}).out,
+            "loaded model: 4 tensors, 7 B, version 1\n  from " + file.native() + "\n");
   const Value model = bus.get("model");
   EXPECT_EQ(model.dict().begin()->first, Key("odd"));
   EXPECT_EQ(bytes_of(model.at("misaligned")), "bcde");
@@ -138,7 +139,7 @@ TEST_F(Cli, NamesWhatIsWrongWithAnIndex) {
   EXPECT_THAT(with({{"a", "a.safetensors"}, {"b", "b.safetensors"}}),
               HasSubstr("b.safetensors\": No such file"));
   EXPECT_THAT(with({{"a", "a.safetensors"}, {"b", "a.safetensors"}}), HasSubstr("lacks the tensor \"b\""));
-  EXPECT_THAT(with({{"b", "a.safetensors"}}), HasSubstr("the index does not put it there"));
+  EXPECT_THAT(with({{"b", "a.safetensors"}}), HasSubstr("lacks the tensor \"b\""));
   EXPECT_THAT(with({{"a", 1}}), HasSubstr("names no file"));
   EXPECT_THAT(refusal_of_index("{}"), HasSubstr("has no weight_map"));
   EXPECT_THAT(refusal_of_index("{\"weight_map\": {"), HasSubstr("is not JSON"));
@@ -158,6 +159,39 @@ TEST_F(Cli, SavesViewsInRowMajorOrderUnderTheirPaths) {
   EXPECT_TRUE(saved.ends_with(bytes_of(matrix.transpose(0, 1))));
 }
 
+TEST_F(Cli, ANamesMetadataAndTagComeBackAsTheyWere) {
+  for (const std::string metadata :
+       {"", "free text", "{}", "[1]", R"({"a":1})", R"({"a":"b"})", R"({"tensorbus":"x"})", "\xff"}) {
+    for (const std::optional<std::string>& tag :
+         std::vector<std::optional<std::string>>{std::nullopt, "", "v1"}) {
+      bus.put("state", Dict{{"w", counting(bus, 8)}}, {.metadata = metadata, .tag = tag});
+      ASSERT_EQ(cli({"save", "state", file}).err, "");
+      ASSERT_EQ(cli({"load", "loaded", file}).err, "");
+      EXPECT_EQ(bus.get_versioned("loaded").metadata, metadata);
+      EXPECT_EQ(bus.get_versioned("loaded").tag, tag);
+    }
+  }
+}
+
+TEST_F(Cli, AnyCompositeComesBackWithItsStoragesAndTheIdentityOfItsTensors) {
+  const Tensor tensor = counting(bus, 16).with_flags({.requires_grad = true, .framework = Framework::torch});
+  bus.put("state", Composite{"my.kind", Dict{{"first", tensor},
+                                             {"again", tensor},
+                                             {"equal", tensor.with_flags({})},
+                                             {7, tensor.storage()}}});
+  ASSERT_EQ(cli({"save", "state", file}).err, "");
+  ASSERT_EQ(cli({"load", "loaded", file}).err, "");
+  const Value loaded = bus.get("loaded");
+  const Tensor& first = loaded.at("first").tensor();
+  EXPECT_EQ(loaded.composite().tag, "my.kind");
+  EXPECT_EQ(bytes_of(first), bytes_of(tensor));
+  EXPECT_EQ(first.flags(), tensor.flags());
+  EXPECT_EQ(loaded.at("again").tensor().identity(), first.identity());
+  EXPECT_NE(loaded.at("equal").tensor().identity(), first.identity());
+  EXPECT_EQ(loaded.at("equal").tensor().flags(), TensorFlags{});
+  EXPECT_EQ(loaded.at(7).storage(), first.storage());
+}
+
 TEST_F(Cli, ASaveThatFailsLeavesTheOldFileAndNoOther) {
   write_file(file, "old");
   const auto refusal_to_save = [&](const Value& value) {
@@ -169,9 +203,9 @@ TEST_F(Cli, ASaveThatFailsLeavesTheOldFileAndNoOther) {
     return outcome.err;
   };
   EXPECT_THAT(refusal_to_save(counting(bus, 8)), HasSubstr("File too large"));
-  EXPECT_THAT(refusal_to_save(3), HasSubstr("\"x\": it is of kind integer"));
-  EXPECT_THAT(refusal_to_save(Composite{"numpy.scalar", Dict{{"dtype", "int8"}}}),
-              HasSubstr("\"x.dtype\": it is of kind string in a \"numpy.scalar\""));
+  EXPECT_THAT(refusal_to_save(Dict{{1, counting(bus, 8)}, {"1", counting(bus, 8)}}),
+              HasSubstr("two tensors as \"x.1\""));
+  EXPECT_THAT(refusal_to_save(Bytes(50'000'000)), HasSubstr("Keep large bytes in a tensor"));
   EXPECT_THAT(refusal_to_save(bus.empty({1}, DType::int8, Device::meta())), HasSubstr("meta tensor"));
   EXPECT_THAT(refusal_to_save(bus.empty({1}, DType::complex128)), HasSubstr("has no complex128"));
   EXPECT_THAT(refusal_to_save(counting(bus, 8).with_flags({.negative = true})), HasSubstr("negative flag"));
