@@ -25,7 +25,7 @@ const std::regex& shard_mark() {
 struct CheckpointName {
   std::string stem;
   std::string variant;
-  bool is_safetensors;
+  std::string format;
 
   auto operator<=>(const CheckpointName&) const = default;
 };
@@ -41,7 +41,7 @@ std::optional<CheckpointName> checkpoint_name_of(const fs::path& file) {
   if (!std::regex_match(name, parts, weights)) return std::nullopt;
   const std::string bare = std::regex_replace(name, suffix, "");
   const std::size_t dot = std::min(bare.find('.'), bare.size());
-  return CheckpointName{bare.substr(0, dot), bare.substr(dot), parts[1] == "safetensors"};
+  return CheckpointName{bare.substr(0, dot), bare.substr(dot), parts[1]};
 }
 
 // Nothing if the index is damaged, which matters only if it is then chosen.
@@ -81,7 +81,7 @@ Role role_of(const CheckpointName& name, bool is_whole, bool has_adapter_config)
   static const std::set<std::string> foreign_stems{"pytorch_model", "diffusion_pytorch_model", "tf_model",
                                                    "flax_model"};
   const bool is_adapter = name.stem == "adapter_model" && has_adapter_config;
-  if (!name.is_safetensors) {
+  if (name.format != "safetensors") {
     if (foreign_stems.contains(name.stem)) return Role::foreign_model;
     return is_adapter ? Role::foreign_adapter : Role::none;
   }
