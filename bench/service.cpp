@@ -21,7 +21,7 @@ using testing::Link;
 // As fast as the library lets it, to a subscriber that never reads.
 void flood_with_values(Link& parent) {
   Bus bus = connect();
-  [[maybe_unused]] const Subscription unread = bus.subscribe("flood");
+  [[maybe_unused]] const Subscription unread = bus.subscribe("flood", {.overflow = Overflow::drop_oldest});
   const Tensor tensor = bus.empty({4096}, DType::uint8);
   parent.say();
   while (true) bus.publish("flood", tensor);

@@ -1,6 +1,6 @@
 # Apart from the rest so that tests can link them, although the library hides them.
 add_library(tensorbus_allocator STATIC src/arena.cpp src/cuda/arena.cpp src/free_ranges.cpp src/mapping.cpp
-  src/ticket_text.cpp)
+  src/overlays.cpp src/ticket_text.cpp)
 target_link_libraries(tensorbus_allocator PUBLIC tensorbus_proto)
 
 add_library(tensorbus_client SHARED
@@ -34,6 +34,7 @@ add_library(tensorbus_client SHARED
   src/names.cpp
   src/new_segment.cpp
   src/pack.cpp
+  src/private_pages.cpp
   src/rebuild.cpp
   src/sealed.cpp
   src/storage.cpp
@@ -48,7 +49,7 @@ add_library(tensorbus::client ALIAS tensorbus_client)
 set_target_properties(tensorbus_client PROPERTIES
   EXPORT_NAME client
   OUTPUT_NAME tensorbus
-  SOVERSION 1
+  SOVERSION 2
   LINK_DEPENDS "${CMAKE_CURRENT_SOURCE_DIR}/exports.map")
 target_compile_features(tensorbus_client PUBLIC cxx_std_20)
 target_compile_definitions(tensorbus_client PRIVATE TENSORBUS_LIB_TO_BIN="${tensorbus_lib_to_bin}")

@@ -10,14 +10,17 @@ tensorbus rm 'server of openai-community/gpt2'     # The weights outlast the ser
 
 import argparse
 import contextlib
+import hashlib
 import logging
 import os
 import threading
 from collections.abc import AsyncIterator
+from pathlib import Path
 from typing import Annotated
 
 import torch
 from fastapi import FastAPI, Query
+from huggingface_hub import snapshot_download
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 import tensorbus
@@ -25,19 +28,28 @@ from tensorbus.torch import attach, put_module, shared_module
 
 MODEL = os.environ.get("MODEL", "openai-community/gpt2")
 NAME = f"server of {MODEL}"
+FILES = ["*.json", "*.txt", "model*.safetensors"]
+FOLDER = Path(MODEL if os.path.isdir(MODEL) else snapshot_download(MODEL, allow_patterns=FILES))
+
+
+def tag() -> str:
+    """It changes with the files, so a server that starts after they have changed loads them anew."""
+    files = [(str(file), file.stat().st_size, file.stat().st_mtime_ns) for file in sorted(FOLDER.iterdir())]
+    return hashlib.sha256(repr(files).encode()).hexdigest()
 
 
 def skeleton() -> torch.nn.Module:
-    return AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(MODEL))
+    return AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(FOLDER))
 
 
 class Engine:
     def __init__(self) -> None:
-        self.tokenizer = AutoTokenizer.from_pretrained(MODEL, truncation_side="left")
+        self.tokenizer = AutoTokenizer.from_pretrained(FOLDER, truncation_side="left")
         self.model = shared_module(
             NAME,
-            lambda: AutoModelForCausalLM.from_pretrained(MODEL),
+            lambda: AutoModelForCausalLM.from_pretrained(FOLDER),
             skeleton=skeleton,
+            tag=tag(),
         )
         self.version = attach(self.model, NAME)
         self.in_use = threading.Lock()

@@ -3,6 +3,7 @@
 torchrun --nproc-per-node 2 shared_dataset.py
 """
 
+import os
 from collections.abc import Iterator
 
 import numpy as np
@@ -21,8 +22,10 @@ def annotations() -> Iterator[dict[str, object]]:
 
 def main() -> None:
     dist.init_process_group("gloo")
-    # One process on each host builds it. Change the tag when the records change.
-    dataset = tensorbus.SharedList("annotations", annotations, tag="1")
+    # One process on each host builds it. The tag must change when the records do, and these come from this
+    # file.
+    source = os.stat(__file__)
+    dataset = tensorbus.SharedList("annotations", annotations, tag=f"{source.st_size} {source.st_mtime_ns}")
     loader = DataLoader(dataset, batch_size=256, sampler=DistributedSampler(dataset), num_workers=2)
 
     counts = sum(torch.bincount(batch["label"], minlength=10) for batch in loader)

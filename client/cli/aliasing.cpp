@@ -115,14 +115,24 @@ void write_views(const std::vector<View>& views, const std::vector<Tensor>& stor
 }  // namespace
 
 std::optional<std::string> describe_views(const Dict& tensors) {
-  std::unordered_map<Storage, std::size_t> uses;
-  for (const auto& [key, value] : tensors) ++uses[value.tensor().storage()];
-  std::unordered_map<Storage, std::size_t> indexes;
+  struct Group {
+    std::size_t views = 0;
+    std::optional<std::size_t> index;  // In the note.
+  };
+  // Views of one storage that must not see each other's writes load as views of two.
+  std::unordered_map<Storage, std::map<std::uint32_t, Group>> groups;
+  const auto group_of = [&](const Tensor& tensor) -> Group& {
+    const Storage& storage = tensor.storage();
+    return groups[storage][storage.readonly() ? tensor.flags().private_pages : 0];
+  };
+  for (const auto& [key, value] : tensors) ++group_of(value.tensor()).views;
   json storages = json::array();
   for (const auto& [key, value] : tensors) {
     const Tensor& tensor = value.tensor();
-    if (uses[tensor.storage()] == 1 && is_whole_and_row_major(tensor)) continue;
-    json& storage = storages[indexes.try_emplace(tensor.storage(), indexes.size()).first->second];
+    Group& group = group_of(tensor);
+    if (group.views == 1 && is_whole_and_row_major(tensor)) continue;
+    if (!group.index) group.index = storages.size();
+    json& storage = storages[*group.index];
     storage["bytes"] = tensor.storage().size_bytes();
     storage["views"][std::get<std::string>(key.value)] = {{"offset", tensor.offset()},
                                                           {"strides", tensor.strides()}};

@@ -15,6 +15,7 @@ nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS
   native/loans.cpp
   native/meta.cpp
   native/module.cpp
+  native/readonly_views.cpp
   native/record_reader.cpp
   native/record_writer.cpp
   native/records.cpp

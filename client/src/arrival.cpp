@@ -64,34 +64,37 @@ void Arrival::prepare(Lock& lock) try {
     for (const SharedStorage& storage : tables_[usable_].storages) storage->prepare();
   }
 } catch (const Error&) {
-  if (usable_ > 0) return give_back(static_cast<int>(usable_));
+  if (usable_ > 0) return give_back(usable_, tables_.size());
   // The driver may have learnt of the owner's death before the broker.
   connection_.learn_who_has_gone(lock);
   const auto gone = std::ranges::find_if(tables_[0].storages, [](const SharedStorage& storage) {
     return storage->device_segment && storage->device_segment->is_owner_gone();
   });
   const bool is_lost = gone != tables_[0].storages.end();
-  give_back(is_lost ? 1 : 0);
+  give_back(is_lost ? 1 : 0, tables_.size());
   if (is_lost) (*gone)->check_usable();
   throw;
 }
 
-void Arrival::give_back(int first) {
-  if (source_ == nullptr || first == reply_.bundles_size()) return;
+void Arrival::give_back(std::size_t first, std::size_t end) {
+  if (source_ == nullptr || first == end) return;
   wire::Request request;
   request.mutable_give_back()->set_handle(source_->id);
-  request.mutable_give_back()->mutable_bundles()->Add(reply_.bundles().begin() + first,
-                                                      reply_.bundles().end());
+  request.mutable_give_back()->mutable_bundles()->Add(reply_.bundles().begin() + static_cast<int>(first),
+                                                      reply_.bundles().begin() + static_cast<int>(end));
   connection_.notify(request);
 }
 
-std::vector<Value> Arrival::values() const {
-  std::vector<Value> values;
+// As in prepare(), a value that fails is reported by a call of its own, which consumes it.
+void Arrival::unpack_into(Lock& lock, std::vector<Value>& values) try {
+  const Unlocked unlocked(lock);
   values.reserve(usable_);
   for (const Table& table : std::span(tables_).first(usable_)) {
     values.push_back(unpack(reply_.bundles(static_cast<int>(values.size())), table.specs, table.storages));
   }
-  return values;
+} catch (const Error&) {
+  give_back(std::max<std::size_t>(values.size(), 1), usable_);
+  if (values.empty()) throw;
 }
 
 }  // namespace tensorbus::detail

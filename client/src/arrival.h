@@ -21,8 +21,8 @@ class Arrival {
   void fetch(Lock& lock, const std::function<wire::Reply()>& call, Gpus gpus = Gpus::open);
 
   [[nodiscard]] const wire::Reply& reply() const { return reply_; }
-  // Builds the trees, which takes time, so call it without the lock.
-  [[nodiscard]] std::vector<Value> values() const;
+  // Builds the trees, which takes time, and so releases the lock meanwhile. Declare `values` before the lock.
+  void unpack_into(Lock& lock, std::vector<Value>& values);
   // Those of the first bundle.
   [[nodiscard]] const std::vector<SharedStorage>& storages() const { return tables_.at(0).storages; }
 
@@ -35,8 +35,8 @@ class Arrival {
   void see_devices(Lock& lock);
   void adopt(const Lock& lock);
   void prepare(Lock& lock);
-  // Those from `first` on.
-  void give_back(int first);
+  // Those values go to the front of their queue.
+  void give_back(std::size_t first, std::size_t end);
 
   Connection& connection_;
   const Endpoint* source_;

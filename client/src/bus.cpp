@@ -28,6 +28,13 @@ Tensor make_tensor(const detail::BusState& bus, Dims shape, DType dtype, Device 
   return Access::tensor(std::move(storage), std::move(layout));
 }
 
+Value on_the_bus(const detail::BusState& bus, const Value& value, const PutOptions& options) {
+  bus.check_open();
+  wire::Bundle bundle;
+  const auto storages = detail::pack(*bus.connection, value, options, bundle);
+  return detail::unpack(bundle, proto::read_storages(bundle.storages()), storages);
+}
+
 std::vector<Holder> read_holders(const google::protobuf::RepeatedPtrField<wire::Holder>& list) {
   std::vector<Holder> holders;
   for (const wire::Holder& holder : list) holders.push_back({holder.description(), holder.bytes()});
@@ -90,10 +97,11 @@ std::vector<Storage> Bus::make_readonly(const std::vector<std::uint64_t>& sizes,
 }
 
 Value Bus::share(const Value& value, Copy copy, Stream stream) {
-  state_->check_open();
-  wire::Bundle bundle;
-  const auto storages = detail::pack(*state_->connection, value, {.copy = copy, .stream = stream}, bundle);
-  return detail::unpack(bundle, proto::read_storages(bundle.storages()), storages);
+  return on_the_bus(*state_, value, {.copy = copy, .stream = stream});
+}
+
+Value Bus::seal(const Value& value, Stream stream) {
+  return on_the_bus(*state_, value, {.readonly = true, .stream = stream});
 }
 
 Stats Bus::stats() {
@@ -128,8 +136,10 @@ Activity Bus::activity() {
 std::vector<std::vector<std::string>> Bus::holders(const std::vector<Storage>& storages) {
   wire::Request request;
   std::string& table = *request.mutable_list_holders();
-  for (const Storage& storage : storages)
-    proto::append_storage(table, {detail::id_of(*Access::state(storage)).value_or(proto::StorageId())});
+  for (const Storage& storage : storages) {
+    const detail::StorageState* known = detail::as_first_sent(*Access::state(storage));
+    proto::append_storage(table, {known != nullptr ? known->spec.id : proto::StorageId()});
+  }
   if (table.size() > proto::max_bundle_bytes || storages.size() > proto::max_nodes) {
     throw proto::invalid("cannot list the holders of {} storages at once", storages.size());
   }

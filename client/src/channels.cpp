@@ -125,13 +125,15 @@ std::vector<Value> receive(const HandleState& handle, std::size_t most, Timeout 
   request.mutable_receive()->set_most(most);
   request.mutable_receive()->set_wait(wait.blocks);
   detail::Arrival arrival(connection, &endpoint);
+  std::vector<Value> values;
   EndpointCall(handle).run([&](Lock& lock) {
     // The broker reports again after this request, if there is still something to take.
     if (endpoint.readable) endpoint.readable->clear();
     arrival.fetch(lock, [&] { return connection.call(lock, request, wait, handle.endpoint); });
     if (!endpoint.must_report_crash) endpoint.dropped = std::max(endpoint.dropped, arrival.reply().number());
+    arrival.unpack_into(lock, values);
   });
-  return arrival.values();
+  return values;
 }
 
 wire::Open open_request(wire::Open::Role role, std::string_view name) {
@@ -188,7 +190,7 @@ void Bus::delete_channel(std::string_view name) {
 Subscription Bus::subscribe(std::string_view topic, const SubscribeOptions& options) {
   wire::Open request = open_request(wire::Open::SUBSCRIBER, topic);
   request.set_capacity(options.capacity);
-  request.set_drop_oldest(options.overflow == Overflow::drop_oldest);
+  request.set_drop_oldest(options.overflow.value == Overflow::drop_oldest);
   return Subscription(open_handle(state_, std::move(request)));
 }
 

@@ -10,6 +10,7 @@
 
 #include "client/src/bus_state.h"
 #include "client/src/connections.h"
+#include "client/src/meta/storages.h"
 #include "proto/text.h"
 #include "proto/unix_socket.h"
 
@@ -103,6 +104,12 @@ Bus connect(const fs::path& socket) {
   if (auto connection = detail::connection_to(socket)) return bus_over(std::move(connection), socket);
   throw proto::error(ErrorCode::broker_lost, "no broker listens at {}. Start one with tensorbusd --socket.",
                      proto::quote(socket.native()));
+}
+
+std::optional<Bus> bus_of(const Storage& storage) {
+  const detail::StorageState* known = detail::as_first_sent(*detail::Access::state(storage));
+  if (known == nullptr) return std::nullopt;
+  return bus_over(known->connection, known->connection->path());
 }
 
 }  // namespace tensorbus

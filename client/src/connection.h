@@ -59,6 +59,7 @@ class Connection : public std::enable_shared_from_this<Connection> {
   // ---- connection.cpp: calls and waits ----
 
   void greet();
+  [[nodiscard]] const std::filesystem::path& path() const { return path_; }
   // The first is the same across crashes.
   [[nodiscard]] std::uint64_t first_broker_id() const { return first_broker_id_; }
   [[nodiscard]] std::uint64_t broker_id() const { return broker_id_; }

@@ -78,6 +78,7 @@ std::vector<SharedStorage> bring_to_bus(Connection& connection, const std::vecto
     const proto::Extent extent = uses[index].extent;
     if (!must_copy(original, connection, options)) {
       const bool is_meta = original.spec.kind == StorageKind::meta;
+      if (is_meta) keep_if_twin(original);
       storages[index] = is_meta ? meta_at(connection, original) : original.shared_from_this();
       continue;
     }

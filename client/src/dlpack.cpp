@@ -62,33 +62,17 @@ DLDataType dlpack_type(DType dtype) {
   }
 }
 
-// One use of a sealed storage's copy-on-write bytes. The last one undoes all writes to them.
-class Scratch {
- public:
-  explicit Scratch(detail::SharedStorage storage)
-      : storage_(std::move(storage)), data_(mapping().scratch() + storage_->spec.offset) {
-    const detail::Lock lock = storage_->connection->lock();
-    ++storage_->scratch_users;
-  }
-  Scratch(const Scratch&) = delete;
-  Scratch& operator=(const Scratch&) = delete;
-  ~Scratch() {
-    const detail::Lock lock = storage_->connection->lock();
-    if (--storage_->scratch_users == 0) mapping().reset_scratch(storage_->spec.offset, storage_->spec.bytes);
-  }
-
-  [[nodiscard]] void* in_place_of(const void* original) const {
-    return data_ + (static_cast<const std::byte*>(original) - storage_->data);
-  }
-
- private:
-  [[nodiscard]] const detail::Mapping& mapping() const {
-    return *static_cast<const detail::Mapping*>(storage_->memory.get());
-  }
-
-  detail::SharedStorage storage_;
-  std::byte* data_;
-};
+// The pages that all exports of the storage share, unless their callers bring others.
+std::shared_ptr<const PrivatePages> common_pages(const Storage& storage) {
+  detail::StorageState& state = *detail::Access::state(storage);
+  if (const detail::Lock lock = state.connection->lock(); auto common = state.exported_pages.lock())
+    return common;
+  const auto fresh = std::make_shared<const PrivatePages>(storage);
+  const detail::Lock lock = state.connection->lock();
+  if (auto of_another_thread = state.exported_pages.lock()) return of_another_thread;
+  state.exported_pages = fresh;
+  return fresh;
+}
 
 struct Export {
   explicit Export(const Tensor& view) : tensor(view), shape(view.shape()), strides(view.strides()) {}
@@ -96,24 +80,27 @@ struct Export {
   Tensor tensor;
   Dims shape;
   Dims strides;
-  std::optional<Scratch> scratch;
+  std::shared_ptr<const PrivatePages> pages;
   DLManagedTensor managed{};
 };
 
 }  // namespace
 
-DLManagedTensor* Tensor::to_dlpack() const {
+DLManagedTensor* Tensor::to_dlpack(std::shared_ptr<const PrivatePages> pages) const {
+  if (pages && pages->storage() != storage()) throw proto::invalid("those are the pages of another storage");
   if (flags().conjugate || flags().negative) {
     throw proto::invalid(
         "DLPack cannot carry the conjugate and negative flags, so its values would be wrong");
   }
   auto exported = std::make_unique<Export>(*this);
   void* first = address(false);
-  const detail::SharedStorage& memory = detail::Access::state(storage());
   const Device device = storage().device();
   const bool is_on_host = device.kind() == StorageKind::cpu;
-  if (first != nullptr && is_on_host && memory->readonly && memory->connection)
-    first = exported->scratch.emplace(memory).in_place_of(first);
+  if (first != nullptr && PrivatePages::can_map(storage())) {
+    exported->pages = pages ? std::move(pages) : common_pages(storage());
+    first =
+        exported->pages->data() + (static_cast<std::byte*>(first) - detail::Access::state(storage())->data);
+  }
   // Consumers differ on byte_offset, so the pointer is the view's own.
   exported->managed.dl_tensor = {.data = first,
                                  .device = {is_on_host ? kDLCPU : kDLCUDA, device.index()},

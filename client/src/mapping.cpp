@@ -3,7 +3,6 @@
 #include <sys/mman.h>
 
 #include <algorithm>
-#include <cstring>
 #include <tuple>
 
 #include "proto/errors.h"
@@ -15,19 +14,6 @@ using proto::piece_bytes;
 
 // MADV_COLLAPSE, from Linux 6.1. It gives huge pages whatever the system's settings are.
 constexpr int advice_collapse = 25;
-
-// A piece-aligned range of addresses with nothing in it.
-std::byte* reserve_addresses(std::uint64_t bytes) {
-  void* found =
-      mmap(nullptr, bytes + piece_bytes, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
-  if (found == MAP_FAILED) throw proto::system_failure("map shared memory");
-  const auto address = reinterpret_cast<std::uintptr_t>(found);
-  const std::uint64_t head = proto::round_up(address, piece_bytes) - address;
-  std::byte* aligned = static_cast<std::byte*>(found) + head;
-  if (head > 0) munmap(found, head);
-  munmap(aligned + bytes, piece_bytes - head);
-  return aligned;
-}
 
 std::byte* map_file(const proto::Fd& file, std::uint64_t bytes, proto::SegmentState state) {
   std::byte* data = reserve_addresses(proto::round_up(bytes, page_bytes()));
@@ -54,51 +40,38 @@ std::uint64_t alignment_for(std::uint64_t bytes) {
   return bytes >= page_bytes() ? page_bytes() : proto::storage_alignment;
 }
 
+std::byte* reserve_addresses(std::uint64_t bytes) {
+  void* found =
+      mmap(nullptr, bytes + piece_bytes, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+  if (found == MAP_FAILED) throw proto::system_failure("map shared memory");
+  const auto address = reinterpret_cast<std::uintptr_t>(found);
+  const std::uint64_t head = proto::round_up(address, piece_bytes) - address;
+  std::byte* aligned = static_cast<std::byte*>(found) + head;
+  if (head > 0) munmap(found, head);
+  munmap(aligned + bytes, piece_bytes - head);
+  return aligned;
+}
+
 Mapping::Mapping(const proto::Fd& file, proto::SegmentState state)
     : bytes_(proto::check_segment_file(file, state)),
       readonly_(state == proto::SegmentState::sealed),
       data_(map_file(file, bytes_, state)) {
   try {
     // Now, because the descriptor is about to be closed.
-    if (readonly_) scratch_ = map_file(file, bytes_, state);
+    if (readonly_)
+      overlays_ = std::make_unique<Overlays>(std::span(data_, proto::round_up(bytes_, page_bytes())),
+                                             map_file(file, bytes_, state));
   } catch (const Error&) {
     munmap(data_, bytes_);
     throw;
   }
 }
 
-Mapping::~Mapping() {
-  munmap(data_, bytes_);
-  if (scratch_ != nullptr) munmap(scratch_, bytes_);
-}
+Mapping::~Mapping() { munmap(data_, bytes_); }
 
 void Mapping::leave_file() const {
   std::ignore = mmap(data_, bytes_, PROT_READ | PROT_WRITE,
                      MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE | MAP_FIXED, -1, 0);
-}
-
-// It is writable only from its first use, since strict overcommit charges for all of it.
-std::byte* Mapping::scratch() const {
-  if (mprotect(scratch_, bytes_, PROT_READ | PROT_WRITE) != 0)
-    throw proto::system_failure("map shared memory");
-  return scratch_;
-}
-
-void Mapping::reset_scratch(std::uint64_t offset, std::uint64_t bytes) const {
-  const auto restore = [this](std::uint64_t from, std::uint64_t to) {
-    if (std::memcmp(scratch_ + from, data_ + from, to - from) != 0)
-      std::memcpy(scratch_ + from, data_ + from, to - from);
-  };
-  // The first and the last page may have other storages in them. Locked pages cannot be dropped.
-  const std::uint64_t end = offset + bytes;
-  const std::uint64_t inner_begin = proto::round_up(offset, page_bytes());
-  const std::uint64_t inner_end = proto::round_down(end, page_bytes());
-  if (inner_begin >= inner_end ||
-      madvise(scratch_ + inner_begin, inner_end - inner_begin, MADV_DONTNEED) != 0) {
-    return restore(offset, end);
-  }
-  restore(offset, inner_begin);
-  restore(inner_end, end);
 }
 
 void Mapping::populate(proto::Pieces pieces) const {

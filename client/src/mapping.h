@@ -2,7 +2,9 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <memory>
 
+#include "client/src/overlays.h"
 #include "proto/fd.h"
 #include "proto/limits.h"
 #include "proto/segment_file.h"
@@ -30,19 +32,20 @@ class Mapping {
   // Puts private zeros in the file's place, at one stroke. If that fails, the file cannot be sealed.
   void leave_file() const;
 
-  // Of a sealed segment: a second view of the same pages, in which a write changes a private copy.
-  [[nodiscard]] std::byte* scratch() const;
-  // Undoes the writes to these bytes of it.
-  void reset_scratch(std::uint64_t offset, std::uint64_t bytes) const;
+  // Of a sealed segment: further views of the same pages, in which a write changes a private copy.
+  [[nodiscard]] Overlays& overlays() const { return *overlays_; }
 
  private:
   std::uint64_t bytes_;
   bool readonly_;
   std::byte* data_;
-  std::byte* scratch_ = nullptr;
+  std::unique_ptr<Overlays> overlays_;
 };
 
 std::uint64_t page_bytes();
+
+// A piece-aligned range of addresses with nothing in it. `bytes` are whole pages.
+std::byte* reserve_addresses(std::uint64_t bytes);
 
 // Both where a storage of this size starts, and what its size is rounded up to.
 std::uint64_t alignment_for(std::uint64_t bytes);

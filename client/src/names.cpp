@@ -17,11 +17,12 @@ template <typename Call>
 std::optional<Versioned> fetch(const BusState& bus, const Call& call,
                                Arrival::Gpus gpus = Arrival::Gpus::open) {
   Arrival arrival(*bus.connection);
+  std::vector<Value> values;
   detail::Lock lock = bus.lock_for_call();
   arrival.fetch(
       lock, [&] { return call(lock); }, gpus);
+  arrival.unpack_into(lock, values);
   lock.unlock();
-  std::vector<Value> values = arrival.values();
   if (values.empty()) return std::nullopt;
   const wire::Reply& reply = arrival.reply();
   return Versioned{reply.number(), std::move(values.front()), reply.bundles(0).metadata(),

@@ -13,6 +13,12 @@ namespace {
 
 using wire::Node;
 
+void check_size(std::size_t bytes) {
+  if (bytes <= proto::max_bundle_bytes) return;
+  throw proto::invalid("cannot send value: without its tensors' bytes it takes more than the limit of {}",
+                       proto::describe_bytes(proto::max_bundle_bytes));
+}
+
 class TreeWriter {
  public:
   TreeWriter(const Survey& surveyed, std::span<const SharedStorage> storages, std::string& nodes)
@@ -58,6 +64,7 @@ class TreeWriter {
     node_.set_kind(kind);
     proto::append_record(nodes_, node_);
     node_.Clear();
+    check_size(nodes_.size());
   }
 
   void write_leaf(std::int64_t number) {
@@ -101,6 +108,7 @@ class TreeWriter {
     node_.set_flags(bit(flags.conjugate, Node::CONJUGATE) | bit(flags.negative, Node::NEGATIVE) |
                     bit(flags.requires_grad, Node::REQUIRES_GRAD) | bit(flags.parameter, Node::PARAMETER));
     node_.set_framework(static_cast<std::uint32_t>(flags.framework));
+    node_.set_private_pages(flags.private_pages);
     if (const std::optional<Device> device = tensor.stands_for()) {
       node_.set_stands_for_kind(static_cast<std::uint32_t>(device->kind()));
       node_.set_stands_for_index(static_cast<std::uint32_t>(device->index()));
@@ -140,11 +148,7 @@ std::vector<SharedStorage> pack(Connection& connection, const Value& value, cons
     proto::append_storage(*bundle.mutable_storages(), storage->spec_now());
   TreeWriter(surveyed, storages, *bundle.mutable_nodes()).write(value);
 
-  const std::size_t bytes = bundle.storages().size() + bundle.nodes().size() + options.metadata.size();
-  if (bytes > proto::max_bundle_bytes) {
-    throw proto::invalid("cannot send value: it takes {} without its tensors' bytes, and the limit is {}",
-                         proto::describe_bytes(bytes), proto::describe_bytes(proto::max_bundle_bytes));
-  }
+  check_size(bundle.storages().size() + bundle.nodes().size() + options.metadata.size());
   if (!options.metadata.empty()) bundle.set_metadata(options.metadata);
   return storages;
 }

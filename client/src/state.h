@@ -69,9 +69,9 @@ struct StorageState : std::enable_shared_from_this<StorageState> {
   bool left_behind = false;
 
   // The connection's lock guards these.
-  std::uint64_t holds = 0;        // As the broker counts them. 0 until it is first sent.
-  std::uint64_t era = 0;          // The connection's, when that count was right.
-  std::size_t scratch_users = 0;  // Exports of this readonly storage.
+  std::uint64_t holds = 0;  // As the broker counts them. 0 until it is first sent.
+  std::uint64_t era = 0;    // The connection's, when that count was right.
+  std::weak_ptr<const PrivatePages> exported_pages;
 
   // For meta/storages.cpp and meta/converter.cpp, whose locks guard the lists.
   std::vector<std::shared_ptr<StorageState>> proxies;

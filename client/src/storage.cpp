@@ -66,9 +66,9 @@ proto::StorageSpec StorageState::spec_now() const {
 }  // namespace detail
 
 std::optional<std::string> Storage::id() const {
-  const std::optional<proto::StorageId> id = detail::id_of(*state_);
-  if (!id) return std::nullopt;
-  return fmt::format("{:016x}{:016x}", id->high, id->low);
+  const detail::StorageState* known = detail::as_first_sent(*state_);
+  if (known == nullptr) return std::nullopt;
+  return fmt::format("{:016x}{:016x}", known->spec.id.high, known->spec.id.low);
 }
 
 StorageKind Storage::kind() const { return state_->spec.kind; }

@@ -10,6 +10,9 @@
 namespace tensorbus::detail {
 namespace {
 
+static_assert(max_value_depth == proto::max_depth && max_value_items == proto::max_nodes &&
+              max_value_bytes == proto::max_bundle_bytes);
+
 class Surveyor {
  public:
   explicit Surveyor(const std::function<void(const StorageState&)>& check) : check_(check) {}

@@ -70,10 +70,11 @@ Value Bus::redeem(std::string_view ticket) {
   // A use of a ticket cannot be given back, so first make sure of room for a segment's descriptor.
   if (!proto::Fd(eventfd(0, EFD_CLOEXEC))) throw proto::system_failure("receive shared memory");
   detail::Arrival arrival(connection);
+  std::vector<Value> values;
   detail::Lock lock = state_->lock_for_call();
   arrival.fetch(lock, [&] { return connection.call(lock, request); });
-  lock.unlock();
-  return std::move(arrival.values().at(0));
+  arrival.unpack_into(lock, values);
+  return std::move(values.at(0));
 }
 
 bool Bus::cancel(std::string_view ticket) {

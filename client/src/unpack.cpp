@@ -88,7 +88,7 @@ class TreeBuilder {
     return Access::tensor(
         std::move(storage), std::move(layout),
         {has(Node::CONJUGATE), has(Node::NEGATIVE), has(Node::REQUIRES_GRAD), has(Node::PARAMETER),
-         is_known ? static_cast<Framework>(node.framework()) : Framework::none},
+         is_known ? static_cast<Framework>(node.framework()) : Framework::none, node.private_pages()},
         stands_for(node));
   }
 

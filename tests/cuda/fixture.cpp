@@ -178,7 +178,7 @@ Tensor make(Bus& bus, Sort sort, std::int64_t bytes, int byte) {
 }
 
 Routes::Routes(Bus bus, bool receives) : bus_(std::move(bus)), channel_(bus_.channel("route")) {
-  if (receives) subscription_ = bus_.subscribe("route");
+  if (receives) subscription_ = bus_.subscribe("route", {.overflow = Overflow::drop_oldest});
 }
 
 std::string Routes::send(Route route, const Value& value, Stream stream) {

@@ -51,7 +51,8 @@ TEST_F(Fairness, ASenderWaitsAtItsLimitOfQueuedBytesAndLosesNothing) {
 
 TEST_F(Fairness, ASubscriberPaysForItsOwnQueueAndNeverStallsThePublisherUnasked) {
   Child subscriber = Child::spawn([](Link& parent) {
-    Subscription camera = connect().subscribe("camera", {.capacity = 1'000'000});
+    Subscription camera =
+        connect().subscribe("camera", {.capacity = 1'000'000, .overflow = Overflow::drop_oldest});
     parent.say();
     parent.hear();
     EXPECT_GE(camera.recv(no_wait).list()[0].integer(), 32);

@@ -29,7 +29,7 @@ auto layout_of(const Tensor& view) {
 
 TEST_F(Identity, OneIdIsOneObjectOverEveryRouteAndBus) {
   const Child receiver = Child::spawn([](Link& parent) {
-    Subscription topic = connect().subscribe("topic");
+    Subscription topic = connect().subscribe("topic", {.overflow = Overflow::drop_oldest});
     parent.say();
     const std::vector<Value> arrivals{connect().redeem(parent.hear()), connect().get("name"),
                                       connect().channel("channel").recv(patience), topic.recv(patience)};

@@ -81,7 +81,7 @@ TEST_F(Fork, AChildUsesWhatItInherited) {
   const Tensor real = bus.zeros({2}, DType::int64);
   const Tensor meta = bus.empty({2}, DType::int64, Device::meta());
   Channel channel = bus.channel("channel", 2);
-  Subscription topic = bus.subscribe("topic");
+  Subscription topic = bus.subscribe("topic", {.overflow = Overflow::drop_oldest});
   bus.publish("topic", 1);
   channel.send(real);
   const int readable = channel.native_handle();

@@ -27,7 +27,7 @@ void use_everything(std::uint32_t seed) {
   std::mt19937 random(seed);
   Bus bus = connect();
   Channel shared = bus.channel("shared", 4);
-  Subscription topic = bus.subscribe("topic");
+  Subscription topic = bus.subscribe("topic", {.overflow = Overflow::drop_oldest});
   for (std::optional<Value> last; !last || is_whole(*last);) {
     Tensor tensor = counting(bus, std::int64_t{8} << (random() % 15), static_cast<std::int64_t>(random()));
     const auto choice = random() % 6;

@@ -137,8 +137,8 @@ TEST_F(Meta, AnEntryGoesTheMomentThatEitherSideDies) {
 
 TEST_F(Meta, ThreadsConvertSendAndDropTwinsAtOnce) {
   MetaConverter converter;
-  const Tensor real = counting(bus, 64);
   {
+    const Tensor real = counting(bus, 64);
     std::vector<std::jthread> threads;
     for (const char* name : {"a", "b", "c"}) {
       threads.emplace_back([&, name] {
@@ -151,6 +151,18 @@ TEST_F(Meta, ThreadsConvertSendAndDropTwinsAtOnce) {
       });
     }
   }
+  EXPECT_EQ(converter.size(), 0);
+  EXPECT_TRUE(storages_become(0));
+}
+
+TEST_F(Meta, TwinsOfOneLiveStorageAliasAcrossMessages) {
+  MetaConverter converter;
+  Channel plans = bus.channel("plans");
+  std::optional<Tensor> real = counting(bus, 64);
+  plans.send(converter.convert(*real));
+  plans.send(converter.convert(real->select(0, 1)));
+  EXPECT_EQ(plans.recv().tensor().storage().id(), plans.recv().tensor().storage().id());
+  real.reset();
   EXPECT_EQ(converter.size(), 0);
   EXPECT_TRUE(storages_become(0));
 }

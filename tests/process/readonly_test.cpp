@@ -1,5 +1,8 @@
-// Readonly storages that are filled where they lie.
+// Readonly storages: those that are filled where they lie, and private pages over any.
+#include <dlpack/dlpack.h>
+
 #include <cstring>
+#include <deque>
 
 #include "tests/support/fixture.h"
 
@@ -74,6 +77,70 @@ TEST_F(MakeReadonly, FillsOnceThoughTheBrokerCrashesMeanwhile) {
     bus.delete_name("name");
   }
   EXPECT_TRUE(everything_goes());
+}
+
+using PagesOfOwn = BusTest;
+
+TEST_F(PagesOfOwn, StartAsStoredAndKeepTheirWritesToThemselvesHoweverManyThereAre) {
+  for (const std::int64_t bytes : {std::int64_t{24}, std::int64_t{3 * mib + 8}}) {
+    const Tensor sealed = bus.seal(List{counting(bus, 40), counting(bus, bytes)}).at(1).tensor();
+    const auto numbers = [&](const PrivatePages& pages) {
+      return wrap(pages.data(), sealed.shape(), DType::int64);
+    };
+    // The second round gets the pages that the first has written.
+    for (int round = 0; round < 2; ++round) {
+      std::deque<PrivatePages> all;
+      for (int user = 0; user < 40; ++user) {
+        const PrivatePages& own = all.emplace_back(sealed.storage());
+        ASSERT_TRUE(counts_from(numbers(own), 0));
+        std::memset(own.data(), user + 1, sealed.size_bytes());
+      }
+      for (std::size_t user = 0; user < all.size(); ++user)
+        EXPECT_EQ(all[user].data()[bytes - 1], static_cast<std::byte>(user + 1));
+    }
+    EXPECT_TRUE(counts_from(sealed, 0));
+  }
+}
+
+TEST_F(PagesOfOwn, AreWrittenJustWhereAByteDiffers) {
+  const Value sealed = bus.seal(List{counting(bus, 20 * mib + 8), counting(bus, 8)});
+  const PrivatePages large(sealed.at(0).tensor().storage());
+  const PrivatePages neighbour(sealed.at(1).tensor().storage());
+  const std::uint64_t size = large.storage().size_bytes();
+  neighbour.data()[0] = std::byte{9};
+  std::memset(large.data(), 0, 8);
+  EXPECT_FALSE(large.is_written(0, size));
+  EXPECT_TRUE(neighbour.is_written(0, 8));
+  for (const std::uint64_t place :
+       {std::uint64_t{0}, std::uint64_t{4096}, std::uint64_t{9 * mib - 1}, size - 1}) {
+    large.data()[place] ^= std::byte{1};
+    EXPECT_TRUE(large.is_written(0, size)) << place;
+    EXPECT_FALSE(large.is_written(0, place) || large.is_written(place + 1, size - place - 1)) << place;
+    large.data()[place] ^= std::byte{1};
+  }
+  EXPECT_FAILS(large.is_written(1, size), invalid_argument, "not in a storage");
+}
+
+TEST_F(PagesOfOwn, ServeAnExportOfTheirStorageAlone) {
+  const Tensor sealed = bus.seal(counting(bus, 64)).tensor();
+  const auto pages = std::make_shared<const PrivatePages>(sealed.storage());
+  DLManagedTensor* exported = sealed.slice(0, 2, 4).to_dlpack(pages);
+  EXPECT_EQ(exported->dl_tensor.data, pages->data() + 16);
+  exported->deleter(exported);
+  EXPECT_FAILS(bus.seal(counting(bus, 64)).tensor().to_dlpack(pages), invalid_argument, "another storage");
+  EXPECT_FAILS(PrivatePages(counting(bus, 64).storage()), invalid_argument, "readonly");
+}
+
+TEST_F(PagesOfOwn, PassAForkAndOutlastTheBroker) {
+  const Tensor sealed = bus.seal(counting(bus, mib)).tensor();
+  const PrivatePages written(sealed.storage());
+  written.data()[mib / 2] = std::byte{1};
+  broker.kill();
+  Child child = Child::fork([&](Link& /*parent*/) {
+    EXPECT_TRUE(written.is_written(0, mib));
+    EXPECT_FALSE(PrivatePages(sealed.storage()).is_written(0, mib));
+  });
+  EXPECT_EQ(child.wait(), 0);
 }
 
 }  // namespace

@@ -163,7 +163,7 @@ TEST_F(Restart, EachOlderHandleReportsTheLossOnceAndThenWorks) {
   Channel sender = bus.channel("jobs", 3);
   Channel receiver = bus.channel("jobs");
   Channel waiter = bus.channel("other");
-  Subscription camera = bus.subscribe("camera");
+  Subscription camera = bus.subscribe("camera", {.overflow = Overflow::drop_oldest});
   const int readable = receiver.native_handle();
   sender.send(1);
   bus.publish("camera", 1);
@@ -187,7 +187,7 @@ TEST_F(Restart, EachOlderHandleReportsTheLossOnceAndThenWorks) {
 
 TEST_F(Restart, ASubscriptionIsInPlaceAgainByTheTimeThatItReportsTheLoss) {
   Child subscriber = Child::spawn([](Link& parent) {
-    Subscription camera = connect().subscribe("camera");
+    Subscription camera = connect().subscribe("camera", {.overflow = Overflow::drop_oldest});
     for (int round = 0; round < 20; ++round) {
       parent.say();
       EXPECT_FAILS(camera.recv(), broker_lost, "crashed");

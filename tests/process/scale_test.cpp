@@ -174,7 +174,7 @@ TEST_F(Scale, WaitingReadersNeverWakeUntilThereIsAValue) {
   std::vector<Child> readers;
   while (readers.size() < 8) {
     readers.push_back(Child::spawn([](Link& parent) {
-      Subscription news = connect().subscribe("news");
+      Subscription news = connect().subscribe("news", {.overflow = Overflow::drop_oldest});
       parent.say();
       parent.say(news.recv(1h).integer());
     }));

@@ -9,8 +9,8 @@ using Topics = BusTest;
 
 TEST_F(Topics, ASubscriberGetsWhatComesAfterItAndDropsTheOldest) {
   bus.publish("camera", -1);
-  Subscription small = bus.subscribe("camera", {.capacity = 2});
-  Subscription large = bus.subscribe("camera", {.capacity = 1000});
+  Subscription small = bus.subscribe("camera", {.capacity = 2, .overflow = Overflow::drop_oldest});
+  Subscription large = bus.subscribe("camera", {.capacity = 1000, .overflow = Overflow::drop_oldest});
   for (int frame = 0; frame < 1000; ++frame) bus.publish("camera", frame, {.timeout = no_wait});
   bus.stats();
   EXPECT_EQ(small.recv().integer(), 998);
@@ -41,7 +41,7 @@ TEST_F(Topics, ABlockingSubscriberHoldsThePublisherAtItsCapacityUntilItGoes) {
 }
 
 TEST_F(Topics, AProcessMayPublishOnAnyNumberOfThem) {
-  Subscription first = bus.subscribe("0");
+  Subscription first = bus.subscribe("0", {.overflow = Overflow::drop_oldest});
   for (int topic = 0; topic < 2100; ++topic) bus.publish(std::to_string(topic % 1050), topic);
   EXPECT_EQ(first.recv(no_wait).integer(), 0);
   EXPECT_EQ(first.recv(no_wait).integer(), 1050);
@@ -51,7 +51,7 @@ TEST_F(Topics, ALateReaderGetsItsShareAndADeadOnesIsReclaimed) {
   std::vector<Child> readers;
   while (readers.size() < 8) {
     readers.push_back(Child::spawn([](Link& parent) {
-      Subscription images = connect().subscribe("images");
+      Subscription images = connect().subscribe("images", {.overflow = Overflow::drop_oldest});
       parent.say();
       parent.hear();
       EXPECT_TRUE(counts_from(images.recv(patience).tensor()));
@@ -73,7 +73,7 @@ TEST_F(Topics, ALateReaderGetsItsShareAndADeadOnesIsReclaimed) {
 TEST_F(Topics, AStalledReaderCostsBoundedMemoryAndNoFrameOfAFastOne) {
   constexpr int frames = 90;
   const auto read_frames = [](Link& parent) {
-    Subscription camera = connect().subscribe("camera");
+    Subscription camera = connect().subscribe("camera", {.overflow = Overflow::drop_oldest});
     parent.say();
     for (std::int64_t index = 0; index < frames - 1;) {
       const Value frame = camera.recv(patience);

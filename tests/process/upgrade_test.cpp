@@ -13,7 +13,7 @@ using Upgrade = BusTest;
 
 TEST_F(Upgrade, QueuesTicketsAndHandlesGoOnWithoutAnError) {
   Channel jobs = bus.channel("jobs", 3);
-  Subscription camera = bus.subscribe("camera", {.capacity = 2});
+  Subscription camera = bus.subscribe("camera", {.capacity = 2, .overflow = Overflow::drop_oldest});
   const Tensor held = counting(bus, 4 * mib, 1);
   jobs.send(held);
   jobs.send(counting(bus, 4096, 2));

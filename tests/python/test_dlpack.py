@@ -46,12 +46,22 @@ def test_what_would_be_wrong_or_abort_in_a_consumer_is_not_exported(bus, value, 
         torch.from_dlpack(bus.share(value, framework="tensorbus"))
 
 
+@pytest.mark.parametrize("consumer", [np, torch])
+@pytest.mark.parametrize("readonly", [False, True])
+def test_an_export_with_a_copy_is_private_and_writable(bus, consumer, readonly):
+    bus.put("name", np.arange(6).reshape(2, 3)[::-1], readonly=readonly)
+    tensor = bus.get("name", framework="tensorbus")
+    copied = consumer.from_dlpack(tensor, copy=True)
+    copied[0, 0] = 9
+    assert (copied.tolist(), tensor.numpy()[0, 0], storage_id(copied)) == ([[9, 4, 5], [0, 1, 2]], 3, None)
+
+
 def test_jax_arrays_go_in_and_out():
     # JAX starts threads that the other tests' forks must not meet.
     output = run_python("""
         import os
         os.environ["JAX_PLATFORMS"] = "cpu"
-        import jax.numpy as jnp, tensorbus
+        import jax.numpy as jnp, numpy, tensorbus
         bus = tensorbus.connect()
         for dtype in (jnp.float32, jnp.bfloat16, jnp.bool):
             sent = jnp.arange(6).reshape(2, 3).astype(dtype)
@@ -59,5 +69,8 @@ def test_jax_arrays_go_in_and_out():
             tensor = bus.get("name")
             back = jnp.from_dlpack(tensor, copy=False)
             print(back.dtype, (back == sent).all(), tensorbus.storage_id(back) == tensor.storage.id)
+            for convert in jnp.asarray, jnp.array:
+                assert convert(tensor).dtype == dtype and (convert(tensor) == sent).all()
+        assert jnp.asarray(bus.share(numpy.array([2**40]), framework="tensorbus"), jnp.float32)[0] == 2.0**40
     """)
     assert output.split("\n") == ["float32 True True", "bfloat16 True True", "bool True True", ""]

@@ -216,7 +216,11 @@ def carry(request, bus):
     """Receives, by each route, what another process makes."""
     if request.param == "queue":
         request.getfixturevalue("installed")
-    queue, channel, subscription = multiprocessing.SimpleQueue(), bus.channel("route"), bus.subscribe("route")
+    queue, channel, subscription = (
+        multiprocessing.SimpleQueue(),
+        bus.channel("route"),
+        bus.subscribe("route", overflow="drop_oldest"),
+    )
     send, receive = {
         "name": (lambda value: bus.put("route", value), lambda: bus.get("route")),
         "channel": (channel.send, lambda: channel.recv(PATIENCE)),
@@ -230,3 +234,32 @@ def carry(request, bus):
         return receive()
 
     return carry
+
+
+@pytest.mark.usefixtures("no_collector")
+@pytest.mark.parametrize(
+    "make",
+    [
+        np.ones,
+        torch.ones,
+        lambda size: torch.ones(size).numpy(),
+        lambda size: tensorbus.connect().zeros(size).torch(),
+    ],
+)
+def test_twins_of_one_live_storage_alias_across_messages_and_go_with_it(bus, make):
+    def receive():
+        whole, part = plans.recv_many(2, framework="tensorbus")
+        return whole.storage == part.storage
+
+    plans, real = bus.channel("plans"), make(4)
+    plans.send(to_meta(real))
+    plans.send(to_meta(real[1:]))
+    assert Child(receive).result()
+    del real
+    assert becomes_empty(bus)
+
+
+def test_a_tensor_and_its_array_have_one_twin():
+    real = torch.ones(4)
+    twin, of_array = to_meta([real, real[1:].numpy()])
+    assert (of_array.torch().untyped_storage() is twin.untyped_storage(), of_array.offset) == (True, 1)

@@ -85,7 +85,11 @@ def test_four_workers_share_one_copy_through_a_kill_and_a_swap_under_load(broker
         assert server.ask()["chance"] == chances[1]
         assert bus.stats()["live_bytes"] == one_copy
 
-        (tmp_path / "1/model.safetensors").unlink()
+        # The tag stays as it is, and a reload would fail.
+        weights = tmp_path / "1/model.safetensors"
+        before = weights.stat()
+        weights.write_bytes(bytes(before.st_size))
+        os.utime(weights, ns=(before.st_atime_ns, before.st_mtime_ns))
         os.kill(workers.pop(), signal.SIGKILL)
         workers += server.await_workers(1)
         assert bus.stats()["live_bytes"] == one_copy

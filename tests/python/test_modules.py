@@ -14,7 +14,7 @@ from torch import nn
 
 import tensorbus
 from models import Knotty, assert_same_module, knotty_skeleton, tensors_of
-from support import MIB, PATIENCE, Child, becomes_empty, command_line, eventually, memory_of, on_bus
+from support import MIB, PATIENCE, Child, becomes_empty, eventually, memory_of, on_bus
 from tensorbus.torch import attach, put_module, shared_module
 
 TOKENS = torch.arange(16)
@@ -26,8 +26,8 @@ def on_meta(make):
 
 
 def test_tied_weights_and_views_reach_a_skeleton_as_they_were_and_count_once(bus):
-    Child(lambda: put_module("model", Knotty().eval())).result()
-    module = shared_module("model", pytest.fail, skeleton=knotty_skeleton)
+    Child(lambda: put_module("model", Knotty().eval(), tag="1")).result()
+    module = shared_module("model", pytest.fail, skeleton=knotty_skeleton, tag="1")
     original = Knotty().eval()
     assert_same_module(module, original)
     assert torch.equal(module(TOKENS), original(TOKENS))
@@ -47,7 +47,7 @@ def test_one_of_many_builds_and_it_too_ends_with_the_shared_copy(bus):
         return Knotty()
 
     def ask():
-        module = shared_module("model", build, skeleton=knotty_skeleton)
+        module = shared_module("model", build, skeleton=knotty_skeleton, tag="1")
         return tuple(map(tensorbus.storage_id, tensors_of(module).values()))
 
     (identities,) = {child.result() for child in [Child(ask) for _ in range(4)]}
@@ -56,12 +56,12 @@ def test_one_of_many_builds_and_it_too_ends_with_the_shared_copy(bus):
 
 def test_a_builder_that_dies_or_raises_leaves_the_name_to_the_next(bus):
     dying = Child(
-        lambda: shared_module("model", lambda: os.kill(os.getpid(), signal.SIGKILL), skeleton=Knotty)
+        lambda: shared_module("model", lambda: os.kill(os.getpid(), signal.SIGKILL), skeleton=Knotty, tag="1")
     )
     dying.process.join()
     with pytest.raises(ZeroDivisionError):
-        shared_module("model", lambda: 1 / 0, skeleton=Knotty)
-    assert_same_module(shared_module("model", Knotty, skeleton=pytest.fail, timeout=PATIENCE), Knotty())
+        shared_module("model", lambda: 1 / 0, skeleton=Knotty, tag="1")
+    assert_same_module(shared_module("model", Knotty, skeleton=Knotty, timeout=PATIENCE, tag="1"), Knotty())
 
 
 def test_each_part_keeps_its_mode():
@@ -90,9 +90,9 @@ def test_training_an_attached_module_changes_it_for_no_one_else():
         return module
 
     def train_and_put():
-        put_module("tuned", train(shared_module("model", pytest.fail, skeleton=Knotty)))
+        put_module("tuned", train(shared_module("model", pytest.fail, skeleton=Knotty, tag="1")))
 
-    module = shared_module("model", Knotty, skeleton=Knotty)
+    module = shared_module("model", Knotty, skeleton=Knotty, tag="1")
     Child(train_and_put).result()
     assert_same_module(module, Knotty())
     attach(module, "tuned")
@@ -127,19 +127,19 @@ def test_a_state_dict_serves_only_if_nothing_would_stay_on_meta(bus):
 
 
 def test_bad_arguments_are_named(bus):
-    bus.put("number", 1)
+    bus.put("number", 1, tag="1")
     with pytest.raises(tensorbus.InvalidArgument, match="not a dict from keys to tensors"):
         attach(Knotty(), "number")
     with pytest.raises(tensorbus.InvalidArgument, match="no train or eval mode"):
-        shared_module("number", Knotty, skeleton=Knotty)
+        shared_module("number", Knotty, skeleton=Knotty, tag="1")
     with pytest.raises(tensorbus.NotFound):
         attach(Knotty(), "absent")
     with pytest.raises(tensorbus.InvalidArgument, match="no data for 'weight'"):
         put_module("model", on_meta(nn.PReLU))
     with pytest.raises(TypeError, match="build must be a function"):
-        shared_module("model", Knotty(), skeleton=Knotty)
+        shared_module("model", Knotty(), skeleton=Knotty, tag="1")
     with pytest.raises(TypeError, match=r"result of build\(\) must be a torch.nn.Module, not NoneType"):
-        shared_module("model", lambda: None, skeleton=Knotty)
+        shared_module("model", lambda: None, skeleton=Knotty, tag="1")
 
 
 def test_a_helper_object_gives_up_its_meta_tensors_too():
@@ -148,8 +148,8 @@ def test_a_helper_object_gives_up_its_meta_tensors_too():
         module.schedule = types.SimpleNamespace(steps=torch.arange(3), owner=module, log=logging.getLogger())
         return module
 
-    put_module("model", make())
-    assert shared_module("model", pytest.fail, skeleton=make).schedule.steps.tolist() == [0, 1, 2]
+    put_module("model", make(), tag="1")
+    assert shared_module("model", pytest.fail, skeleton=make, tag="1").schedule.steps.tolist() == [0, 1, 2]
 
 
 def closure_over(tensor):
@@ -171,9 +171,9 @@ def test_a_tensor_that_would_stay_on_meta_is_an_error(hide):
         module.hidden = hide(module)
         return module
 
-    put_module("model", make())
+    put_module("model", make(), tag="1")
     with pytest.raises(tensorbus.InvalidArgument, match=r"shape \(3,\) would stay on meta"):
-        shared_module("model", pytest.fail, skeleton=make)
+        shared_module("model", pytest.fail, skeleton=make, tag="1")
 
 
 def test_nothing_that_was_computed_from_the_old_weights_outlasts_a_swap():
@@ -213,10 +213,8 @@ def test_extra_state_and_a_cache_that_was_filled_later_come_along():
     assert (module.steps, module.cache.tolist()) == (3, [0, 1, 2, 3])
 
 
-def test_extra_state_that_a_file_lacks_is_a_mismatch(tmp_path):
-    put_module("model", Stateful())
-    command_line("save", "model", tmp_path / "model.safetensors")
-    command_line("load", "model", tmp_path / "model.safetensors")
+def test_extra_state_that_a_state_dict_lacks_is_a_mismatch(bus):
+    bus.put("model", {})
     with pytest.raises(tensorbus.InvalidArgument, match=r"missing extra state.*'_extra_state'"):
         attach(Stateful(), "model")
 
@@ -236,15 +234,15 @@ def test_extra_state_that_a_file_lacks_is_a_mismatch(tmp_path):
 def test_torchs_own_odd_modules_give_the_same_output(make):
     inputs, original = torch.rand(2, 3, 4), make().eval()
     expected = original(inputs)
-    put_module("model", original)
+    put_module("model", original, tag="1")
     torch.testing.assert_close(
-        shared_module("model", pytest.fail, skeleton=make)(inputs), expected, rtol=0, atol=0
+        shared_module("model", pytest.fail, skeleton=make, tag="1")(inputs), expected, rtol=0, atol=0
     )
 
 
 def test_torch_save_and_deepcopy_work_on_the_result():
-    put_module("model", Knotty())
-    module, file = shared_module("model", pytest.fail, skeleton=Knotty), io.BytesIO()
+    put_module("model", Knotty(), tag="1")
+    module, file = shared_module("model", pytest.fail, skeleton=Knotty, tag="1"), io.BytesIO()
     torch.save(module, file)
     file.seek(0)
     loaded, copied = torch.load(file, weights_only=False), copy.deepcopy(module)
@@ -266,7 +264,7 @@ def test_a_reader_never_sees_a_mixture_while_versions_change_and_the_broker_rest
             seen.append(torch.cat([*module]).unique().item())
         return seen
 
-    held = shared_module("model", lambda: filled(0), skeleton=pytest.fail)
+    held = shared_module("model", lambda: filled(0), skeleton=lambda: filled(0), tag="1")
     follower = Child(follow)
     for number in range(1, 31):
         put_module("model", filled(number))
@@ -276,13 +274,15 @@ def test_a_reader_never_sees_a_mixture_while_versions_change_and_the_broker_rest
     assert seen == sorted(set(seen))
     assert torch.cat([*held]).unique().item() == 0
     broker.crash()
-    restarted = Child(lambda: float(shared_module("model", pytest.fail, skeleton=lambda: filled(0))[0][0]))
+    restarted = Child(
+        lambda: float(shared_module("model", pytest.fail, skeleton=lambda: filled(0), tag="1")[0][0])
+    )
     assert restarted.result() == 30
 
 
 @pytest.mark.usefixtures("no_collector")
 def test_the_old_version_goes_with_a_swap_and_the_last_with_the_module(bus):
-    module = shared_module("model", Knotty, skeleton=Knotty)
+    module = shared_module("model", Knotty, skeleton=Knotty, tag="1")
     one_copy = bus.stats()["live_bytes"]
     put_module("model", Knotty(1))
     attach(module, "model")
@@ -299,7 +299,7 @@ def gibibyte():
 def serve(pipe):
     before = memory_of("self", "Anonymous")
     has_built = []
-    module = shared_module("model", lambda: has_built.append(True) or gibibyte(), skeleton=gibibyte)
+    module = shared_module("model", lambda: has_built.append(True) or gibibyte(), skeleton=gibibyte, tag="1")
     with torch.inference_mode():
         output = module(torch.ones(4096)).tolist()
     pipe.send((bool(has_built), output, memory_of("self", "Anonymous") - before))

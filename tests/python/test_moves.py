@@ -1,14 +1,16 @@
-"""Moving a storage frees its old bytes. No send may read them afterwards, and no move may end its sharing."""
+"""Moving a storage frees its old bytes. No send and no array may read them afterwards."""
 
 import concurrent.futures
 import threading
+import weakref
 
+import numpy as np
 import pytest
 import torch
 import torch.multiprocessing as mp
 
 import tensorbus.torch
-from support import MIB, PATIENCE, Broker, Child, await_sleep
+from support import MIB, PATIENCE, Broker, Child, await_sleep, on_bus
 
 # The allocator unmaps a block of this many floats at once, so a late read crashes.
 LARGE = 16 * MIB
@@ -39,6 +41,55 @@ def test_a_storage_may_move_while_its_value_is_converted(bus):
             return iter(())
 
     assert bus.share([tensor, Mover()])[0].eq(1).all()
+
+
+MOVES = {
+    "share_": tensorbus.torch.share_,
+    "share_memory_": torch.Tensor.share_memory_,
+    "queue": lambda tensor: mp.SimpleQueue().put(tensor),
+    "bare storage": lambda tensor: tensor.untyped_storage().share_memory_(),
+}
+
+
+@pytest.mark.usefixtures("installed")
+@pytest.mark.parametrize("take", [torch.Tensor.numpy, np.from_dlpack, lambda tensor: tensor[1:].numpy()])
+@pytest.mark.parametrize("move", MOVES)
+def test_an_array_from_before_a_move_keeps_its_bytes(move, take):
+    def move_and_read():
+        tensor = torch.ones(LARGE)
+        array = take(tensor)
+        MOVES[move](tensor)
+        is_shared = tensor.is_shared()
+        del tensor
+        return is_shared, array.min()
+
+    assert Child(move_and_read).result() == (True, 1)
+
+
+@pytest.mark.quota("2MiB")
+@pytest.mark.usefixtures("installed")
+@pytest.mark.filterwarnings("ignore:tensorbus leaves")
+def test_an_array_keeps_its_bytes_when_the_move_is_left_to_torch():
+    def move_and_read():
+        tensor = torch.ones(LARGE)
+        array = tensor.numpy()
+        return tensor.share_memory_().is_shared(), on_bus(tensor), array.min()
+
+    assert Child(move_and_read).result() == (True, False, 1)
+
+
+@pytest.mark.usefixtures("installed", "no_collector")
+@pytest.mark.parametrize("move", ["share_", "share_memory_", "queue"])
+def test_old_bytes_are_kept_only_for_an_array_and_go_with_it(move):
+    for has_an_array in False, True:
+        source = np.ones(3)
+        tensor, watched = torch.from_numpy(source).view(3, 1), weakref.ref(source)
+        array = tensor.numpy() if has_an_array else None
+        del source
+        MOVES[move](tensor)
+        assert (watched() is not None) == has_an_array
+        del tensor, array
+        assert watched() is None
 
 
 @pytest.mark.usefixtures("installed")

@@ -142,7 +142,8 @@ def test_a_write_to_a_readonly_name_is_refused_by_numpy_and_stays_private_in_tor
     neighbour += 2
     assert tensor.eq(2).all()
     bus.put("sent on", tensor)
-    assert Child(lambda: bus.get("sent on", framework="numpy").max()).result() == array.max() == 1
+    assert Child(lambda: bus.get("sent on", framework="numpy").max()).result() == 2
+    assert Child(lambda: float(bus.get("name")[0].max())).result() == array.max() == 1
     del tensor
     assert bus.get("name", framework="torch")[0].eq(1).all()
     assert neighbour.eq(3).all()

@@ -1,7 +1,10 @@
 """Fake tensors, dry runs, and materializing."""
 
 import collections
+import contextlib
+import functools
 import threading
+import types
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -14,7 +17,7 @@ from torch.nn import Parameter
 
 import tensorbus
 from samples import describe_all, make_samples
-from support import MIB, Child, becomes_empty, on_bus, run_python
+from support import MIB, Broker, Child, becomes_empty, on_bus, run_python
 from tensorbus import footprint, storage_id
 from tensorbus.torch import dry_run
 
@@ -221,3 +224,88 @@ def test_what_cannot_be_materialized_says_why_and_binds_nothing(bus):
     bus.materialize(small)
     with pytest.raises(tensorbus.InvalidArgument, match="bound to 16 bytes"):
         bus.materialize(small.new_empty(0).set_(small.untyped_storage(), 0, (5,), (1,)))
+
+
+def test_memory_that_several_objects_have_counts_once():
+    array, tensor = np.ones(1000, "float32"), torch.ones(500)
+    views = [array, torch.from_numpy(array), torch.from_numpy(array[10:]), np.frombuffer(array.data, "uint8")]
+    assert footprint(views) == {"cpu": 4000}
+    assert footprint([tensor[:2].numpy()]) == footprint([tensor, tensor.numpy()]) == {"cpu": 2000}
+    assert footprint([*views, tensor.numpy(), array.copy()]) == {"cpu": 10_000}
+
+
+HIDING_PLACES = {
+    "list": (lambda tensor: [tensor], lambda place: place[0]),
+    "nested": (lambda tensor: {"a": ({1: tensor},)}, lambda place: place["a"][0][1]),
+    "object": (lambda tensor: types.SimpleNamespace(all=[tensor]), lambda place: place.all[0]),
+    "partial": (lambda tensor: functools.partial(torch.add, tensor), lambda place: place.args[0]),
+    "module": (lambda tensor: [torch.nn.ParameterList([tensor])], lambda place: place[0][0]),
+}
+
+
+@pytest.mark.parametrize("in_a_module", [False, True])
+@pytest.mark.parametrize("place", HIDING_PLACES)
+def test_no_tensor_is_missed_wherever_it_is_kept(bus, place, in_a_module):
+    hide, find = HIDING_PLACES[place]
+    plan = torch.nn.Identity() if in_a_module else types.SimpleNamespace()
+    plan.place = hide(torch.empty(5, device="meta"))
+    real = bus.materialize(plan)
+    assert (on_bus(find(real.place)), find(real.place).tolist(), find(plan.place).is_meta) == (
+        True,
+        [0] * 5,
+        True,
+    )
+    assert (footprint(plan), footprint(real)) == ({"meta": 20}, {"cpu": 20})
+    assert find(tensorbus.to_meta(real).place).is_meta
+
+
+def test_a_meta_tensor_that_a_function_would_keep_is_refused_before_anything_is_bound(bus):
+    module = torch.nn.PReLU(device="meta")
+    weight = module.weight
+    module.scale = lambda x: x * weight
+    with pytest.raises(tensorbus.InvalidArgument, match="a function in a PReLU keeps a meta tensor"):
+        bus.materialize(module)
+    assert bus.stats()["live_bytes"] == 0
+
+
+def planned(make, mode=contextlib.nullcontext):
+    with mode(), dry_run():
+        return make()
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: planned(lambda: torch.zeros(2)),
+        lambda: planned(lambda: torch.zeros(2), FakeTensorMode),
+        lambda: planned(lambda: torch.nn.PReLU(2)).double().weight.data,
+        lambda: tensorbus.to_meta(torch.ones(2)),
+    ],
+    ids=["dry run", "own mode", "changed afterwards", "twin"],
+)
+def test_forked_workers_materialize_one_plan(bus, make):
+    plan = make()
+    for count in 1, 2:
+        assert Child(lambda: tensorbus.connect().materialize(plan).add_(1).tolist()).result() == [count] * 2
+    assert bus.materialize(plan).tolist() == [2, 2]
+
+
+def test_a_planner_need_not_connect_before_it_forks_unless_its_workers_use_another_broker(broker):
+    other = Broker(f"{broker.socket}.other", "1GiB")
+    source = """
+        import os, sys, torch, tensorbus, tensorbus.torch
+        with tensorbus.torch.dry_run():
+            plan = torch.zeros(1)
+        for socket in None, None, sys.argv[1]:
+            if os.fork() == 0:
+                try:
+                    print(tensorbus.connect(socket).materialize(plan).add_(1).item(), flush=True)
+                except tensorbus.InvalidArgument as error:
+                    print(str(error).rpartition(". ")[2], flush=True)
+                os._exit(0)
+            os.wait()
+    """
+    try:
+        assert run_python(source, other.socket) == "1.0\n2.0\nConnect there before you fork.\n"
+    finally:
+        other.kill()

@@ -57,7 +57,7 @@ def test_exit_is_clean_with_live_tensors_and_busy_threads(bus):
         bus = tensorbus.connect()
         tensor = bus.zeros(3)
         cycle = [tensor, tensor.numpy(), tensor.torch(), tensor.__dlpack__(), memoryview(tensor)]
-        cycle += [torch.ones(2).share_memory_(), bus.subscribe("topic"), cycle]
+        cycle += [torch.ones(2).share_memory_(), bus.subscribe("topic", overflow="drop_oldest"), cycle]
         def churn():
             while True:
                 bus.share(cycle[1], copy=True)
@@ -85,6 +85,35 @@ def test_exit_is_clean_while_a_thread_converts_a_large_value(call):
         started.wait()
     """
     assert {run_python(source) for _ in range(5)} == {""}
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        "bus.get_or_create('name', lambda: 1, tag=str(time.time()))",
+        "tensorbus.SharedList('list', range(9), tag=str(time.time()))[numpy.int8(1)]",
+        "bus.share(Producer())",
+        "bus.zeros(3).numpy()",
+    ],
+)
+def test_exit_is_clean_while_threads_call_back_into_python(call):
+    source = f"""
+        import threading, time, numpy, tensorbus
+        class Producer:
+            def __dlpack__(self, **options):
+                time.sleep(0)
+                return numpy.ones(3).__dlpack__(**options)
+        bus, started = tensorbus.connect(), threading.Barrier(4)
+        def churn():
+            {call}
+            started.wait()
+            while True:
+                {call}
+        for _ in range(3):
+            threading.Thread(target=churn, daemon=True).start()
+        started.wait()
+    """
+    assert {run_python(source) for _ in range(6)} == {""}
 
 
 def test_torch_is_imported_only_when_it_is_needed():

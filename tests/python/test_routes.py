@@ -63,7 +63,7 @@ def test_a_channel_can_be_selected(bus):
 
 
 def test_a_slow_subscriber_gets_the_newest(bus):
-    with bus.subscribe("camera", capacity=2) as camera:
+    with bus.subscribe("camera", capacity=2, overflow="drop_oldest") as camera:
         Child(lambda: [bus.publish("camera", np.full(2, index)) for index in range(5)]).result()
         bus.stats()
         assert [frame[0] for frame in camera.recv_many(9, timeout=0)] == [3, 4]
@@ -82,7 +82,7 @@ def test_a_ticket_lasts_until_it_is_used_up_or_cancelled(bus):
 @pytest.mark.parametrize(("copy", "is_shared"), [(None, True), (False, True), (True, False)])
 def test_copy_says_whether_a_bus_tensor_is_shared(bus, copy, is_shared):
     array = bus.zeros(3).numpy()
-    jobs, camera = bus.channel("jobs"), bus.subscribe("camera")
+    jobs, camera = bus.channel("jobs"), bus.subscribe("camera", overflow="drop_oldest")
     jobs.send(array, copy=copy)
     bus.publish("camera", array, copy=copy)
     bus.put("name", array, copy=copy)
@@ -127,11 +127,16 @@ def test_closing_ends_the_handle_and_no_tensor(bus):
         (lambda bus: bus.channel("jobs", 0), ValueError, "capacity"),
         (lambda bus: [bus.channel("jobs", 1), bus.channel("jobs", 2)], ValueError, "capacity"),
         (lambda bus: bus.subscribe("topic", overflow="drop"), ValueError, "overflow"),
+        (lambda bus: bus.subscribe("topic"), TypeError, "needs overflow='drop_oldest', which loses"),
         (lambda bus: bus.redeem("nonsense"), tensorbus.Error, "ticket"),
         (lambda bus: tensorbus.connect(f"{bus.socket}.absent"), ConnectionError, "absent"),
         (lambda bus: tensorbus.register(int), TypeError, "int"),
         (lambda bus: tensorbus.storage_id([]), TypeError, "list"),
-        (lambda bus: pickle.dumps(bus.subscribe("topic")), TypeError, "subscribe there"),
+        (
+            lambda bus: pickle.dumps(bus.subscribe("topic", overflow="drop_oldest")),
+            TypeError,
+            "subscribe there",
+        ),
     ],
 )
 def test_a_wrong_argument_is_named_and_the_bus_stays_usable(bus, call, error, cause):

@@ -1,7 +1,6 @@
 import collections
 import copy
 import dataclasses
-import enum
 import fcntl
 import multiprocessing
 import os
@@ -43,7 +42,7 @@ def test_built_in_values_come_back_exactly(bus):
     @settings(derandomize=True, database=None, deadline=None, max_examples=100)
     @given(st.lists(RECORDS, max_size=5))
     def check(records):
-        shared = SharedList("list", records)
+        shared = SharedList("list", records, tag="1")
         bus.delete("list")
         assert repr(list(shared)) == repr(records)
 
@@ -60,15 +59,15 @@ def test_arrays_tensors_and_classes_come_back():
         np.str_("a"),
         Box("b", Point(1, 2)),
     ]
-    assert repr(list(SharedList("arrays", records))) == repr([*records[:4], "a", Box("b", (1, 2))])
+    assert repr(list(SharedList("arrays", records, tag="1"))) == repr([*records[:4], "a", records[5]])
     tensors = [torch.arange(6).view(2, 3).t(), torch.tensor(1.5, dtype=torch.bfloat16), torch.empty(0, 2)]
     tensors.append(torch.tensor([1j]).conj())
-    for read, tensor in zip(SharedList("tensors", tensors), tensors, strict=True):
+    for read, tensor in zip(SharedList("tensors", tensors, tag="1"), tensors, strict=True):
         torch.testing.assert_close(read, tensor, rtol=0, atol=0)
 
 
 def test_a_reader_may_change_what_it_read_but_not_the_list():
-    shared = SharedList("list", [{"array": np.zeros(2), "tensor": torch.zeros(2), "tags": []}])
+    shared = SharedList("list", [{"array": np.zeros(2), "tensor": torch.zeros(2), "tags": []}], tag="1")
     record = shared[0]
     record["array"] += 1
     record["tensor"] += 1
@@ -80,7 +79,7 @@ def test_a_reader_may_change_what_it_read_but_not_the_list():
 
 def test_it_is_indexed_as_a_list_is_across_chunks(bus):
     records = [bytes([number]) * (5 * MIB) for number in range(11)]
-    shared = SharedList("list", iter(records))
+    shared = SharedList("list", iter(records), tag="1")
     assert bus.stats()["storages"] == 6
     for index in *range(-11, 11), np.int64(3), torch.tensor(4), slice(2, 9, 3), slice(None, None, -1):
         assert shared[index] == records[index]
@@ -94,14 +93,14 @@ def test_it_is_indexed_as_a_list_is_across_chunks(bus):
     ):
         with pytest.raises(error):
             shared[index]
-    assert list(SharedList("empty", [])) == []
+    assert list(SharedList("empty", [], tag="1")) == []
 
 
 def test_the_stored_form_is_that_of_version_1(bus, tmp_path):
     record = [None, False, True, -65, 2.0, "é", b"a", bytearray(b"b"), (), {1: np.int8(5)}]
     stored = b"\x08\x0a\0\1\2\3\x81\1\4\0\0\0\0\0\0\0\x40\5\2\xc3\xa9\6\1a\7\1b\x09\0\x0a\1\3\2"
     stored += b"\x0b\5\x0cnumpy.scalar\x0a\2\5\5dtype\5\4int8\5\5bytes\6\1\5"
-    SharedList("list", [record])
+    SharedList("list", [record], tag="1")
     parts = {key: part.tobytes() for key, part in bus.get("list", framework="numpy").items()}
     assert parts == {"records.v1.0.data": stored, "records.v1.0.ends": np.int64(len(stored)).tobytes()}
     command_line("save", "list", tmp_path / "list.safetensors")
@@ -130,7 +129,7 @@ def containing_itself():
     ("item", "cause"),
     [
         (object(), "the type object"),
-        (enum.IntEnum("Colour", "red").red, "the type Colour"),
+        (type("Number", (int,), {})(1), "the type Number"),
         (2**63, "64-bit"),
         (np.array(["text"]), "dtype"),
         (np.ma.masked_array([1]), "MaskedArray"),
@@ -140,9 +139,16 @@ def containing_itself():
 )
 def test_a_bad_record_is_named_and_nothing_is_left(bus, item, cause):
     with pytest.raises((TypeError, ValueError), match=rf"records\[2\]\['key'\].*{cause}"):
-        SharedList("list", [bytes(17 * MIB), 1, {"key": item}])
+        SharedList("list", [bytes(17 * MIB), 1, {"key": item}], tag="1")
     assert bus.stats()["names"] == 0
     assert becomes_empty(bus)
+
+
+@pytest.mark.parametrize("build", [[1], lambda: [1]])
+def test_records_need_a_tag_and_the_error_says_what_it_is_for(bus, build):
+    with pytest.raises(tensorbus.InvalidArgument, match="needs a tag: text that changes whenever"):
+        SharedList("list", build)
+    assert bus.names() == []
 
 
 def test_it_is_made_once_for_each_tag(bus):
@@ -152,9 +158,9 @@ def test_it_is_made_once_for_each_tag(bus):
     assert Child(lambda: list(SharedList("list", pytest.fail, tag="old"))).result() == [1]
     assert (list(SharedList("list", [2], tag="new")), list(old)) == ([2], [1])
     assert list(SharedList("list")) == [2]
-    bus.put("other", {"a": 1})
+    bus.put("other", {"a": 1}, tag="1")
     with pytest.raises(tensorbus.InvalidArgument, match="is not a SharedList"):
-        SharedList("other", [1])
+        SharedList("other", [1], tag="1")
 
 
 def test_a_list_that_is_loaded_with_its_tag_is_not_built_again(tmp_path):
@@ -168,7 +174,7 @@ def test_a_list_that_is_loaded_with_its_tag_is_not_built_again(tmp_path):
 def test_a_files_name_is_not_taken_for_records(bus, tmp_path):
     for path in "train.jsonl", b"train.jsonl", tmp_path:
         with pytest.raises(TypeError, match="build must be the records"):
-            SharedList("list", path)
+            SharedList("list", path, tag="1")
     assert bus.names() == []
 
 
@@ -178,7 +184,7 @@ def test_a_build_outlasts_a_crash_of_the_broker(broker):
         broker.crash()
         yield "after"
 
-    assert SharedList("list", records)[2:] == ["before", "after"]
+    assert SharedList("list", records, tag="1")[2:] == ["before", "after"]
 
 
 @pytest.mark.usefixtures("no_collector")
@@ -197,7 +203,7 @@ def test_a_pickle_stands_for_the_same_records_after_the_name_is_replaced(bus):
 
 class Scaled(SharedList):
     def __init__(self, factor):
-        super().__init__("numbers", range(10))
+        super().__init__("numbers", range(10), tag="1")
         self.factor = factor
 
     def __getitem__(self, index):
@@ -226,7 +232,7 @@ def test_building_streams():
                 peak = max(peak, memory_of("self", "Anonymous") - before)
                 yield bytes([number]) * MIB
 
-        SharedList("list", records)
+        SharedList("list", records, tag="1")
         return peak
 
     assert Child(build).result() < 128 * MIB
@@ -238,19 +244,21 @@ def test_only_a_terminal_shows_progress(capfd):
 
     def build():
         with open(terminal, "w") as sys.stderr:
-            SharedList("a\x1b[2J", range(5))
+            SharedList("a\x1b[2J", range(5), tag="1")
 
     Child(build).result()
     assert "building 'a\\x1b[2J':   0%" in os.read(screen, 4096).decode()
     os.close(screen)
     os.close(terminal)
-    SharedList("quiet", range(5))
+    SharedList("quiet", range(5), tag="1")
     assert capfd.readouterr() == ("", "")
 
 
 def test_eight_workers_read_a_million_records_from_one_copy(bus):
     count = 1_000_000
-    Child(lambda: len(SharedList("list", (b"x" * (number % 200) for number in range(count))))).result()
+    Child(
+        lambda: len(SharedList("list", (b"x" * (number % 200) for number in range(count)), tag="1"))
+    ).result()
     all_have_read = multiprocessing.Barrier(8, timeout=PATIENCE)
 
     def read():

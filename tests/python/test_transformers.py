@@ -34,8 +34,8 @@ def test_a_skeleton_gives_what_from_pretrained_does_and_can_be_saved(kind, dtype
     inputs = {key: item.to(dtype) if item.is_floating_point() else item for key, item in inputs.items()}
     auto.from_config(config).save_pretrained(tmp_path / "first")
     original = auto.from_pretrained(tmp_path / "first", dtype=dtype)
-    put_module("model", original)
-    module = shared_module("model", pytest.fail, skeleton=lambda: auto.from_config(config))
+    put_module("model", original, tag="1")
+    module = shared_module("model", pytest.fail, skeleton=lambda: auto.from_config(config), tag="1")
     assert all(map(on_bus, tensors_of(module).values()))
     assert len([*module.parameters()]) == len([*original.parameters()])
     module.save_pretrained(tmp_path / "second")
@@ -59,8 +59,10 @@ def test_a_name_from_tensorbus_load_attaches_with_or_without_the_models_head(sav
 @pytest.mark.parametrize("wanted_as", [AutoModel, AutoModelForCausalLM])
 def test_a_base_models_eval_mode_reaches_every_part_with_or_without_a_head(wanted_as, tmp_path):
     original = AutoModel.from_pretrained(save_tiny_gpt2(tmp_path))
-    put_module("gpt2", original)
-    module = shared_module("gpt2", pytest.fail, skeleton=lambda: wanted_as.from_config(original.config))
+    put_module("gpt2", original, tag="1")
+    module = shared_module(
+        "gpt2", pytest.fail, skeleton=lambda: wanted_as.from_config(original.config), tag="1"
+    )
     assert not any(part.training for part in module.modules())
 
 
@@ -69,9 +71,11 @@ def test_every_worker_generates_as_the_repository_says(tmp_path):
         save_tiny_gpt2(tmp_path)
     )
     original = AutoModelForCausalLM.from_pretrained(tmp_path)
-    put_module("gpt2", original)
+    put_module("gpt2", original, tag="1")
     config = AutoConfig.from_pretrained(tmp_path)
-    module = shared_module("gpt2", pytest.fail, skeleton=lambda: AutoModelForCausalLM.from_config(config))
+    module = shared_module(
+        "gpt2", pytest.fail, skeleton=lambda: AutoModelForCausalLM.from_config(config), tag="1"
+    )
     assert module.generation_config.repetition_penalty == 9
     assert torch.equal(module.generate(**TOKENS), original.generate(**TOKENS))
 

@@ -1,6 +1,5 @@
 import collections
 import dataclasses
-import enum
 import math
 import types
 
@@ -18,10 +17,6 @@ Point = collections.namedtuple("Point", "x y")
 class Sample:
     label: int
     place: Point
-
-
-class Colour(enum.IntEnum):
-    RED = 1
 
 
 def test_plain_values_keep_their_types_and_order(from_child):
@@ -55,7 +50,7 @@ def test_a_class_arrives_as_itself_only_where_it_is_registered(bus):
         return repr(bus.get("sample"))
 
     assert Child(get_registered).result() == repr(sample)
-    assert repr(bus.get("sample")) == repr({"label": 3, "place": (1, 2)})
+    assert repr(bus.get("sample")) == repr({"label": 3, "place": Point(1, 2)})
 
 
 def test_share_keeps_the_structure_and_leaves_the_original_alone(bus):
@@ -76,8 +71,8 @@ def test_a_state_dict_keeps_its_metadata(from_child):
     ("bad", "error", "cause"),
     [
         (object(), TypeError, "does not take"),
-        ({1, 2}, TypeError, "set"),
-        (Colour.RED, TypeError, "Colour"),
+        ({object()}, TypeError, "does not take"),
+        (type("Number", (int,), {})(1), TypeError, "Number"),
         ({1.5: 0}, TypeError, "key must be"),
         ({True: 0}, TypeError, "key must be"),
         (2**63, tensorbus.InvalidArgument, "64-bit"),

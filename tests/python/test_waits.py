@@ -10,7 +10,7 @@ from support import PATIENCE, await_sleep, start_python
 
 WAITS = {
     "recv": "bus.channel('empty').recv()",
-    "iteration": "list(bus.subscribe('quiet'))",
+    "iteration": "list(bus.subscribe('quiet', overflow='block'))",
     "send": "full = bus.channel('full', 1); full.send(0); full.send(1)",
     "publish": "slow = bus.subscribe('slow', 1, 'block'); [bus.publish('slow', n) for n in range(3)]",
     "get": "bus.get('absent', timeout=None)",

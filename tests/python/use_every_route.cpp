@@ -26,7 +26,7 @@ void use_every_route() {
   check(bus.get("theirs"), 2);
   check(bus.redeem(bus.ticket(made, {.linger = tensorbus::no_wait})), 1);
   check(bus.materialize(bus.empty({bytes}, tensorbus::DType::uint8, tensorbus::Device::meta())), 0);
-  tensorbus::Subscription news = bus.subscribe("news");
+  tensorbus::Subscription news = bus.subscribe("news", {.overflow = tensorbus::Overflow::drop_oldest});
   bus.publish("news", made);
   check(news.recv(), 1);
 

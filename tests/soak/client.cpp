@@ -143,9 +143,9 @@ class Client {
   std::int64_t crashes_at_start_;
   Bus bus_ = connect();
   Channel jobs_ = bus_.channel("jobs", 16);
-  Subscription news_ = bus_.subscribe("news");
+  Subscription news_ = bus_.subscribe("news", {.overflow = Overflow::drop_oldest});
   std::string own_topic_ = "own " + std::to_string(getpid());
-  Subscription own_ = bus_.subscribe(own_topic_, {.capacity = 1000});
+  Subscription own_ = bus_.subscribe(own_topic_, {.capacity = 1000, .overflow = Overflow::drop_oldest});
   std::int64_t last_sent_ = 0;
   std::int64_t last_received_ = 0;
   bool may_skip_ = false;

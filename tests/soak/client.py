@@ -105,5 +105,5 @@ def reporting_faults(work):
 
 signal.signal(signal.SIGCHLD, signal.SIG_IGN)
 bus = tensorbus.connect()
-jobs, news = bus.channel("jobs", 16), bus.subscribe("news")
+jobs, news = bus.channel("jobs", 16), bus.subscribe("news", overflow="drop_oldest")
 reporting_faults(run)

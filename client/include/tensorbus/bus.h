@@ -80,6 +80,8 @@ class TENSORBUS_API Bus {
   Tensor borrow(void* data, Dims shape, DType dtype, std::shared_ptr<const void> owner);
   /// The same structure with every tensor on this bus. Views of one storage stay views of one storage.
   Value share(const Value& value, Copy copy = Copy::if_needed, Stream stream = {});
+  /// As share(), with the snapshot that a readonly put() takes. Putting the result then copies nothing.
+  Value seal(const Value& value, Stream stream = {});
   /// The same structure, with each meta storage replaced by the real one that it is bound to. One that is not
   /// bound yet is bound to zeros on `device`, or else on the device that its views stand for, or else on the
   /// cpu. A binding lasts as long as its meta storage, and every process gets the same.
@@ -117,7 +119,7 @@ class TENSORBUS_API Bus {
   void delete_channel(std::string_view name);
 
   /// The subscription gets what is published from now on.
-  Subscription subscribe(std::string_view topic, const SubscribeOptions& options = {});
+  Subscription subscribe(std::string_view topic, const SubscribeOptions& options);
   /// Gives the value to every subscriber, as Channel::send() does to one. It waits only for a full
   /// subscriber that asked for Overflow::block.
   void publish(std::string_view topic, const Value& value, const SendOptions& options = {});
@@ -156,5 +158,7 @@ class TENSORBUS_API Bus {
 TENSORBUS_API Bus connect();
 /// Never starts a broker.
 TENSORBUS_API Bus connect(const std::filesystem::path& socket);
+/// A new handle to the broker at which the storage has its id, or nothing if it has none. It asks no broker.
+TENSORBUS_API std::optional<Bus> bus_of(const Storage& storage);
 
 }  // namespace tensorbus

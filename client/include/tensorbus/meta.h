@@ -14,8 +14,9 @@ struct Memo;
 
 /// Turns real tensors into meta twins that alias each other as the real ones do, also across calls.
 ///
-/// It keeps no storage alive. A real storage has one twin for as long as both live, and its entry goes when
-/// either dies. A twin needs no broker, and gets its id when it is first sent. Thread-safe.
+/// It keeps no real storage alive. A twin needs no broker, and gets its id when it is first sent. From then
+/// on it lasts as long as the real storage and this object do, so that later messages alias earlier ones.
+/// Before that, its entry goes when either storage dies. Thread-safe.
 class TENSORBUS_API MetaConverter {
  public:
   MetaConverter();

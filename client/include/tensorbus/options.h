@@ -85,9 +85,18 @@ enum class Overflow : std::uint8_t {
   block,  ///< The publisher waits.
 };
 
+/// An option that has no default: leaving it out does not compile.
+template <typename T>
+struct Required {
+  constexpr Required(T given) : value(given) {}  // NOLINT(google-explicit-constructor)
+
+  T value;
+};
+
 struct SubscribeOptions {
   std::size_t capacity = 4;
-  Overflow overflow = Overflow::drop_oldest;
+  /// One choice loses values, and the other lets this subscriber hold up every publisher.
+  Required<Overflow> overflow;
 };
 
 struct TicketOptions {

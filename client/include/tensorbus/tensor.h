@@ -8,6 +8,7 @@
 #include <vector>
 
 #include <tensorbus/dtype.h>
+#include <tensorbus/private_pages.h>
 #include <tensorbus/storage.h>
 
 struct DLManagedTensor;
@@ -49,6 +50,9 @@ struct TensorFlags {
   bool requires_grad = false;
   bool parameter = false;
   Framework framework = Framework::none;
+  /// Views of one readonly storage that differ in this number had PrivatePages of their own at their sender,
+  /// as a model and its frozen reference do. A Python receiver keeps their writes apart too.
+  std::uint32_t private_pages = 0;
 
   bool operator==(const TensorFlags&) const = default;
 };
@@ -135,10 +139,11 @@ class TENSORBUS_API Tensor {
   [[nodiscard]] Tensor contiguous() const;
 
   /// For at::fromDLPack and the like. The result keeps the storage alive until its deleter is called.
-  /// Consumers ignore that a storage is readonly, so a cpu one on the bus is exported copy-on-write: a write
-  /// is seen only through this process's exports of that storage, and goes with the last of them. Throws
-  /// invalid_argument for a meta tensor, the conjugate and negative flags, and a dtype that DLPack lacks.
-  [[nodiscard]] DLManagedTensor* to_dlpack() const;
+  /// Consumers ignore that a storage is readonly, so a cpu one on the bus is exported copy-on-write, in
+  /// `pages`. By default all of this process's exports of that storage have the same ones, which go with the
+  /// last of them. Throws invalid_argument for a meta tensor, the conjugate and negative flags, a dtype that
+  /// DLPack lacks, and another storage's pages.
+  [[nodiscard]] DLManagedTensor* to_dlpack(std::shared_ptr<const PrivatePages> pages = nullptr) const;
 
  private:
   friend struct detail::Access;

@@ -9,6 +9,7 @@
 #include <tensorbus/listings.h>
 #include <tensorbus/meta.h>
 #include <tensorbus/options.h>
+#include <tensorbus/private_pages.h>
 #include <tensorbus/storage.h>
 #include <tensorbus/tensor.h>
 #include <tensorbus/value.h>

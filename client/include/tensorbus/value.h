@@ -39,6 +39,11 @@ std::int64_t to_int64(T number) {
 
 class Value;
 
+/// The limits of a value that is sent: its nesting, its items and keys, and its size without tensors' bytes.
+inline constexpr std::size_t max_value_depth = 128;
+inline constexpr std::size_t max_value_items = std::size_t{1} << 23;
+inline constexpr std::size_t max_value_bytes = std::size_t{256} << 20;
+
 /// A dict's key: UTF-8 text or an integer.
 struct Key {
   Key(std::string text) : value(std::move(text)) {}

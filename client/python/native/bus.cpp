@@ -35,7 +35,7 @@ std::vector<Storage> make_readonly(Bus& self, const std::vector<std::uint64_t>& 
                                    const nb::callable& fill) {
   const WithoutGil released;
   return self.make_readonly(sizes, [&](const std::vector<Tensor>& tensors) {
-    const nb::gil_scoped_acquire held;
+    const WithGil held;
     nb::list list;
     for (const Tensor& tensor : tensors) list.append(PyTensor{tensor});
     call(fill, list);
@@ -64,8 +64,10 @@ PyValue share(Bus& self, const PyValue& value, CopyArgument copy) {
 }
 
 PyValue materialize(Bus& self, const PyValue& value, std::optional<Device> device) {
-  return {self.materialize(self.share(value.value), device)};
+  return {self.materialize(value.value, device)};
 }
+
+PyValue seal(Bus& self, const PyValue& value) { return {self.seal(value.value, value.stream)}; }
 
 std::uint64_t put(Bus& self, Name name, const PyValue& value, bool readonly, CopyArgument copy,
                   const Tag& tag, const nb::bytes& metadata) {
@@ -91,7 +93,7 @@ PyValue get_or_create(Bus& self, Name name, const nb::callable& make, const Tag&
                       double seconds) {
   nb::object made;
   const auto run_make = [&] {
-    const nb::gil_scoped_acquire held;
+    const WithGil held;
     made = call(make);
     return nb::cast<const PyValue&>(made).value;
   };
@@ -118,9 +120,18 @@ std::string ticket(Bus& self, const PyValue& value, std::uint64_t uses, double t
   return self.ticket(value.value, {uses, Seconds(ttl), Seconds(linger), copy_policy(copy), value.stream});
 }
 
+// For a list of tensors. Those in private memory are copied, and one of another broker is refused.
 void issue(Bus& self, ReservedTicket& ticket, const PyValue& value, double linger) {
+  if (value.has_private_memory) {
+    List on_a_bus;
+    std::ranges::copy_if(value.value.list(), std::back_inserter(on_a_bus), [](const Value& item) {
+      return item.kind() == Value::Kind::tensor && item.tensor().storage().id();
+    });
+    self.share(on_a_bus, Copy::never, Stream::none());
+  }
+  const Copy copy = value.has_private_memory ? Copy::if_needed : Copy::never;
   self.issue(std::move(ticket), value.value,
-             {.linger = Seconds(linger), .copy = Copy::never, .stream = value.stream});
+             {.linger = Seconds(linger), .copy = copy, .stream = value.stream});
 }
 
 std::vector<std::string> names(Bus& self) {
@@ -172,10 +183,13 @@ void bind_bus(nb::module_& module) {
       .def("copy_bytes", copy_bytes, ReleasesGil())
       .def("borrow", borrow, ReleasesGil())
       .def("share", share, "value"_a, "copy"_a.none())
+      .def("seal", seal, ReleasesGil())
       .def("materialize", materialize, "value"_a, "device"_a.none(), ReleasesGil())
       .def("put", put, "name"_a, "value"_a, "readonly"_a, "copy"_a.none(), "tag"_a.none() = nb::none(),
            "metadata"_a = nb::bytes(""))
       .def("get", get)
+      .def(
+          "tag_of", [](Bus& self, Name name) { return self.inspect(name).tag; }, ReleasesGil())
       .def("get_or_create", get_or_create, "name"_a, "make"_a, "tag"_a.none(), "readonly"_a, "seconds"_a)
       .def("delete", &Bus::delete_name, ReleasesGil())
       .def("names", names, ReleasesGil())
@@ -199,6 +213,7 @@ void bind_bus(nb::module_& module) {
         return socket ? connect(*socket) : connect();
       },
       "socket"_a.none(), ReleasesGil());
+  module.def("bus_of", bus_of);
 }
 
 }  // namespace tensorbus::python

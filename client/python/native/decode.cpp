@@ -1,4 +1,5 @@
 // Turns a Value into what a receiver gets. It makes the built-in types, and asks Python for any other.
+#include <map>
 #include <unordered_map>
 
 #include <nanobind/stl/optional.h>
@@ -61,15 +62,24 @@ class Decoder {
     if (made.is_valid()) return made;
     TensorFlags flags = tensor.flags();
     const Framework sent_as = std::exchange(flags.framework, Framework::none);
+    PyTensor leaf{.tensor = tensor, .page_set = page_set_for(tensor)};
     switch (framework_.value_or(sent_as)) {
       case Framework::numpy:
-        return made = call(makers_.numpy, nb::cast(PyTensor{tensor}));
+        return made = call(makers_.numpy, nb::cast(std::move(leaf)));
       case Framework::torch:
-        return made = call(makers_.torch, nb::cast(PyTensor{tensor}));
+        return made = call(makers_.torch, nb::cast(std::move(leaf)));
       default:
         // If this object is sent on, it must arrive as a tensorbus.Tensor.
-        return made = nb::cast(PyTensor{tensor.with_flags(flags)});
+        leaf.tensor = tensor.with_flags(flags);
+        return made = nb::cast(std::move(leaf));
     }
+  }
+
+  std::shared_ptr<PageSet> page_set_for(const Tensor& tensor) {
+    if (!PrivatePages::can_map(tensor.storage())) return nullptr;
+    std::shared_ptr<PageSet>& page_set = page_sets_[tensor.storage()][tensor.flags().private_pages];
+    if (!page_set) page_set = std::make_shared<PageSet>();
+    return page_set;
   }
 
   nb::object make_at(nb::handle key, const Value& item) {
@@ -99,6 +109,7 @@ class Decoder {
   Makers makers_;
   Path path_;
   std::unordered_map<const void*, nb::object> tensors_;
+  std::unordered_map<Storage, std::map<std::uint32_t, std::shared_ptr<PageSet>>> page_sets_;
 };
 
 nb::object decode(const PyValue& self, std::optional<Framework> framework, nb::handle to_numpy,

@@ -37,13 +37,33 @@ class WithoutGil {
 
 using ReleasesGil = nb::call_guard<WithoutGil>;
 
-template <typename... Arguments>
-nb::object call(nb::handle function, const Arguments&... arguments) {
+// Takes the GIL for a scope, inside one that has released it.
+class WithGil {
+ public:
+  WithGil() {
+    without_unwinding([this] { state_ = PyGILState_Ensure(); });
+  }
+  WithGil(const WithGil&) = delete;
+  WithGil& operator=(const WithGil&) = delete;
+  ~WithGil() { PyGILState_Release(state_); }
+
+ private:
+  PyGILState_STATE state_{};
+};
+
+// For a function of Python's C API that may run Python code, and that returns a new reference or null.
+template <typename Function>
+nb::object call_python(const Function& function) {
   PyObject* result = nullptr;
-  without_unwinding(
-      [&] { result = PyObject_CallFunctionObjArgs(function.ptr(), arguments.ptr()..., nullptr); });
+  without_unwinding([&] { result = function(); });
   if (result == nullptr) throw nb::python_error();
   return nb::steal(result);
+}
+
+template <typename... Arguments>
+nb::object call(nb::handle function, const Arguments&... arguments) {
+  return call_python(
+      [&] { return PyObject_CallFunctionObjArgs(function.ptr(), arguments.ptr()..., nullptr); });
 }
 
 }  // namespace tensorbus::python

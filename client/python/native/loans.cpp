@@ -22,12 +22,13 @@ Loan::Book& Loan::book() {
   return *only;
 }
 
-Loan::Loan(const Tensor& view, const void* first) : storage_(view.storage()) {
+Loan::Loan(const Tensor& view, const void* first, std::shared_ptr<PageSet> page_set)
+    : storage_(view.storage()), page_set_(std::move(page_set)) {
   if (first == nullptr) return;
   const Address start =
       reinterpret_cast<Address>(first) - static_cast<Address>(view.offset()) * item_size(view.dtype());
   const std::lock_guard held(book().mutex);
-  record_ = book().records.emplace(start, &storage_);
+  record_ = book().records.emplace(start, this);
 }
 
 Loan::~Loan() {
@@ -43,15 +44,15 @@ std::optional<Place> Loan::find(Address address, std::uint64_t bytes) {
   const auto above = book().records.upper_bound(address);
   if (above == book().records.begin()) return std::nullopt;
   const Address start = std::prev(above)->first;
-  const Storage* best = nullptr;
+  const Loan* best = nullptr;
   for (auto next = std::make_reverse_iterator(above); next != book().records.rend() && next->first == start;
        ++next) {
-    const Storage& storage = *next->second;
-    const bool is_better = best == nullptr || storage.size_bytes() < best->size_bytes();
-    if (is_better && address - start + bytes <= storage.size_bytes()) best = &storage;
+    const Storage& storage = next->second->storage_;
+    const bool is_better = best == nullptr || storage.size_bytes() < best->storage_.size_bytes();
+    if (is_better && address - start + bytes <= storage.size_bytes()) best = next->second;
     if (!storage.borrowed()) break;
   }
-  return best == nullptr ? std::nullopt : std::optional(Place{*best, start});
+  return best == nullptr ? std::nullopt : std::optional(Place{best->storage_, start, best->page_set_});
 }
 
 }  // namespace tensorbus::python

@@ -6,6 +6,8 @@
 
 #include <tensorbus/tensor.h>
 
+#include "client/python/native/page_set.h"
+
 namespace tensorbus::python {
 
 using Address = std::uintptr_t;
@@ -13,7 +15,8 @@ using Address = std::uintptr_t;
 // Where an address lies on a bus.
 struct Place {
   Storage storage;
-  Address start;  // Of the storage.
+  Address start;                      // Of the storage.
+  std::shared_ptr<PageSet> page_set;  // If the address is in private pages.
 };
 
 // A storage whose address a framework has been given. Frameworks hand back nothing but addresses, and these
@@ -21,7 +24,7 @@ struct Place {
 class Loan {
  public:
   // `first` is where the framework sees the view's first element. A view with no elements lends nothing.
-  Loan(const Tensor& view, const void* first);
+  Loan(const Tensor& view, const void* first, std::shared_ptr<PageSet> page_set = nullptr);
   Loan(const Loan&) = delete;
   Loan& operator=(const Loan&) = delete;
   ~Loan();
@@ -30,11 +33,12 @@ class Loan {
   static std::optional<Place> find(Address address, std::uint64_t bytes = 1);
 
  private:
-  using Records = std::multimap<Address, const Storage*>;
+  using Records = std::multimap<Address, const Loan*>;
   struct Book;
   static Book& book();
 
   Storage storage_;
+  std::shared_ptr<PageSet> page_set_;
   std::optional<Records::iterator> record_;
 };
 

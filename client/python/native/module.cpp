@@ -1,3 +1,5 @@
+#include <tensorbus/value.h>
+
 #include "client/python/native/bindings.h"
 
 // NOLINTNEXTLINE(performance-unnecessary-value-param): the macro's own signature.
@@ -6,6 +8,7 @@ NB_MODULE(_native, module) {
   // A program may exit with live tensors.
   nanobind::set_leak_warnings(false);
   module.attr("VERSION") = TENSORBUS_VERSION;
+  module.attr("MAX_DEPTH") = tensorbus::max_value_depth;
   python::bind_errors();
   python::bind_tensors(module);
   python::bind_views(module);

@@ -1,6 +1,7 @@
 #include <cstring>
 
 #include <tensorbus/error.h>
+#include <tensorbus/value.h>
 
 #include "client/python/native/gil.h"
 #include "client/python/native/records.h"
@@ -27,7 +28,7 @@ class RecordReader {
 
  private:
   nb::object read(std::size_t depth) {
-    if (depth > max_record_depth) throw damaged();
+    if (depth > max_value_depth) throw damaged();
     switch (static_cast<Mark>(*take(1))) {
       case Mark::none:
         return nb::none();

@@ -5,6 +5,7 @@
 
 #include "client/python/native/gil.h"
 #include "client/python/native/records.h"
+#include "client/python/native/value_size.h"
 
 namespace tensorbus::python {
 namespace {
@@ -73,8 +74,8 @@ class RecordWriter {
 
   // The keys are noted only as an exception passes, since most records have no fault.
   void write_at(nb::handle key, nb::handle item) try {
-    if (++depth_ > max_record_depth)
-      throw Error(ErrorCode::invalid_argument, "it is nested more than 128 deep, or contains itself");
+    check_depth(++depth_);
+    size_.add({1, 0});
     write(item);
     --depth_;
   } catch (const std::exception&) {
@@ -103,6 +104,7 @@ class RecordWriter {
   nb::handle take_apart_;
   nb::list keys_;
   std::size_t depth_ = 0;
+  ValueSize size_;  // Only its items count, since a record's bytes go into shared memory.
   std::string bytes_;
 };
 

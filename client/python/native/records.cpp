@@ -6,6 +6,7 @@
 #include <nanobind/stl/vector.h>
 #include <tensorbus/error.h>
 
+#include "client/python/native/gil.h"
 #include "client/python/native/tensors.h"
 
 namespace tensorbus::python {
@@ -58,7 +59,8 @@ class Records {
   [[nodiscard]] std::int64_t count() const { return count_; }
 
   [[nodiscard]] nb::object read(nb::handle number) const {
-    Py_ssize_t index = PyNumber_AsSsize_t(number.ptr(), PyExc_IndexError);
+    const nb::object integer = call_python([&] { return PyNumber_Index(number.ptr()); });
+    Py_ssize_t index = PyNumber_AsSsize_t(integer.ptr(), PyExc_IndexError);
     if (index == -1 && PyErr_Occurred() != nullptr) throw nb::python_error();
     if (index < -count_ || index >= count_) {
       throw nb::index_error(

@@ -26,8 +26,6 @@ enum class Mark : std::uint8_t {
   composite = 11,
 };
 
-inline constexpr std::size_t max_record_depth = 128;
-
 // For any type but the built-in ones, `take_apart` gives a tag and a dict of fields, or None and a built-in
 // value. After an exception, `keys` lead to the fault.
 std::string write_record(nb::handle record, nb::handle take_apart, nb::list keys);

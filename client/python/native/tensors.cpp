@@ -37,17 +37,18 @@ Tensor all_bytes(const Storage& storage) {
   return {storage, DType::uint8, {static_cast<std::int64_t>(storage.size_bytes())}, {1}};
 }
 
-nb::object export_dlpack(const PyTensor& self, nb::handle stream, std::optional<IntPair> max_version,
+nb::object export_dlpack(PyTensor& self, nb::handle stream, std::optional<IntPair> max_version,
                          std::optional<IntPair> device, std::optional<bool> copy) try {
   // The bus leaves no work queued on a tensor, so a consumer's stream has nothing to wait for.
   if (!stream.is_none() && dlpack_device(self).first == kDLCPU)
     throw nb::value_error("a cpu tensor takes no stream");
   if (device && device != dlpack_device(self)) throw nb::buffer_error("the tensor is not on that device");
-  if (copy.value_or(false))
-    throw nb::buffer_error("tensorbus exports without a copy. Copy the result instead.");
+  const bool is_versioned = max_version && max_version->first >= 1;
+  if (copy.value_or(false)) return copy_to_capsule(self.tensor, is_versioned);
   if (runs_backwards(self.tensor))
-    throw nb::buffer_error("it has negative strides, on which some consumers abort. Use numpy().");
-  return max_version && max_version->first >= 1 ? to_versioned_capsule(self.tensor) : to_capsule(self.tensor);
+    throw nb::buffer_error(
+        "it has negative strides, on which some consumers abort. Use numpy(), or copy=True.");
+  return to_capsule(self, is_versioned);
 } catch (const Error& refusal) {
   throw nb::buffer_error(refusal.what());
 }
@@ -76,17 +77,19 @@ void bind_flags(nb::module_& module) {
       .value("NUMPY", Framework::numpy)
       .value("TORCH", Framework::torch);
   nb::class_<TensorFlags>(module, "Flags")
-      .def(nb::init<bool, bool, bool, bool, Framework>(), "conjugate"_a = false, "negative"_a = false,
-           "requires_grad"_a = false, "parameter"_a = false, "framework"_a = Framework::none)
+      .def(nb::init<bool, bool, bool, bool, Framework, std::uint32_t>(), "conjugate"_a = false,
+           "negative"_a = false, "requires_grad"_a = false, "parameter"_a = false,
+           "framework"_a = Framework::none, "private_pages"_a = 0)
       .def_ro("conjugate", &TensorFlags::conjugate)
       .def_ro("negative", &TensorFlags::negative)
       .def_ro("requires_grad", &TensorFlags::requires_grad)
       .def_ro("parameter", &TensorFlags::parameter)
-      .def_ro("framework", &TensorFlags::framework);
+      .def_ro("framework", &TensorFlags::framework)
+      .def_ro("private_pages", &TensorFlags::private_pages);
 }
 
 nb::object imported(const char* module, const char* name) {
-  return nb::getattr(nb::module_::import_(module), name);
+  return nb::getattr(call_python([&] { return PyImport_ImportModule(module); }), name);
 }
 
 void bind_tensor(nb::module_& module) {
@@ -119,13 +122,15 @@ void bind_tensor(nb::module_& module) {
             return call(imported("tensorbus._numpy", "as_array"), self, dtype, copy);
           },
           "dtype"_a = nb::none(), "copy"_a = nb::none())
+      .def("__jax_array__",
+           [](nb::handle self) { return call(imported("tensorbus._frameworks", "to_jax"), self); })
       .def("__dlpack__", export_dlpack, nb::kw_only(), "stream"_a = nb::none(), "max_version"_a = nb::none(),
            "dl_device"_a = nb::none(), "copy"_a = nb::none())
       .def("__reduce__",
            [](const PyTensor& /*self*/) {
              throw nb::type_error(
-                 "cannot pickle a tensorbus.Tensor. Pass a Bus.ticket() for it, or after install() its "
-                 "torch().");
+                 "cannot pickle a tensorbus.Tensor, except through multiprocessing. Pass a Bus.ticket() for "
+                 "it, or its numpy().");
            })
       .def("__dlpack_device__", dlpack_device)
       .def("__repr__", [](nb::handle self) {
@@ -160,13 +165,20 @@ void bind_tensors(nb::module_& module) {
 
   module.def("flags_of", [](const PyTensor& tensor) -> std::optional<TensorFlags> {
     const TensorFlags& flags = tensor.tensor.flags();
-    if (flags == TensorFlags{.framework = flags.framework}) return std::nullopt;
+    if (flags == TensorFlags{.framework = flags.framework, .private_pages = flags.private_pages})
+      return std::nullopt;
     return flags;
   });
   module.def("all_flags_of", [](const PyTensor& tensor) { return tensor.tensor.flags(); });
   module.def("is_valid", &Storage::is_valid, ReleasesGil());
   module.def("all_bytes", [](const Storage& storage) { return PyTensor{all_bytes(storage)}; });
-  module.def("capsule", [](const PyTensor& tensor) { return to_capsule(tensor.tensor.with_flags({})); });
+  module.def("all_bytes", [](PyTensor& view) {
+    return PyTensor{.tensor = all_bytes(view.tensor.storage()), .page_set = view.own_page_set()};
+  });
+  module.def("capsule", [](PyTensor& view) {
+    PyTensor plain{.tensor = view.tensor.with_flags({}), .page_set = view.own_page_set()};
+    return to_capsule(plain);
+  });
   module.def("storage_at", [](Address address, std::uint64_t bytes) -> std::optional<Storage> {
     if (std::optional<Place> place = Loan::find(address, bytes)) return std::move(place->storage);
     return std::nullopt;

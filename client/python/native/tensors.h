@@ -17,8 +17,16 @@ struct PyTensor {
   Tensor tensor;
   // From its first use as a buffer. NumPy keeps the object and releases the buffer at once.
   std::shared_ptr<Loan> loan{};
-  // For a framework's view of a readonly storage: the copy-on-write bytes that it sees, with its own writes.
-  std::shared_ptr<const PrivateView> as_seen{};
+  // For a view of a readonly cpu storage, once it has been received or exported.
+  std::shared_ptr<PageSet> page_set{};
+  // For a framework's view in those pages: the bytes that it sees, with its own writes.
+  std::shared_ptr<PrivateView> as_seen{};
+
+  // The page set, which is made if need be. Null unless the storage is readonly and on the cpu.
+  const std::shared_ptr<PageSet>& own_page_set() {
+    if (!page_set && PrivatePages::can_map(tensor.storage())) page_set = std::make_shared<PageSet>();
+    return page_set;
+  }
 };
 
 inline bool runs_backwards(const Tensor& tensor) {
@@ -32,7 +40,8 @@ int get_buffer(PyObject* exporter, Py_buffer* buffer, int request) noexcept;
 void release_buffer(PyObject* exporter, Py_buffer* buffer) noexcept;
 
 // dlpack.cpp: capsules.
-nb::object to_capsule(const Tensor& tensor);
-nb::object to_versioned_capsule(const Tensor& tensor);
+nb::object to_capsule(PyTensor& leaf, bool is_versioned = false);
+// Of a writable, row-major copy.
+nb::object copy_to_capsule(const Tensor& tensor, bool is_versioned);
 
 }  // namespace tensorbus::python

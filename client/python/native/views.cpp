@@ -74,9 +74,8 @@ nb::object leaf_for(PrivateView view) {
                                          ? Loan::find(view.base.begin, view.base.end - view.base.begin)
                                          : std::nullopt;
   if (!place) return nb::cast(std::move(view));
-  PyTensor leaf{view_in(place->storage, place->start, view)};
-  if (place->storage.readonly() && view.first != reinterpret_cast<Address>(leaf.tensor.data<const void>()))
-    leaf.as_seen = std::make_shared<PrivateView>(std::move(view));
+  PyTensor leaf{.tensor = view_in(place->storage, place->start, view), .page_set = place->page_set};
+  if (place->page_set) leaf.as_seen = std::make_shared<PrivateView>(std::move(view));
   return nb::cast(std::move(leaf));
 }
 
@@ -95,9 +94,9 @@ DType dtype_from_dlpack(nb::dlpack::dtype wanted) {
   throw nb::type_error("its DLPack dtype is not one that the bus has");
 }
 
-nb::object import_dlpack(nb::handle producer) {
+nb::object import_dlpack(nb::handle capsule) {
   nb::ndarray<nb::ro> array;
-  if (!nb::try_cast(producer, array, false)) throw nb::type_error("it refuses to be exported through DLPack");
+  if (!nb::try_cast(capsule, array, false)) throw nb::type_error("its __dlpack__ gives no DLPack capsule");
   const bool is_on_gpu = array.device_type() == kDLCUDA;
   if (array.device_type() != kDLCPU && !is_on_gpu)
     throw Error(ErrorCode::unavailable, "it is not in cpu or cuda memory");
@@ -135,7 +134,7 @@ void wrap_together(std::span<PrivateView*> views) {
 
 void bind_views(nb::module_& module) {
   const nb::class_<PrivateView> opaque(module, "PrivateView");
-  module.def("leaf_from_dlpack", import_dlpack);
+  module.def("leaf_from_capsule", import_dlpack);
   module.def("leaf_at",
              [](nb::object owner, Address base, std::size_t base_bytes, Address first, std::string_view dtype,
                 Dims shape, Dims strides, TensorFlags flags, Device device) {

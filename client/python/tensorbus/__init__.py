@@ -1,6 +1,6 @@
 """Share tensors between processes without copying them. Start at `connect`."""
 
-from tensorbus import _native
+from tensorbus import _native, _pickling
 from tensorbus._bus import Bus, connect
 from tensorbus._channel import Channel, Subscription
 from tensorbus._classes import register
@@ -51,3 +51,5 @@ __all__ = [
 # Tracebacks and pickles then use the public names.
 for _name in __all__:
     globals()[_name].__module__ = __name__
+
+_pickling.patch_pickler()

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from typing import Any, Literal, SupportsIndex, get_args
 
 from tensorbus import _frameworks, _native, _numpy
-from tensorbus._errors import InvalidArgument
+from tensorbus._errors import InvalidArgument, MissingArgument
 
 Shape = SupportsIndex | Iterable[SupportsIndex]
 FrameworkName = Literal["torch", "numpy", "tensorbus"]
@@ -34,6 +34,16 @@ def text(value: str, argument: str) -> str:
 
 def tag(value: str | None) -> str | None:
     return None if value is None else text(value, "tag")
+
+
+def required_tag(value: str | None, what: str) -> str:
+    if value is None:
+        raise MissingArgument(
+            f"{what} needs a tag: text that changes whenever what it builds would, such as a revision, or a "
+            "file's size and time. What was built stays on the bus, and a later run that has the same tag "
+            "gets it without building."
+        )
+    return text(value, "tag")
 
 
 def count(value: SupportsIndex, argument: str, least: int) -> int:

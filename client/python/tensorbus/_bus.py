@@ -2,18 +2,21 @@
 
 import functools
 import os
+import weakref
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Literal
 
-from tensorbus import _arguments, _classes, _meta, _native
+from tensorbus import _arguments, _classes, _frameworks, _meta, _native
 from tensorbus._arguments import FrameworkName, Shape, seconds, text
 from tensorbus._channel import Channel, Subscription
 from tensorbus._decode import decode
 from tensorbus._encode import encode, encode_with_classes
-from tensorbus._errors import InvalidArgument, NotFound
+from tensorbus._errors import InvalidArgument, MissingArgument, NotFound
 from tensorbus._native import Tensor
 from tensorbus._waits import Helpers
+
+_open_buses: "weakref.WeakValueDictionary[int, Bus]" = weakref.WeakValueDictionary()
 
 
 class Bus:
@@ -21,9 +24,9 @@ class Bus:
 
     A timeout is in seconds, and None waits for ever. Waits release the GIL and end on Ctrl-C.
 
-    Sending calls share the tensors that are on the bus, and copy private ones once. With `copy=True` they
-    copy all, and with `copy=False` they raise instead of copying. For cuda tensors they first wait for
-    torch's current stream.
+    Sending calls share the tensors that are on the bus, and copy private ones once, as they do a readonly
+    one that this process has written. With `copy=True` they copy all, and with `copy=False` they raise
+    instead of copying. For cuda tensors they first wait for torch's current stream.
 
     Receiving calls give each tensor as the kind that was sent, unless `framework` names one.
     """
@@ -33,6 +36,8 @@ class Bus:
             raise TypeError("a Bus comes from tensorbus.connect()")
         self._native = handle
         self._helpers = Helpers()
+        _open_buses[id(self)] = self
+        _frameworks.guard_torch()
 
     @property
     def socket(self) -> Path:
@@ -56,7 +61,7 @@ class Bus:
         chosen = _arguments.framework(framework)
         encoded, classes = encode_with_classes(self._native, value, copy)
         shared = self._native.share(encoded, _arguments.copy(copy))
-        return decode(shared, chosen, _classes.rebuildable(classes))
+        return decode(shared, chosen, _classes.with_classes(classes))
 
     def materialize(self, value: Any, device: object = None) -> Any:
         """The same structure and aliasing, with real memory for each meta storage. The rest is left as it is.
@@ -175,9 +180,18 @@ class Bus:
         self._native.delete_channel(text(name, "name"))
 
     def subscribe(
-        self, topic: str, capacity: int = 4, overflow: Literal["drop_oldest", "block"] = "drop_oldest"
+        self, topic: str, capacity: int = 4, overflow: Literal["drop_oldest", "block"] | None = None
     ) -> Subscription:
-        """A queue of what is published from now on. With "block", publishers wait while it is full."""
+        """A queue of what is published from now on.
+
+        `overflow` must be given. While the queue is full, "drop_oldest" loses its oldest value to each new
+        one, and with "block" the publishers wait.
+        """
+        if overflow is None:
+            raise MissingArgument(
+                "subscribe needs overflow='drop_oldest', which loses values while this subscriber is "
+                "behind, or overflow='block', which makes publishers wait for it"
+            )
         if overflow not in ("drop_oldest", "block"):
             raise InvalidArgument(f"overflow must be 'drop_oldest' or 'block', not {overflow!r}")
         capacity = _arguments.count(capacity, "capacity", 1)
@@ -225,6 +239,7 @@ class Bus:
 
     def close(self) -> None:
         """Ends this handle, its waits, its channels and subscriptions. It ends no tensor."""
+        _open_buses.pop(id(self), None)
         self._native.close()
         self._helpers.close()
 
@@ -245,6 +260,10 @@ class Bus:
         if _meta.thread.dry_runs and asked is not _native.META:
             return _native.standing_for(self._native.allocate(*layout, _native.META, False), asked)
         return self._native.allocate(*layout, asked, zeroed)
+
+
+def open_buses() -> list[Bus]:
+    return [bus for reference in _open_buses.valuerefs() if (bus := reference()) is not None]
 
 
 def connect(socket: str | os.PathLike[str] | None = None) -> Bus:

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from tensorbus import _classes, _frameworks, _native, _numpy
+from tensorbus import _arguments, _classes, _composites, _frameworks, _native, _numpy
 from tensorbus._native import Composite
 from tensorbus._paths import locate_fault
 
@@ -20,8 +20,15 @@ def _plain_key(key: object) -> object:
     raise TypeError(f"a key must be a str or an int, not {type(key).__name__}")
 
 
+def _composite_converter(tag: str) -> Converter:
+    return lambda instance, _: Composite(*_composites.take_apart(instance, tag))
+
+
 @functools.lru_cache(maxsize=256)
 def converter_for(cls: type) -> Converter:
+    tag = _composites.tag_of(cls)
+    if tag and _classes.has_codec(cls):
+        return _composite_converter(tag)
     if _frameworks.is_torch(cls):
         to_node: Converter = _frameworks.torch_support().to_node
         return to_node
@@ -37,12 +44,19 @@ def converter_for(cls: type) -> Converter:
     if issubclass(cls, np.generic):
         return lambda scalar, _: Composite(_numpy.SCALAR, _numpy.scalar_fields(scalar))
     if hasattr(cls, "__dlpack__"):
-        return lambda producer, _: _native.leaf_from_dlpack(producer)
-    if tag := _classes.tag_of(cls):
-        return lambda instance, _: Composite(*_classes.take_apart(instance, tag))
+        return lambda producer, _: _frameworks.leaf_from_dlpack(producer)
+    if tag:
+        return _composite_converter(tag)
+    if _frameworks.is_torch_name(cls):
+        return lambda name, _: Composite(*_frameworks.take_name_apart(name))
     if issubclass(cls, (list, tuple)):
-        return lambda items, _: list(items) if isinstance(items, list) else tuple(items)
-    raise TypeError(f"the bus does not take the type {cls.__qualname__}")
+        return lambda items, _: _composites.plain_sequence(items)
+    raise TypeError(
+        f"the bus does not take the type {cls.__qualname__}. Give tensorbus.register its encode= and decode=."
+    )
+
+
+_classes.on_change.append(converter_for.cache_clear)
 
 
 def encode(
@@ -51,11 +65,12 @@ def encode(
     copy: bool | None = None,
     converters: Callable[[type], Converter] = converter_for,
 ) -> _native.Value:
-    """With `copy`, the result has what a framework has written over a readonly storage.
+    """The result has private copy-on-write bytes in place of a readonly storage that a framework has written.
 
-    It returns once the writes that torch has queued on its current streams are done.
+    With `copy`, it has them whether written or not. It returns once the writes that torch has queued on its
+    current streams are done.
     """
-    walk = functools.partial(_native.encode, value, bus, converters, _plain_key, copy is True)
+    walk = functools.partial(_native.encode, value, bus, converters, _plain_key, _arguments.copy(copy))
     try:
         encoded = walk([])
     except Exception as error:
@@ -68,12 +83,12 @@ def encode(
 
 def encode_with_classes(
     bus: _native.Bus, value: object, copy: bool | None
-) -> tuple[_native.Value, dict[str, type]]:
-    """Also gives the classes of its composites, by tag."""
+) -> tuple[_native.Value, set[type]]:
+    """Also gives the classes in it that are not built in."""
     met: set[type] = set()
 
     def noting(cls: type) -> Converter:
         met.add(cls)
         return converter_for(cls)
 
-    return encode(bus, value, copy, noting), {tag: cls for cls in met if (tag := _classes.tag_of(cls))}
+    return encode(bus, value, copy, noting), met

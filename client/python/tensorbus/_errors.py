@@ -41,6 +41,10 @@ class InvalidArgument(Error, ValueError):
     """An argument is wrong, a value is past a limit, or a framework cannot represent a tensor."""
 
 
+class MissingArgument(InvalidArgument, TypeError):
+    """An argument was left out that has no safe default."""
+
+
 class Closed(Error):
     """The handle is closed, or its channel has ended."""
 

@@ -1,6 +1,8 @@
 """Reaches torch, which is optional, and is imported only for a value that needs it."""
 
+import contextlib
 import functools
+import os
 import sys
 from typing import TYPE_CHECKING, Any
 
@@ -8,10 +10,13 @@ import numpy as np
 
 from tensorbus import _native, _numpy
 from tensorbus._errors import Unavailable
-from tensorbus._native import Storage, Tensor
+from tensorbus._native import PrivateView, Storage, Tensor
 
 if TYPE_CHECKING:
     import torch
+
+# The tags of what torch knows by a name alone.
+TORCH_NAMES = "torch.dtype", "torch.device"
 
 
 def is_torch(cls: type, base: str = "Tensor") -> bool:
@@ -23,6 +28,14 @@ def is_torch_storage(cls: type) -> bool:
     return is_torch(cls, "UntypedStorage") or is_torch(cls, "TypedStorage")
 
 
+def is_torch_name(cls: type) -> bool:
+    return is_torch(cls, "dtype") or is_torch(cls, "device")
+
+
+def take_name_apart(value: object) -> tuple[str, dict[str, str]]:
+    return f"torch.{type(value).__name__}", {"name": str(value).removeprefix("torch.")}
+
+
 @functools.cache
 def torch_support() -> Any:
     try:
@@ -30,6 +43,23 @@ def torch_support() -> Any:
     except ImportError as error:
         raise Unavailable(f"it needs torch, which cannot be imported ({error})") from error
     return _values
+
+
+@functools.cache
+def _load_the_guard() -> None:
+    # A program that uses the bus only for NumPy may have a torch that tensorbus cannot work with.
+    with contextlib.suppress(Unavailable):
+        torch_support()
+
+
+def guard_torch() -> None:
+    """If torch is in use, keeps it from moving bus memory, which it can get through NumPy or DLPack too."""
+    if sys.modules.get("torch"):
+        _load_the_guard()
+
+
+# A queue's feeder thread may be importing the guard, and a child would inherit that import's lock.
+os.register_at_fork(before=guard_torch)
 
 
 @functools.cache
@@ -51,6 +81,25 @@ def to_torch(tensor: Tensor) -> "torch.Tensor":
     return converted
 
 
+def to_jax(tensor: Tensor) -> Any:
+    """For JAX to call. It narrows an array's dtype only after it has applied the one that was asked for."""
+    return (
+        _numpy.to_array(tensor) if tensor.device == "cpu" else sys.modules["jax"].dlpack.from_dlpack(tensor)
+    )
+
+
+def leaf_from_dlpack(producer: Any) -> Tensor | PrivateView:
+    try:
+        try:
+            capsule = producer.__dlpack__(max_version=(1, 0))
+        except TypeError:
+            # The standard's way to ask a producer that is older than its version 1.
+            capsule = producer.__dlpack__()
+    except Exception as error:
+        raise TypeError(f"it refuses to be exported through DLPack: {error}") from error
+    return _native.leaf_from_capsule(capsule)
+
+
 def _storage_of(value: object) -> Storage | None:
     if isinstance(value, Storage):
         return value
@@ -62,7 +111,7 @@ def _storage_of(value: object) -> Storage | None:
         storage: Storage | None = torch_support().storage_of(value)
         return storage
     if hasattr(value, "__dlpack__"):
-        leaf = _native.leaf_from_dlpack(value)
+        leaf = leaf_from_dlpack(value)
         return leaf.storage if isinstance(leaf, Tensor) else None
     raise TypeError(f"a {type(value).__name__} is not a tensor or a storage")
 

@@ -4,7 +4,7 @@ import collections
 import threading
 import weakref
 from collections.abc import Hashable, Iterator
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from numpy.lib.array_utils import byte_bounds
@@ -15,8 +15,10 @@ from tensorbus._encode import encode
 from tensorbus._errors import InvalidArgument
 from tensorbus._native import Storage, Tensor
 
-# A storage that one view uses: what tells it from others, the view's device, and its size.
-Use = tuple[Hashable, str, int]
+# A storage that one view uses: what tells it from others, the view's device, and its address and size.
+# Private memory is told by its address alone, since each framework has an object of its own for the same
+# bytes.
+Use = tuple[Hashable | None, str, int, int]
 
 
 class _ThreadState(threading.local):
@@ -41,21 +43,38 @@ def _twin_view(tensor: Tensor, flags: _native.Flags) -> Tensor:
     return _native.tensor_of(twin, tensor.dtype, tensor.shape, tensor.strides, tensor.offset, flags)
 
 
-def _array_twin(array: _numpy.Array) -> Tensor:
-    leaf = _numpy.to_leaf(array)
-    if isinstance(leaf, Tensor):
-        return _twin_view(leaf, _native.Flags())
+def _allocation_under(array: _numpy.Array) -> tuple[Any, int, int]:
+    """The array or torch storage that has a private array's memory, and its address and size."""
     root = _numpy.root_of(array)
+    if _frameworks.is_torch(type(root.base)):
+        storage = cast(Any, root.base).untyped_storage()
+        # After a move, the array has the storage's old bytes.
+        if 0 <= root.ctypes.data - storage.data_ptr() < storage.nbytes():
+            return storage, storage.data_ptr(), storage.nbytes()
+    begin, end = byte_bounds(root) if root.size else (0, 0)
+    return root, begin, end - begin
+
+
+def _twin_of_array_memory(root: _numpy.Array, nbytes: int) -> Storage:
     fresh = _native.new_token()
     token = _array_tokens.setdefault(id(root), fresh)
     if token is fresh:
         weakref.finalize(root, _array_tokens.pop, id(root))
-    begin, end = byte_bounds(root) if root.size else (0, 0)
+    twin = _native.twin_of(token)
+    _native.grow(twin, nbytes)
+    return twin
+
+
+def _array_twin(array: _numpy.Array) -> Tensor:
+    leaf = _numpy.to_leaf(array)
+    if isinstance(leaf, Tensor):
+        return _twin_view(leaf, _native.Flags())
+    owner, begin, nbytes = _allocation_under(array)
     offset, rest = divmod(array.ctypes.data - begin, array.itemsize) if array.size else (0, 0)
     if rest:
         raise InvalidArgument(f"a {array.dtype} view starts partway through an element of its memory")
-    twin = _native.twin_of(token)
-    _native.grow(twin, end - begin)
+    is_torchs = _is_torchs(owner)
+    twin = _frameworks.torch_twins().twin_in_bus(owner) if is_torchs else _twin_of_array_memory(owner, nbytes)
     dtype, strides = _numpy.name_of_dtype_like(array.dtype), [s // array.itemsize for s in array.strides]
     return _native.tensor_of(twin, dtype, array.shape, strides, offset, _native.Flags())
 
@@ -79,14 +98,13 @@ def _uses(leaf: Any) -> Iterator[Use]:
         yield from _frameworks.torch_twins().uses_of(leaf)
     elif isinstance(leaf, (Storage, Tensor)):
         storage = leaf if isinstance(leaf, Storage) else leaf.storage
-        yield storage, leaf.device, storage.nbytes
+        yield storage, leaf.device, 0, storage.nbytes
     elif not isinstance(leaf, np.ndarray):
         raise _unknown(leaf)
     elif shared := _numpy.storage_of(leaf):
-        yield shared, "cpu", shared.nbytes
+        yield shared, "cpu", 0, shared.nbytes
     else:
-        root = _numpy.root_of(leaf)
-        yield id(root), "cpu", root.nbytes
+        yield None, "cpu", *_allocation_under(leaf)[1:]
 
 
 def _is_meta(leaf: Any) -> bool:
@@ -99,8 +117,9 @@ def _is_meta(leaf: Any) -> bool:
 def to_meta(value: Any) -> Any:
     """The same structure, with a meta twin for each real tensor and storage. It needs no broker.
 
-    Twins alias each other as the real ones do, also across calls, and neither keeps the other alive. An
-    array's twin is a `tensorbus.Tensor`. A module is copied, with twins for its tensors.
+    Twins alias each other as the real ones do, across calls and messages too. A twin never keeps its real
+    storage alive. An array's twin is a `tensorbus.Tensor`. A module, or another object that has tensors, is
+    copied, with twins for them.
     """
     return _trees.with_leaves(value, _twin)
 
@@ -112,13 +131,28 @@ def footprint(value: Any) -> dict[str, int]:
     """
     leaves = list(_trees.leaves_of(value, misses_none=True))
     places: dict[Hashable, tuple[str, int]] = {}
-    for storage, device, nbytes in (use for leaf in leaves for use in _uses(leaf)):
-        if storage not in places or places[storage][0] == "meta":
+    private: list[tuple[str, int, int]] = []
+    for storage, device, address, nbytes in (use for leaf in leaves for use in _uses(leaf)):
+        if storage is None:
+            private.append((device, address, address + nbytes))
+        elif storage not in places or places[storage][0] == "meta":
             places[storage] = device, nbytes
     totals: collections.Counter[str] = collections.Counter()
     for device, nbytes in places.values():
         totals[device] += nbytes
+    counted_to: collections.Counter[str] = collections.Counter()
+    for device, begin, end in sorted(private):
+        totals[device] += max(end - max(begin, counted_to[device]), 0)
+        counted_to[device] = max(counted_to[device], end)
     return dict(totals)
+
+
+def _refuse_enclosed_meta(leaf: Any, owner: object) -> None:
+    if _is_meta(leaf):
+        raise InvalidArgument(
+            f"a function in a {type(owner).__qualname__} keeps a meta tensor, and would keep it in the copy. "
+            "Let it take the tensor from its arguments."
+        )
 
 
 def materialize(bus: _native.Bus, value: Any, device: _native.Device | None) -> Any:
@@ -132,7 +166,9 @@ def materialize(bus: _native.Bus, value: Any, device: _native.Device | None) -> 
         return metas[-1]
 
     # The second walk must meet the same objects, and a mapping may make its items anew each time.
-    value = _trees.with_leaves(value, note)
+    value = _trees.with_leaves(value, note, _refuse_enclosed_meta)
+    if any(map(_is_torchs, metas)):
+        _frameworks.torch_twins().check_is_not_split(metas, bus)
     reals = decode(bus.materialize(encode(bus, metas), device), None)
     by_id = dict(zip(map(id, metas), reals, strict=True))
     return _trees.with_leaves(value, lambda leaf: by_id.get(id(leaf), leaf))

@@ -8,6 +8,7 @@ import numpy as np
 import torch as _torch
 
 VERSION: str
+MAX_DEPTH: int
 DTYPES: tuple[str, ...]
 
 class Storage:
@@ -51,6 +52,7 @@ class Tensor:
     def torch(self) -> _torch.Tensor:
         """A torch tensor over the same memory."""
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray[Any, np.dtype[Any]]: ...
+    def __jax_array__(self) -> Any: ...
     def __buffer__(self, flags: int, /) -> memoryview: ...
     def __dlpack__(
         self,
@@ -82,6 +84,7 @@ class Flags:
         requires_grad: bool = False,
         parameter: bool = False,
         framework: Framework = ...,
+        private_pages: int = 0,
     ) -> None: ...
     @property
     def conjugate(self) -> bool: ...
@@ -93,13 +96,17 @@ class Flags:
     def parameter(self) -> bool: ...
     @property
     def framework(self) -> Framework: ...
+    @property
+    def private_pages(self) -> int: ...
 
 def flags_of(tensor: Tensor, /) -> Flags | None:
     """None if no flag is set."""
 
 def all_flags_of(tensor: Tensor, /) -> Flags: ...
 def is_valid(storage: Storage, /) -> bool: ...
-def all_bytes(storage: Storage, /) -> Tensor: ...
+def all_bytes(of: Storage | Tensor, /) -> Tensor:
+    """Of a tensor's readonly storage, torch sees them in that tensor's private pages."""
+
 def capsule(tensor: Tensor, /) -> Any:
     """An unversioned DLPack capsule that leaves the flags out."""
 
@@ -159,10 +166,10 @@ def leaf_at(
 ) -> Tensor | PrivateView:
     """The view whose first element is at `first`, in the allocation at `base`, which `owner` keeps alive."""
 
-def leaf_from_dlpack(producer: object, /) -> Tensor | PrivateView: ...
-def torch_storage_of(storage: Storage, /) -> _torch.UntypedStorage | None: ...
-def adopt_torch_storage(storage: Storage, candidate: _torch.UntypedStorage, /) -> _torch.UntypedStorage:
-    """Makes `candidate` the torch storage of `storage`, unless another was first. Returns the one."""
+def leaf_from_capsule(capsule: object, /) -> Tensor | PrivateView: ...
+def torch_storage_of(view: Tensor, /) -> _torch.UntypedStorage | None: ...
+def adopt_torch_storage(view: Tensor, candidate: _torch.UntypedStorage, /) -> _torch.UntypedStorage:
+    """Makes `candidate` the torch storage under the view, unless another was first. Returns the one."""
 
 def first_torch_view(
     tensor: Tensor, from_capsule: Callable[[Any], _torch.Tensor], new_meta: Callable[..., _torch.Tensor], /
@@ -194,7 +201,7 @@ def encode(
     bus: Bus,
     converter_for: Callable[[type], Callable[[Any, Bus], object]],
     convert_key: Callable[[object], object],
-    is_snapshot: bool,
+    copy: bool | None,
     keys: list[object],
     /,
 ) -> Value:
@@ -249,8 +256,11 @@ class Bus:
     def borrow(self, address: int, nbytes: int, pipe: int, number: int, /) -> Tensor:
         """Writes `number` to the pipe, as 8 bytes, when the loan ends or fails."""
     def share(self, value: Value, copy: bool | None) -> Value: ...
-    def materialize(self, value: Value, device: Device | None) -> Value:
-        """It shares the value first."""
+    def seal(self, value: Value, /) -> Value:
+        """The snapshot that a readonly put takes."""
+    def materialize(self, value: Value, device: Device | None) -> Value: ...
+    def tag_of(self, name: str, /) -> str | None:
+        """Raises NotFound."""
     def put(
         self,
         name: str,
@@ -275,10 +285,12 @@ class Bus:
     def ticket(self, value: Value, uses: int, ttl: float, linger: float, copy: bool | None) -> str: ...
     def reserve_ticket(self) -> ReservedTicket: ...
     def issue(self, ticket: ReservedTicket, value: Value, linger: float, /) -> None:
-        """It never copies."""
+        """For a list of tensors. It copies those in private memory, and refuses those of another broker."""
     def redeem(self, ticket: str, /) -> Value: ...
     def cancel(self, ticket: str, /) -> bool: ...
     def stats(self) -> dict[str, Any]: ...
     def close(self) -> None: ...
 
 def connect(socket: str | os.PathLike[str] | None) -> Bus: ...
+def bus_of(storage: Storage, /) -> Bus | None:
+    """The broker at which the storage has its id."""

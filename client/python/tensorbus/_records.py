@@ -5,14 +5,17 @@ from typing import Any
 
 import numpy as np
 
-from tensorbus import _classes, _frameworks, _native, _numpy
+from tensorbus import _classes, _composites, _frameworks, _native, _numpy
 from tensorbus._paths import locate_fault
 
 _ARRAY = "numpy.array"
 _TENSOR = "torch.tensor"
 
 
-def _take_apart(node: Any) -> tuple[str | None, object]:
+def take_apart(node: Any) -> tuple[str | None, object]:
+    tag = _composites.tag_of(type(node))
+    if tag and _classes.has_codec(type(node)):
+        return _composites.take_apart(node, tag)
     if isinstance(node, np.ndarray):
         _numpy.check_class(node)
         dtype = _numpy.name_of_dtype_like(node.dtype)
@@ -23,26 +26,34 @@ def _take_apart(node: Any) -> tuple[str | None, object]:
         return _numpy.SCALAR, _numpy.scalar_fields(node)
     if _frameworks.is_torch(type(node)):
         return _TENSOR, _frameworks.torch_support().to_fields(node)
-    if tag := _classes.tag_of(type(node)):
-        return _classes.take_apart(node, tag)
+    if tag:
+        return _composites.take_apart(node, tag)
+    if _frameworks.is_torch_name(type(node)):
+        return _frameworks.take_name_apart(node)
     if isinstance(node, (list, tuple)):
-        return None, list(node) if isinstance(node, list) else tuple(node)
+        return None, _composites.plain_sequence(node)
     raise TypeError(f"a record cannot have the type {type(node).__qualname__}")
 
 
-def assemble(tag: str, fields: dict[Any, Any]) -> object:
+def assemble(lookup: _classes.Lookup, tag: str, fields: dict[Any, Any]) -> object:
     if tag == _ARRAY:
         return np.ndarray(fields["shape"], _numpy.dtype_named(fields["dtype"]), fields["bytes"])
     if tag == _numpy.SCALAR:
         return _numpy.to_scalar(fields)
     if tag == _TENSOR:
         return _frameworks.torch_support().from_fields(fields)
-    return _classes.assemble(tag, fields, _classes.registered.get(tag))
+    if tag in _frameworks.TORCH_NAMES:
+        return _frameworks.torch_support().from_name(tag, fields["name"])
+    return _composites.assemble(tag, fields, lookup)
+
+
+def read(record: bytes) -> Any:
+    return _native.read_record(record, functools.partial(assemble, _classes.registered.get))
 
 
 def write(record: object, index: int) -> bytes:
     try:
-        return _native.write_record(record, _take_apart, [])
+        return _native.write_record(record, take_apart, [])
     except Exception as error:
-        walk = functools.partial(_native.write_record, record, _take_apart)
+        walk = functools.partial(_native.write_record, record, take_apart)
         raise locate_fault("store", walk, f"records[{index}]") or error  # noqa: B904

@@ -1,14 +1,16 @@
 """A dataset of which every process reads one copy."""
 
 import contextlib
+import functools
 import os
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, SupportsIndex
 
-from tensorbus import _native, _packing, _records
+from tensorbus import _arguments, _native, _packing, _records
 from tensorbus._bus import Bus, connect
 from tensorbus._errors import BrokerLost, Error, NotFound
+from tensorbus._pickled_classes import PickledClasses
 
 _ENDLESS_USES = 2**63 - 1
 
@@ -17,11 +19,12 @@ class SharedList(Sequence[Any]):
     """A read-only sequence of records, kept once on the bus under `name`. It serves as a map-style dataset.
 
     Of all callers in all processes, one runs `build` and packs the records that it yields. `build` may also
-    be the iterable itself. A list that was made under another `tag` is made anew, and whoever has the old one
-    keeps it. With neither `build` nor `tag`, this opens the list that is there. `timeout` bounds the wait for
-    another process's build, and None waits for ever.
+    be the iterable itself. It needs a `tag`, which must change whenever the records would: a list that was
+    made under another is made anew, and whoever has the old one keeps it. With no `build`, this opens the
+    list that is there. `timeout` bounds the wait for another process's build, and None waits for ever.
 
-    Each read gives new objects, arrays too, which the caller may change. Pickling it copies no record.
+    Each read gives new objects, arrays too, which the caller may change. Pickling it copies no record, and
+    carries the classes that are registered.
     """
 
     def __init__(
@@ -37,6 +40,8 @@ class SharedList(Sequence[Any]):
             raise TypeError(
                 f"build must be the records, or a function that gives them, not {type(build).__name__}"
             )
+        if build is not None:
+            _arguments.required_tag(tag, "a SharedList that is given records")
         # A handle of its own outlasts the caller's close().
         own = connect(None if bus is None else bus.socket)
 
@@ -46,12 +51,13 @@ class SharedList(Sequence[Any]):
                 raise NotFound(f"there is no list named {name!r}{under}, and no function to build it")
             return _packing.pack(own._native, name, build() if callable(build) else build)
 
-        self._open(own, name, own.get_or_create(name, make, tag, True, timeout, framework="tensorbus"))
+        value = own.get_or_create(name, make, tag, True, timeout, framework="tensorbus")
+        self._open(own, name, value, PickledClasses())
 
-    def _open(self, bus: Bus, name: str, value: object) -> None:
-        self._bus, self._name = bus, name
+    def _open(self, bus: Bus, name: str, value: object, classes: PickledClasses) -> None:
+        self._bus, self._name, self._pickled_classes = bus, name, classes
         self._chunks = _packing.chunks_of(value, name)
-        self._records = _native.Records(self._chunks, _records.assemble)
+        self._records = _native.Records(self._chunks, functools.partial(_records.assemble, classes.find))
         self._read = self._records.read
         self._tickets: dict[int, str] = {}
 
@@ -72,7 +78,7 @@ class SharedList(Sequence[Any]):
     def __reduce__(self) -> tuple[Any, ...]:
         own_state = {key: item for key, item in vars(self).items() if key not in _OPENED}
         where = self._bus, self._name, _identity(self._chunks), self._ticket()
-        return _reopen, (type(self), *where), own_state
+        return _reopen, (type(self), *where, self._pickled_classes), own_state
 
     def _ticket(self) -> str:
         """For a receiver that finds the name replaced. It lasts as long as this object in this process."""
@@ -86,7 +92,7 @@ class SharedList(Sequence[Any]):
 
 
 # What `_open` sets. Any other attribute is a subclass's.
-_OPENED = frozenset(("_bus", "_name", "_chunks", "_records", "_read", "_tickets"))
+_OPENED = frozenset(("_bus", "_name", "_pickled_classes", "_chunks", "_records", "_read", "_tickets"))
 
 
 def _identity(chunks: _packing.Chunks) -> str:
@@ -99,14 +105,16 @@ def _cancel(bus: Bus, ticket: str, issuer: int) -> None:
             bus.cancel(ticket)
 
 
-def _reopen(cls: type[SharedList], bus: Bus, name: str, identity: str, ticket: str) -> SharedList:
+def _reopen(
+    cls: type[SharedList], bus: Bus, name: str, identity: str, ticket: str, classes: PickledClasses
+) -> SharedList:
     shared = object.__new__(cls)
     with contextlib.suppress(NotFound, ValueError):
-        shared._open(bus, name, bus.get(name, framework="tensorbus"))
+        shared._open(bus, name, bus.get(name, framework="tensorbus"), classes)
         if _identity(shared._chunks) == identity:
             return shared
     try:
-        shared._open(bus, name, bus.redeem(ticket, framework="tensorbus"))
+        shared._open(bus, name, bus.redeem(ticket, framework="tensorbus"), classes)
     except NotFound as error:
         raise NotFound(
             f"the list {name!r} that was pickled has been replaced or deleted, or is from another "

@@ -14,7 +14,13 @@ namespace tensorbus {
 namespace detail {
 
 struct Memo {
-  std::unordered_map<StorageState*, StorageState*> twins;
+  struct Twin {
+    StorageState* storage;
+    // Set once the twin has been sent. A receiver may still have it, and a later twin must alias that one.
+    SharedStorage kept{};
+  };
+
+  std::unordered_map<StorageState*, Twin> twins;
 };
 
 namespace {
@@ -28,13 +34,15 @@ std::mutex memos_mutex;
   pthread_atfork([] { memos_mutex.lock(); }, unlock, unlock);
 }
 
-void remove(MemoEntry entry) {
-  StorageState* const twin = entry.memo->twins.extract(entry.real).mapped();
-  for (StorageState* side : {entry.real, twin}) std::erase(side->memo_entries, entry);
+// The result may be the twin's last reference, so it must outlast the lock.
+SharedStorage remove(MemoEntry entry) {
+  Memo::Twin twin = std::move(entry.memo->twins.extract(entry.real).mapped());
+  for (StorageState* side : {entry.real, twin.storage}) std::erase(side->memo_entries, entry);
+  return std::move(twin.kept);
 }
 
 void add(MemoEntry entry, StorageState& twin) {
-  entry.memo->twins.emplace(entry.real, &twin);
+  entry.memo->twins.emplace(entry.real, Memo::Twin{&twin});
   for (StorageState* side : {entry.real, &twin}) {
     side->was_in_a_memo = true;
     side->memo_entries.push_back(entry);
@@ -43,9 +51,17 @@ void add(MemoEntry entry, StorageState& twin) {
 
 }  // namespace
 
-void leave_memos(StorageState& storage) {
+void keep_if_twin(StorageState& meta) {
+  if (!meta.was_in_a_memo) return;
   const Lock lock(memos_mutex);
-  while (!storage.memo_entries.empty()) remove(storage.memo_entries.back());
+  for (const MemoEntry& entry : meta.memo_entries)
+    entry.memo->twins.at(entry.real).kept = meta.shared_from_this();
+}
+
+void leave_memos(StorageState& storage) {
+  std::vector<SharedStorage> twins;
+  const Lock lock(memos_mutex);
+  while (!storage.memo_entries.empty()) twins.push_back(remove(storage.memo_entries.back()));
 }
 
 }  // namespace detail
@@ -55,8 +71,9 @@ using detail::Access;
 MetaConverter::MetaConverter() : memo_(std::make_unique<detail::Memo>()) {}
 
 MetaConverter::~MetaConverter() {
+  std::vector<detail::SharedStorage> twins;
   const detail::Lock lock(detail::memos_mutex);
-  while (!memo_->twins.empty()) detail::remove({memo_.get(), memo_->twins.begin()->first});
+  while (!memo_->twins.empty()) twins.push_back(detail::remove({memo_.get(), memo_->twins.begin()->first}));
 }
 
 Storage MetaConverter::convert(const Storage& storage) {
@@ -65,7 +82,7 @@ Storage MetaConverter::convert(const Storage& storage) {
   detail::SharedStorage candidate = detail::new_meta(nullptr, storage.size_bytes());
   const detail::Lock lock(detail::memos_mutex);
   if (const auto known = memo_->twins.find(entry.real); known != memo_->twins.end()) {
-    if (detail::SharedStorage alive = known->second->weak_from_this().lock())
+    if (detail::SharedStorage alive = known->second.storage->weak_from_this().lock())
       return Access::storage(std::move(alive));
     detail::remove(entry);
   }

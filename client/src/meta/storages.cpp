@@ -62,10 +62,10 @@ SharedStorage original_of(const SharedStorage& arrived) {
   return original;
 }
 
-std::optional<proto::StorageId> id_of(const StorageState& storage) {
-  if (storage.connection) return storage.spec.id;
+const StorageState* as_first_sent(const StorageState& storage) {
+  if (storage.connection) return &storage;
   const Lock lock(proxies_mutex);
-  return storage.proxies.empty() ? std::nullopt : std::optional(storage.proxies.front()->spec.id);
+  return storage.proxies.empty() ? nullptr : storage.proxies.front().get();
 }
 
 }  // namespace tensorbus::detail

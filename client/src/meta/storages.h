@@ -1,7 +1,5 @@
 #pragma once
 
-#include <optional>
-
 #include "client/src/state.h"
 
 // A meta storage is never copied. One that is private, or another broker's, travels as a proxy: a meta
@@ -17,10 +15,14 @@ SharedStorage new_meta(Connection* connection, std::uint64_t bytes);
 SharedStorage meta_at(Connection& connection, StorageState& meta);
 // The private storage that this is a proxy of, if that lives. Otherwise the same.
 SharedStorage original_of(const SharedStorage& arrived);
-// A private meta storage has the id of its first proxy.
-std::optional<proto::StorageId> id_of(const StorageState& storage);
+// The storage whose id and broker this one has: itself, or for a private meta storage its first proxy. Null
+// if there is none.
+const StorageState* as_first_sent(const StorageState& storage);
 
-// For a storage that dies. It is defined in converter.cpp.
+// These two are defined in converter.cpp.
+// For a meta storage that is being sent. If it is a twin, its real storage keeps it from now on.
+void keep_if_twin(StorageState& meta);
+// For a storage that dies.
 void leave_memos(StorageState& storage);
 
 }  // namespace tensorbus::detail

@@ -25,7 +25,7 @@ def tied(weight):
 
 
 def attach_and_check(bus, build):
-    module = shared_module("model", build, skeleton=lambda: tied(torch.empty(WEIGHT.shape)))
+    module = shared_module("model", build, skeleton=lambda: tied(torch.empty(WEIGHT.shape)), tag="1")
     assert module["weight"].is_cuda
     assert module["again"] is module["weight"]
     assert torch.equal(download(module["weight"].detach()), WEIGHT)
@@ -53,7 +53,7 @@ def test_four_workers_hold_one_copy_on_the_gpu_which_outlives_its_builder(bus):
 def take_part(_, rank, socket, file):
     os.environ |= {"GLOO_SOCKET_IFNAME": "lo", "TENSORBUS_SOCKET": socket}
     if rank == 0:
-        shared_module("model", build_on_the_gpu, skeleton=never)
+        shared_module("model", build_on_the_gpu, skeleton=lambda: tied(torch.empty(WEIGHT.shape)), tag="1")
     yield
     dist.init_process_group("gloo", init_method=f"file://{file}", rank=rank, world_size=2)
     failing_copies = mock.patch.object(torch.Tensor, "copy_", side_effect=RuntimeError("worn out"))

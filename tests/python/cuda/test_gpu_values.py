@@ -35,7 +35,7 @@ def describe(views):
 
 
 def receive_check_and_write(bus, route):
-    subscription = bus.subscribe("route")
+    subscription = bus.subscribe("route", overflow="drop_oldest")
     yield
     if route == "ticket":
         views = bus.redeem(bus.get("ticket"))

@@ -1,20 +1,18 @@
 """Copies a name to the broker of each host."""
 
 import dataclasses
-import types
 from typing import Any
 
-import numpy as np
 import torch
 import torch.distributed as dist
+from torch.utils.dlpack import from_dlpack
 
-from tensorbus import _arguments, _native
+from tensorbus import _arguments, _link, _native
 from tensorbus._bus import Bus
 from tensorbus._errors import InvalidArgument, OwnerGone
 from tensorbus._native import Storage, Tensor
 from tensorbus.distributed import _manifest
 from tensorbus.distributed._ranks import Ranks
-from tensorbus.torch import _link
 
 
 @dataclasses.dataclass
@@ -34,13 +32,8 @@ def _has_bytes(storage: Storage) -> bool:
 
 
 def _buffer(whole: Tensor) -> torch.Tensor:
-    if whole.device != "cpu":
-        return whole.torch()
-    # torch's own view of a readonly storage would have what this process has written over it. It warns of a
-    # readonly array, although this one is only read.
-    array = whole.numpy()
-    interface = array.__array_interface__ | {"data": (array.ctypes.data, False)}
-    return torch.from_numpy(np.asarray(types.SimpleNamespace(__array_interface__=interface, owner=array)))
+    """`torch()` tells cpu storages apart by their ids, and those that are being filled have none yet."""
+    return whole.torch() if whole.device != "cpu" else from_dlpack(whole)
 
 
 def _offer(bus: _native.Bus, name: str) -> tuple[_Offer, list[Storage]]:

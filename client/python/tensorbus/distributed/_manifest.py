@@ -33,6 +33,7 @@ def describe(value: _native.Value) -> tuple[bytes, list[Storage]]:
             "layout": (tensor.dtype, tensor.shape, tensor.strides, tensor.offset),
             "flags": (flags.conjugate, flags.negative, flags.requires_grad, flags.parameter),
             "framework": flags.framework.name,
+            "private_pages": flags.private_pages,
             "stands_for": tensor.device if _native.stands_for_a_device(tensor) else None,
         }
         return _Tagged(_TENSOR, fields)
@@ -61,8 +62,9 @@ def rebuild(bus: _native.Bus, tree: bytes, storages: Sequence[Storage]) -> _nati
             return storage
         conjugate, negative, requires_grad, parameter = fields["flags"]
         dtype, shape, strides, offset = fields["layout"]
+        framework = _native.Framework[fields["framework"]]
         flags = _native.Flags(
-            conjugate, negative, requires_grad, parameter, _native.Framework[fields["framework"]]
+            conjugate, negative, requires_grad, parameter, framework, fields["private_pages"]
         )
         tensor = _native.tensor_of(storage, dtype, shape, strides, offset, flags)
         if fields["stands_for"] is not None:

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from tensorbus import _errors, _native, _records
+from tensorbus import _errors, _records
 from tensorbus._errors import Error, InvalidArgument, Unavailable
 
 # Gloo then keeps these messages apart from the program's own.
@@ -144,11 +144,7 @@ class Ranks:
         self._receive(size, rank)
         data = torch.empty(0 if rank in self._lost else int(size), dtype=torch.uint8, device=device)
         self._receive(data, rank)
-        return (
-            None
-            if rank in self._lost
-            else _native.read_record(data.cpu().numpy().tobytes(), _records.assemble)
-        )
+        return None if rank in self._lost else _records.read(data.cpu().numpy().tobytes())
 
     def _receive(self, tensor: torch.Tensor, rank: int) -> None:
         self._finish(self._start(dist.irecv, tensor, rank), rank)

@@ -8,18 +8,23 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from tensorbus import _meta, _trees
-from tensorbus.torch import _fake, _private
+from tensorbus.torch import _fake, _plans, _private
 
 
-class _SilentCollectives(TorchFunctionMode):
-    """It sees a collective before torch looks for a process group, so there need not be one."""
+class _DryRunMode(TorchFunctionMode):
+    """Notes what is planned, in the program's own fake mode too, and makes collectives do nothing.
+
+    It sees a collective before torch looks for a process group, so there need not be one.
+    """
 
     def __torch_function__(
         self, function: Callable[..., Any], types: Any, arguments: Any = (), keywords: Any = None
     ) -> Any:
         keywords = keywords or {}
         if getattr(function, "__module__", None) != _private.COLLECTIVES_MODULE:
-            return function(*arguments, **keywords)
+            results = function(*arguments, **keywords)
+            _plans.note_results(results)
+            return results
         if not any(isinstance(leaf, _private.FakeTensor) for leaf in _trees.leaves_of([arguments, keywords])):
             with _private.without_fake_mode():
                 return function(*arguments, **keywords)
@@ -34,9 +39,9 @@ def dry_run() -> Iterator[None]:
 
     Each stands for the device that was asked for, which need not exist. Collectives of `torch.distributed`
     on fake tensors do nothing. It uses the active `FakeTensorMode`, or else the one that fake tensors
-    arrive in.
+    arrive in. Workers that are forked afterwards have the same plan, and materialize the same memory.
     """
-    with _fake.current_mode(), _SilentCollectives():
+    with _fake.current_mode(), _DryRunMode():
         _meta.thread.dry_runs += 1
         try:
             yield

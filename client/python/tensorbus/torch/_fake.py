@@ -8,7 +8,7 @@ import torch
 
 from tensorbus import _native
 from tensorbus._errors import InvalidArgument
-from tensorbus.torch import _private
+from tensorbus.torch import _plans, _private
 from tensorbus.torch._private import FakeTensor
 
 Result = TypeVar("Result")
@@ -23,7 +23,7 @@ def current_mode() -> Any:
     if active := _private.active_fake_mode():
         return active
     if not _modes:
-        _modes.append(_private.SharedFakeMode())
+        _modes.append(_private.SharedFakeMode(_plans.note_results))
     return _modes[0]
 
 

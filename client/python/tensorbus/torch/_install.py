@@ -1,25 +1,61 @@
 """Turns the bus on and off as the transport of `torch.multiprocessing`."""
 
+import contextlib
 import multiprocessing
 import os
 import threading
+import warnings
 from collections.abc import Callable
 from typing import Any
 
 import torch
-import torch.multiprocessing  # It registers torch's own reducers, which must be there to be replaced.
 from torch import UntypedStorage
+from torch.utils.data import get_worker_info
 
-from tensorbus import _native
+from tensorbus import _link, _native
 from tensorbus._bus import Bus
-from tensorbus.torch import _feeding, _link, _pickling, _private, _storages
-from tensorbus.torch._link import Link
+from tensorbus._decode import decode
+from tensorbus._errors import OutOfMemory, Unavailable
+from tensorbus._link import Link
+from tensorbus.torch import _feeding, _private, _storages
 from tensorbus.torch._patches import Patches
 
 _patches = Patches()
 _was_uninstalled = False
 _lock = threading.RLock()
-os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
+
+
+def _release_after_fork() -> None:
+    # It was not taken if this module was imported by another hook of the same fork.
+    with contextlib.suppress(RuntimeError):
+        _lock.release()
+
+
+os.register_at_fork(
+    before=_lock.acquire, after_in_parent=_release_after_fork, after_in_child=_release_after_fork
+)
+
+
+class _InstalledLink(Link):
+    pins = False
+
+    def linger_seconds(self) -> float:
+        # Nobody reads what a loader's worker has left behind.
+        in_worker = _feeding.feeds_a_loader() or get_worker_info() is not None
+        return 0.0 if in_worker else super().linger_seconds()
+
+    def redeemer(self) -> Callable[[str, str], object]:
+        return _redeem
+
+    def redeem(self, ticket: str) -> _native.Value:
+        value = super().redeem(ticket)
+        if self.pins and torch.cuda.is_initialized():
+            try:
+                value.pin_items(_native.Device.cuda(torch.cuda.current_device()))
+            except (OutOfMemory, Unavailable) as error:
+                self.pins = False
+                warnings.warn(f"tensorbus leaves pinning to torch: {error}", RuntimeWarning, stacklevel=1)
+        return value
 
 
 class _Heirloom:
@@ -27,7 +63,7 @@ class _Heirloom:
 
     def __reduce__(self) -> tuple[Any, ...]:
         link = _link.installed
-        return _inherit, (None,) if link is None else (link.socket, link.pins)
+        return _inherit, (link.socket, link.pins) if isinstance(link, _InstalledLink) else (None,)
 
 
 def _inherit(socket: str | None, pins: bool = False) -> _Heirloom:
@@ -38,29 +74,14 @@ def _inherit(socket: str | None, pins: bool = False) -> _Heirloom:
 
 def _redeem(socket: str, ticket: str) -> object:
     with _lock:
-        # This process may be older than its sender's install(). If it sent these storages on in torch's way,
-        # that would move them off the bus, and the sender would no longer see its writes.
+        # This process may be older than its sender's install(), as a pool's worker can be.
         if _link.installed is None and not _was_uninstalled:
             _install(socket)
         link = _link.installed
-    return _pickling.redeem_tensors(link if link and link.socket == socket else Link(socket), ticket)
+    return decode((link if link and link.socket == socket else Link(socket)).redeem(ticket), None)
 
 
-def _patch_storages(link: Link) -> None:
-    stock_share: Callable[..., UntypedStorage] = UntypedStorage.share_memory_
-
-    def share_memory_(self: UntypedStorage, *arguments: Any, **keywords: Any) -> UntypedStorage:
-        if self.is_cuda:
-            link.call(lambda bus: _storages.unseal(self, bus))
-        if self.is_cuda or _pickling.bring_to_bus(self, link, writable=True) is None:
-            return stock_share(self, *arguments, **keywords)
-        return self
-
-    def is_shared(self: UntypedStorage) -> bool:
-        return _private.is_shared_by_torch(self) or (
-            self.device.type == "cpu" and _storages.shares_writes(self)
-        )
-
+def _patch_collate(link: Link) -> None:
     def wrap_new_shared(stock_new: Callable[..., UntypedStorage]) -> object:
         def new_shared(size: int, *, device: Any = "cpu") -> UntypedStorage:
             storage = None
@@ -71,19 +92,16 @@ def _patch_storages(link: Link) -> None:
 
         return staticmethod(new_shared)
 
-    _patches.set_attribute(UntypedStorage, "share_memory_", share_memory_)
-    _patches.set_attribute(UntypedStorage, "is_shared", is_shared)
     _patches.wrap(*_private.NEW_SHARED, wrap_new_shared)
 
 
-def _install(socket: str) -> Link:
+def _install(socket: str) -> _InstalledLink:
     with _lock:
-        if _link.installed is not None and _link.installed.socket == socket:
+        if isinstance(_link.installed, _InstalledLink) and _link.installed.socket == socket:
             return _link.installed
         _patches.undo()
-        link = _link.installed = Link(socket)
-        _patch_storages(link)
-        _pickling.patch_pickler(_patches, link, _redeem)
+        link = _link.installed = _InstalledLink(socket)
+        _patch_collate(link)
         _feeding.patch_queues(_patches)
         process: Any = multiprocessing.current_process()
         _patches.set_item(process._config, "tensorbus", _Heirloom())
@@ -110,10 +128,7 @@ def install(bus: Bus | None = None, *, pin: bool = False) -> None:
 
 
 def uninstall() -> None:
-    """Undoes `install` in this process. Tensors that are on the bus stay valid, and stay shared.
-
-    If torch then pickles one, it moves the storage off the bus, and other processes no longer see its writes.
-    """
+    """Undoes `install` in this process. Tensors that are on the bus stay valid, and stay shared."""
     global _was_uninstalled  # noqa: PLW0603
     with _lock:
         _patches.undo()

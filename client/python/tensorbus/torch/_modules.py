@@ -1,5 +1,6 @@
 """One copy of a module's weights for every process."""
 
+import contextlib
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -7,13 +8,13 @@ import torch
 from torch.nn import Module
 from torch.overrides import TorchFunctionMode
 
-from tensorbus import _arguments, _native
+from tensorbus import _arguments, _link, _native, _trees
 from tensorbus._arguments import seconds, text
 from tensorbus._bus import Bus
 from tensorbus._decode import decode
 from tensorbus._encode import encode
-from tensorbus._errors import InvalidArgument
-from tensorbus.torch import _link, _weights
+from tensorbus._errors import InvalidArgument, NotFound
+from tensorbus.torch import _likeness, _weights
 from tensorbus.torch._slots import check_nothing_hides_on_meta
 
 AnyModule = TypeVar("AnyModule", bound=Module)
@@ -38,19 +39,23 @@ def _checked(module: AnyModule, what: str) -> AnyModule:
 
 
 def _snapshot(bus: _native.Bus, module: Module) -> _native.Value:
-    """It has what this process has written over weights that it had attached."""
-    return encode(bus, _weights.take(module), copy=True)
+    """It copies unwritten weights too, which would otherwise keep all of their old version's memory."""
+    return bus.seal(encode(bus, _weights.take(module), copy=True))
 
 
 def put_module(name: str, module: Module, *, tag: str | None = None, bus: Bus | None = None) -> int:
-    """Puts a readonly snapshot of all the module's tensors, and its modes, under `name`. Returns the version.
+    """Puts a readonly snapshot of the module's tensors, modes and plain attributes under `name`.
 
-    The module is left as it is. To replace the weights of `shared_module`, give its `tag`: otherwise the next
-    process to start takes them for another model's, and builds its own again.
+    It returns the version, and leaves the module as it is. The name keeps its tag unless one is given, so a
+    worker that then calls `shared_module` gets these weights.
     """
+    name, tag = text(name, "name"), _arguments.tag(tag)
     handle = _link.chosen_bus(bus)
     snapshot = _snapshot(handle, _checked(module, "module"))
-    return handle.put(text(name, "name"), snapshot, True, None, _arguments.tag(tag))
+    if tag is None:
+        with contextlib.suppress(NotFound):
+            tag = handle.tag_of(name)
+    return handle.put(name, snapshot, True, None, tag)
 
 
 def attach(
@@ -59,7 +64,8 @@ def attach(
     """Replaces the module's tensors with those of one version of the name, with no copy. Returns the version.
 
     The name is from `put_module` or `tensorbus load`, or is a state dict. The module may be on meta, and
-    takes the name's dtypes and devices. No other thread may use it meanwhile.
+    takes the name's dtypes, devices and plain attributes. What it writes to readonly weights stays in pages
+    of its own. No other thread may use it meanwhile.
 
     It waits, and raises NotFound or Timeout, as `Bus.get_versioned` does. A mismatch raises InvalidArgument
     with the keys, and changes nothing.
@@ -69,6 +75,23 @@ def attach(
     version, value, _, _ = _link.chosen_bus(bus).get(*wanted)
     _weights.give(module, name, decode(value, _native.Framework.TORCH))
     return version
+
+
+def _on_meta(skeleton: Callable[[], AnyModule]) -> AnyModule:
+    with torch.device("meta"), _WithoutRandomFills():
+        return _checked(skeleton(), "the result of skeleton()")
+
+
+def _fill(module: AnyModule, name: str, value: object) -> AnyModule:
+    _weights.give(module, name, value)
+    # A closure may still have a tensor that was replaced.
+    check_nothing_hides_on_meta(module)
+    return module
+
+
+def _storages_of(value: _native.Value) -> list[_native.Storage]:
+    leaves = _trees.leaves_of(decode(value, _native.Framework.NONE))
+    return [leaf.storage for leaf in leaves if isinstance(leaf, _native.Tensor)]
 
 
 def shared_module(
@@ -82,33 +105,39 @@ def shared_module(
 ) -> AnyModule:
     """A module whose weights all processes share, readonly, under `name`.
 
-    The first process to ask runs `build()` and puts the result. Any other runs `skeleton()` on the meta
-    device and attaches. If the builder fails or dies, a waiter takes over, and `timeout` bounds the wait.
-    Weights that were made under another `tag` are built anew.
+    The first process to ask runs `build()` and puts the result. Every caller, that one too, runs `skeleton()`
+    on the meta device and attaches, so all get the same model. If it would differ from the built one in a
+    class or in plain data, that raises InvalidArgument, and nothing is put.
+
+    `tag` must be given, and must change whenever `build` would give another model: weights that were made
+    under another tag are built anew. If the builder fails or dies, a waiter takes over, and `timeout` bounds
+    the wait.
     """
     for what, function in ("build", build), ("skeleton", skeleton):
         if isinstance(function, Module) or not callable(function):
             raise TypeError(f"{what} must be a function that returns a module, not {type(function).__name__}")
+    name, tag = text(name, "name"), _arguments.required_tag(tag, "shared_module")
     handle = _link.chosen_bus(bus)
-    built: list[AnyModule] = []
+    made: list[tuple[AnyModule, _native.Value]] = []
 
     def make() -> _native.Value:
-        built.append(_checked(build(), "the result of build()"))
-        return _snapshot(handle, built[-1])
+        built, module = _checked(build(), "the result of build()"), _on_meta(skeleton)
+        _likeness.check_classes(name, built, module)
+        snapshot = _snapshot(handle, built)
+        _likeness.check_plain_data(
+            name, built, _fill(module, name, decode(snapshot, _native.Framework.TORCH))
+        )
+        made.append((module, snapshot))
+        return snapshot
 
-    stored = handle.get_or_create(text(name, "name"), make, _arguments.tag(tag), True, seconds(timeout))
+    stored = handle.get_or_create(name, make, tag, True, seconds(timeout))
+    # After a crash of the broker, another process may have been first.
+    if made and _storages_of(made[0][1]) == _storages_of(stored):
+        return made[0][0]
     value = decode(stored, _native.Framework.TORCH)
     if not _weights.has_modes(value):
         raise InvalidArgument(
             f"the value named {name!r} is not from put_module, so it has no train or eval mode. "
             "Use attach() for it, or give a new tag to build anew."
         )
-    if built:
-        module = built.pop()
-    else:
-        with torch.device("meta"), _WithoutRandomFills():
-            module = _checked(skeleton(), "the result of skeleton()")
-    _weights.give(module, name, value)
-    # A closure may still have a tensor that was replaced.
-    check_nothing_hides_on_meta(module)
-    return module
+    return _fill(_on_meta(skeleton), name, value)

@@ -1,105 +1,24 @@
-"""Pickles tensors for multiprocessing. All that one pickle has on the bus goes under one ticket."""
+"""The reducers of torch's tensors and storages.
 
-import io
-import operator
-import threading
-import warnings
-from collections.abc import Callable
-from multiprocessing.reduction import ForkingPickler
-from typing import Any
+What is on a bus always goes by the bus. What is private moves there after `install`, and else goes torch's
+way.
+"""
 
 import torch
+import torch.multiprocessing  # It registers torch's own reducers, which must be there to fall back on.
 from torch import UntypedStorage
 from torch.nn import Parameter
-from torch.utils.data import get_worker_info
 from torch.utils.hooks import warn_if_has_hooks
 
-from tensorbus import _native
-from tensorbus._decode import decode
-from tensorbus._encode import encode
-from tensorbus._errors import NotFound, OutOfMemory, Unavailable
-from tensorbus._native import Storage, Tensor
-from tensorbus.torch import _feeding, _layouts, _link, _private, _storages, _values
-from tensorbus.torch._link import Link
-from tensorbus.torch._patches import Patches
-
-Reduction = tuple[Any, ...]
-Reducer = Callable[[Any], Reduction]
-
-_LINGER_SECONDS = 300.0
+from tensorbus import _link, _native, _pickling
+from tensorbus._link import Link
+from tensorbus._native import Tensor
+from tensorbus._pickling import Reducer, Reduction
+from tensorbus.torch import _layouts, _private, _share, _storages, _values
 
 
-class _Message:
-    """The tensors of one pickle. It unpickles as the list of them."""
-
-    def __init__(self, link: Link, redeem: Callable[[str, str], object]) -> None:
-        self._link = link
-        self._redeem = redeem
-        self._leaves: list[object] = []
-        # The pickle needs the ticket before the rest of the message is known.
-        self._ticket = link.call(_native.Bus.reserve_ticket)
-        self._text = self._ticket.text
-
-    def add(self, leaf: object) -> Reduction:
-        self._leaves.append(leaf)
-        return operator.getitem, (self, len(self._leaves) - 1)
-
-    def issue(self) -> None:
-        # Nobody reads what a loader's worker has left behind.
-        in_worker = _feeding.feeds_a_loader() or get_worker_info() is not None
-        linger = 0.0 if in_worker else _LINGER_SECONDS
-        value = encode(self._link.bus(), self._leaves)
-        # A queue or a pool pickles in a thread of its own, which cannot know the sender's stream.
-        for gpu in value.gpus:
-            if threading.current_thread() is not threading.main_thread():
-                torch.cuda.synchronize(gpu)
-        self._link.call(lambda bus: bus.issue(self._ticket, value, linger))
-
-    def __reduce__(self) -> Reduction:
-        return self._redeem, (self._link.socket, self._text)
-
-
-class _ThreadState(threading.local):
-    gathers = False
-    message: _Message | None = None
-
-
-_thread = _ThreadState()
-
-
-def redeem_tensors(link: Link, ticket: str) -> object:
-    try:
-        value = link.call(lambda bus: bus.redeem(ticket))
-    except NotFound as error:
-        rule = f"a pickle of tensors loads once, and until {_LINGER_SECONDS:.0f} s after its sender's exit"
-        raise NotFound(f"{error}: {rule}") from None
-    if link.pins and torch.cuda.is_initialized():
-        try:
-            value.pin_items(_native.Device.cuda(torch.cuda.current_device()))
-        except (OutOfMemory, Unavailable) as error:
-            link.pins = False
-            warnings.warn(f"tensorbus leaves pinning to torch: {error}", RuntimeWarning, stacklevel=1)
-    return decode(value, None)
-
-
-def bring_to_bus(storage: UntypedStorage, link: Link, *, writable: bool = False) -> Storage | None:
-    """The bus storage that has the bytes of a cpu or cuda storage. None if it is left to torch."""
-    nbytes, is_cuda = storage.nbytes(), storage.is_cuda
-    if not (nbytes > 0 if is_cuda else _storages.is_movable(storage)):
-        return None
-    shared = _native.storage_at(storage.data_ptr(), nbytes)
-    if shared and not (writable and shared.readonly):
-        return shared
-    if not _private.can_move_storages():
-        _link.warn_once(f"torch {torch.__version__} cannot move a storage in place")
-        return None
-    if not is_cuda:
-        return link.allocating(nbytes, lambda bus: _storages.move(storage, bus))
-    try:
-        return link.call(lambda bus: _storages.lend(storage, bus))
-    except Unavailable as error:
-        _link.warn_once(str(error))
-        return None
+def _link_for(value: torch.Tensor | UntypedStorage) -> Link | None:
+    return _link.installed or _link.link_for(_values.storage_of(value))
 
 
 def _storage_in(message: list[Tensor], index: int) -> UntypedStorage:
@@ -119,84 +38,58 @@ def _rebuild_tensor(
     return _layouts.with_autograd(tensor, requires_grad, parameter)
 
 
-class _Reducers:
-    def __init__(self, link: Link, redeem: Callable[[str, str], object], stock: dict[type, Reducer]) -> None:
-        self._link = link
-        self._redeem = redeem
-        self._stock = stock
-
-    def tensor(self, tensor: torch.Tensor) -> Reduction:
-        is_refused = tensor.requires_grad and not tensor.is_leaf
-        if (
-            is_refused
-            or tensor.is_quantized
-            or tensor.is_mkldnn
-            or not (tensor.is_cpu or tensor.is_cuda or tensor.is_meta)
-        ):
-            return self._stock[type(tensor)](tensor)
-        warn_if_has_hooks(tensor)
-        if not _layouts.is_strided(tensor):
-            return _layouts.assemble, _layouts.take_apart(tensor)
-        if tensor.is_meta and _values.has_bus_dtype(tensor):
-            return self._add(self._link.call(lambda bus: _values.to_leaf(tensor, bus)))
-        storage = tensor.untyped_storage()
-        shared = bring_to_bus(storage, self._link)
-        if shared is None and tensor.is_cuda:
-            return self._stock[type(tensor)](tensor)
-        if shared is not None and shared.nbytes == storage.nbytes() and _values.has_bus_dtype(tensor):
-            return self._add(_values.to_leaf(tensor, self._link.bus()))
-        layout = tensor.storage_offset(), tuple(tensor.shape), tensor.stride()
-        flags = tensor.is_conj(), tensor.is_neg(), tensor.requires_grad, type(tensor) is Parameter
-        return _rebuild_tensor, (storage, tensor.dtype, layout, flags)
-
-    def fake(self, tensor: torch.Tensor) -> Reduction:
-        return self._add(self._link.call(lambda bus: _values.to_node(tensor, bus)))
-
-    def storage(self, storage: UntypedStorage) -> Reduction:
-        view: Tensor | None
-        if storage.device.type == "meta":
-            view = _native.all_bytes(self._link.call(lambda bus: _storages.identify_meta(storage, bus)))
-        else:
-            view = None if bring_to_bus(storage, self._link) is None else _storages.as_bytes(storage)
-        if view is None:
-            return self._stock[UntypedStorage](storage)
-        return _storage_in, self._add(view)[1]
-
-    def _add(self, leaf: object) -> Reduction:
-        message = _thread.message or _Message(self._link, self._redeem)
-        reduction = message.add(leaf)
-        if _thread.gathers:
-            _thread.message = message
-        else:
-            # The receiver may be reading already, or another pickler has borrowed these reducers.
-            message.issue()
-        return reduction
+def _reduce_tensor(stock: Reducer, tensor: torch.Tensor) -> Reduction:
+    is_refused = tensor.requires_grad and not tensor.is_leaf
+    is_foreign = (
+        tensor.is_quantized or tensor.is_mkldnn or not (tensor.is_cpu or tensor.is_cuda or tensor.is_meta)
+    )
+    link = None if is_refused or is_foreign else _link_for(tensor)
+    if link is None:
+        return stock(tensor)
+    warn_if_has_hooks(tensor)
+    if not _layouts.is_strided(tensor):
+        return _layouts.assemble, _layouts.take_apart(tensor)
+    if tensor.is_meta and _values.has_bus_dtype(tensor):
+        return _pickling.add(link, link.call(lambda bus: _values.to_leaf(tensor, bus)))
+    storage = tensor.untyped_storage()
+    shared = _share.bring_to_bus(storage, link)
+    _storages.drop_unreachable_bytes(tensor)
+    if shared is None and tensor.is_cuda:
+        return stock(tensor)
+    is_whole = shared is not None and shared.nbytes == storage.nbytes()
+    # Views of a readonly storage have the same private pages only if they arrive in one value.
+    if (
+        is_whole
+        and _values.has_bus_dtype(tensor)
+        and (_pickling.gathers() or _storages.shares_writes(storage))
+    ):
+        return _pickling.add(link, _values.to_leaf(tensor, link.bus()))
+    layout = tensor.storage_offset(), tuple(tensor.shape), tensor.stride()
+    flags = tensor.is_conj(), tensor.is_neg(), tensor.requires_grad, type(tensor) is Parameter
+    return _rebuild_tensor, (storage, tensor.dtype, layout, flags)
 
 
-def patch_pickler(patches: Patches, link: Link, redeem: Callable[[str, str], object]) -> None:
-    """The receiver calls `redeem(socket, ticket)` for the list of a message's tensors."""
-    pickler: Any = ForkingPickler
-    reducers = _Reducers(link, redeem, dict(pickler._extra_reducers))
-    stock_init, stock_dump = pickler.__init__, pickler.dump
+def _reduce_fake(stock: Reducer, tensor: torch.Tensor) -> Reduction:
+    link = _link_for(tensor)
+    if link is None:
+        return stock(tensor)
+    return _pickling.add(link, link.call(lambda bus: _values.to_node(tensor, bus)))
 
-    def init(self: Any, file: object, *arguments: Any, **keywords: Any) -> None:
-        stock_init(self, file, *arguments, **keywords)
-        self._writes_to_memory = isinstance(file, io.BytesIO)
 
-    def dump(self: Any, value: object) -> None:
-        # An item's own __reduce__ may pickle something too.
-        outer = _thread.gathers, _thread.message
-        _thread.gathers, _thread.message = getattr(self, "_writes_to_memory", False), None
-        try:
-            stock_dump(self, value)
-            if _thread.message is not None:
-                _thread.message.issue()
-        finally:
-            _thread.gathers, _thread.message = outer
+def _reduce_storage(stock: Reducer, storage: UntypedStorage) -> Reduction:
+    link = _link_for(storage)
+    view: Tensor | None = None
+    if link and storage.device.type == "meta":
+        view = _native.all_bytes(link.call(lambda bus: _storages.identify_meta(storage, bus)))
+    elif link and _share.bring_to_bus(storage, link) is not None:
+        view = _storages.as_bytes(storage)
+    if link is None or view is None:
+        return stock(storage)
+    return _storage_in, _pickling.add(link, view)[1]
 
-    patches.set_attribute(pickler, "__init__", init)
-    patches.set_attribute(pickler, "dump", dump)
-    patches.set_item(pickler._extra_reducers, UntypedStorage, reducers.storage)
-    patches.set_item(pickler._extra_reducers, _private.FakeTensor, reducers.fake)
-    for cls in (torch.Tensor, Parameter):
-        patches.set_item(pickler._extra_reducers, cls, reducers.tensor)
+
+def take_over_reducers() -> None:
+    _pickling.take_over(UntypedStorage, _reduce_storage)
+    _pickling.take_over(_private.FakeTensor, _reduce_fake)
+    _pickling.take_over(torch.Tensor, _reduce_tensor)
+    _pickling.take_over(Parameter, _reduce_tensor)

@@ -2,6 +2,7 @@
 
 import sys
 import threading
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -17,6 +18,8 @@ COLLECTIVES_MODULE = "torch.distributed.distributed_c10d"
 # What the stock collate allocates a batch with, in a worker.
 NEW_SHARED = torch.UntypedStorage, "_new_shared"
 WORKER_LOOP = worker, "_worker_loop"
+# The methods of a storage with which torch moves it to shared memory of its own.
+MOVES_TO_TORCHS_MEMORY = "_share_fd_cpu_", "_share_filename_cpu_"
 
 from_capsule: Any = torch._C._from_dlpack
 count_dispatch_modes = torch._C._len_torch_dispatch_stack
@@ -47,11 +50,12 @@ class SharedFakeMode(fake_tensor.FakeTensorMode):
     in_kernel_invocation = _for_each_thread("in_kernel_invocation")
     enter_stack = _for_each_thread("enter_stack")
 
-    def __init__(self) -> None:
+    def __init__(self, note_results: Callable[[object], None]) -> None:
         # Jagged tensors need this, and it takes long to import.
         from torch.fx.experimental.symbolic_shapes import ShapeEnv  # noqa: PLC0415
 
         self.state = _ModeState()
+        self._note_results = note_results
         super().__init__(allow_non_fake_inputs=True, shape_env=ShapeEnv(), static_shapes=True)
         self.fake_tensor_converter = _ForgetfulConverter()
 
@@ -60,7 +64,9 @@ class SharedFakeMode(fake_tensor.FakeTensorMode):
         is_real = args and type(args[0]) in (torch.Tensor, torch.nn.Parameter)
         if is_real and fake_tensor.should_allow_numbers_as_tensors(func):
             args = self.from_tensor(args[0]), *args[1:]
-        return super().dispatch(func, types, args, kwargs or {})
+        results = super().dispatch(func, types, args, kwargs or {})
+        self._note_results(results)
+        return results
 
 
 def active_fake_mode() -> Any:
@@ -95,6 +101,14 @@ def can_move_storages() -> bool:
 def swap_bytes(first: torch.UntypedStorage, second: torch.UntypedStorage) -> None:
     """Existing views follow their storage."""
     first._swap_data_ptr_(second)  # type: ignore[attr-defined]
+
+
+def is_only_view(tensor: torch.Tensor) -> bool:
+    """Whether its storage has no tensor but this one, and the base that it may be a view of."""
+    storage, base = tensor.untyped_storage(), tensor._base
+    known = 1 + (base is not None and base.untyped_storage() is storage)
+    # The storage's Python object is one more user.
+    return bool(torch._C._storage_Use_Count(storage._cdata) == known + 1)
 
 
 def is_shared_by_torch(storage: torch.UntypedStorage) -> bool:

@@ -4,11 +4,14 @@ from collections.abc import Iterator
 from typing import TypeVar
 
 import torch
+from torch import UntypedStorage
 
-from tensorbus import _trees
+from tensorbus import _link, _native, _trees
 from tensorbus._bus import Bus
 from tensorbus._errors import Unavailable
-from tensorbus.torch import _fake, _layouts, _link, _private, _storages
+from tensorbus._link import Link
+from tensorbus._native import Storage
+from tensorbus.torch import _fake, _layouts, _private, _storages
 
 Value = TypeVar("Value")
 
@@ -30,12 +33,32 @@ def _check_torch_can_move() -> None:
         raise Unavailable(f"torch {torch.__version__} cannot move a storage in place. Use Bus.share.")
 
 
+def bring_to_bus(storage: UntypedStorage, link: Link, *, writable: bool = False) -> Storage | None:
+    """The bus storage that has the bytes of a cpu or cuda storage. None if it is left to torch."""
+    nbytes, is_cuda = storage.nbytes(), storage.is_cuda
+    if not (nbytes > 0 if is_cuda else _storages.is_movable(storage)):
+        return None
+    shared = _native.storage_at(storage.data_ptr(), nbytes)
+    if shared and not (writable and shared.readonly):
+        return shared
+    if not _private.can_move_storages():
+        _link.warn_once(f"torch {torch.__version__} cannot move a storage in place")
+        return None
+    if not is_cuda:
+        return link.allocating(nbytes, lambda bus: _storages.move(storage, bus))
+    try:
+        return link.call(lambda bus: _storages.lend(storage, bus))
+    except Unavailable as error:
+        _link.warn_once(str(error))
+        return None
+
+
 def share_(value: Value, bus: Bus | None = None) -> Value:
     """Moves the storages of a tensor, a module or a nested value to the bus in place, and returns the value.
 
     As with `share_memory_()`, all torch views of a storage follow it, and it can no longer be resized. A
     storage that is shared already, on a bus or by torch, stays where it is. A readonly one is not, and
-    moves to a writable copy.
+    moves to a writable copy. A NumPy array that was taken from it before keeps the old bytes.
 
     A cuda storage is borrowed where it lies, with no copy, and is valid only while this process lives. That
     raises Unavailable for memory that cannot be exported, as under expandable segments or cudaMallocAsync.
@@ -61,4 +84,5 @@ def share_(value: Value, bus: Bus | None = None) -> Value:
         elif _storages.is_movable(storage) and not _storages.shares_writes(storage):
             _check_torch_can_move()
             _storages.move(storage, handle)
+            _storages.drop_unreachable_bytes(tensor)
     return value

@@ -2,8 +2,6 @@
 
 import dataclasses
 import functools
-import gc
-import logging
 import types
 from collections.abc import Callable, Container, Iterable
 from typing import Any
@@ -11,12 +9,13 @@ from typing import Any
 import torch
 from torch.nn import Module
 
+from tensorbus import _trees
 from tensorbus._errors import InvalidArgument
 from tensorbus.torch import _private
 
 Store = Callable[[Any], object]
 
-_GLOBAL = (type, types.ModuleType, types.FrameType, logging.Logger)
+_MOST_LISTED = 50
 
 
 @dataclasses.dataclass
@@ -31,6 +30,11 @@ def join(path: str, step: object) -> str:
     return f"{path}.{step}" if path else str(step)
 
 
+def listed(items: list[str], separator: str = ", ") -> str:
+    more = f" and {len(items) - _MOST_LISTED} more" if len(items) > _MOST_LISTED else ""
+    return separator.join(items[:_MOST_LISTED]) + more
+
+
 def _fields_of(node: Any) -> dict[str, Any]:
     """Of any object but a dataclass, only the tensors: the rest could lead through the whole program."""
     if dataclasses.is_dataclass(type(node)):
@@ -43,23 +47,13 @@ def _fields_of(node: Any) -> dict[str, Any]:
 
 
 def check_nothing_hides_on_meta(module: Module, replaceable: Container[int] = ()) -> None:
-    """Follows every reference but those to globals. Some operations take a meta tensor, and give garbage."""
-    seen = {id(module)}
-    holders: list[tuple[object, object]] = [(module, module)]
-    while holders:
-        node, owner = holders.pop()
-        is_function = type(node) is types.FunctionType
-        for item in [node.__closure__, node.__defaults__] if is_function else gc.get_referents(node):  # type: ignore[attr-defined]
-            if id(item) in seen or issubclass(type(item), _GLOBAL):
-                continue
-            seen.add(id(item))
-            if not issubclass(type(item), torch.Tensor):
-                holders.append((item, owner if type(item).__module__ == "builtins" else item))
-            elif item.is_meta and id(item) not in replaceable:
-                raise InvalidArgument(
-                    f"a tensor of shape {tuple(item.shape)} would stay on meta, deep inside a "
-                    f"{type(owner).__qualname__}. Make it a buffer, or give it device='cpu'."
-                )
+    """Some operations take a meta tensor, and give garbage."""
+    for leaf, owner, _ in _trees.reachable_leaves(module):
+        if isinstance(leaf, torch.Tensor) and leaf.is_meta and id(leaf) not in replaceable:
+            raise InvalidArgument(
+                f"a tensor of shape {tuple(leaf.shape)} would stay on meta, deep inside a "
+                f"{type(owner).__qualname__}. Make it a buffer, or give it device='cpu'."
+            )
 
 
 class Slots:
@@ -73,6 +67,8 @@ class Slots:
         self.modules: dict[str, Module] = {}
         self._registered = {id(part) for part in module.modules()}
         self._ancestors: set[int] = set()
+        # The containers that have no tensor and no module. One may be reached by very many paths.
+        self._bare: set[int] = set()
         self._add_module("", module, is_saved=True)
 
     def _add_module(self, path: str, module: Module, *, is_saved: bool) -> None:
@@ -103,10 +99,13 @@ class Slots:
         elif isinstance(node, Module):
             if id(node) not in self._registered and id(node) not in self._ancestors:
                 self._add_module(path, node, is_saved=False)
-        elif id(node) not in self._ancestors:
+        elif id(node) not in self._ancestors and id(node) not in self._bare:
+            found = len(self.tensors) + len(self.modules)
             self._ancestors.add(id(node))
             self._add_container(path, node, store)
             self._ancestors.remove(id(node))
+            if found == len(self.tensors) + len(self.modules):
+                self._bare.add(id(node))
 
     def _add_container(self, path: str, node: Any, store: Store) -> None:
         if isinstance(node, tuple):

@@ -1,4 +1,8 @@
-"""Pairs torch's storages with the bus's: in one process, one `UntypedStorage` for each storage id."""
+"""Pairs torch's storages with the bus's.
+
+A process has one `UntypedStorage` for each writable storage. For a readonly one on the cpu it has one for
+each call that received it, over private pages of its own.
+"""
 
 import os
 import threading
@@ -15,7 +19,10 @@ from tensorbus.torch import _fake, _lending, _private
 
 # An empty storage has no address to be found by, so it carries its bus storage in this attribute.
 _ATTACHED = "_tensorbus_storage"
+# The bytes from before a move: a list for the sends that are under way, and one for arrays.
 _OLD_BYTES = "_tensorbus_old_bytes"
+_BYTES_OF_ARRAYS = "_tensorbus_bytes_of_arrays"
+_WAS_EXPORTED = "_tensorbus_was_exported"
 _NO_FLAGS = _native.Flags()
 
 # Reentrant, because a signal handler or a finalizer may send a tensor too.
@@ -65,17 +72,19 @@ def _meta_to_torch(shared: Storage) -> UntypedStorage:
     return storage
 
 
-def to_torch(storage: Storage) -> UntypedStorage:
+def to_torch(view: Tensor) -> UntypedStorage:
+    """All of the storage under the view."""
+    storage = view.storage
     if storage.device == "meta":
         return _meta_to_torch(storage)
-    found = _native.torch_storage_of(storage)
+    found = _native.torch_storage_of(view)
     if found is not None:
         return found
     if storage.nbytes > 0:
-        return _native.adopt_torch_storage(storage, _over(_native.all_bytes(storage)))
+        return _native.adopt_torch_storage(view, _over(_native.all_bytes(view)))
     byteless = UntypedStorage(0, device=storage.device)
     setattr(byteless, _ATTACHED, storage)
-    return _native.adopt_torch_storage(storage, byteless)
+    return _native.adopt_torch_storage(view, byteless)
 
 
 def identify_meta(storage: UntypedStorage, bus: _native.Bus) -> Storage:
@@ -93,7 +102,7 @@ def as_bytes(storage: UntypedStorage) -> Tensor | None:
 
 def from_bytes(view: Tensor) -> UntypedStorage:
     storage = view.storage
-    return to_torch(storage) if view.nbytes == storage.nbytes or storage.device == "meta" else _over(view)
+    return to_torch(view) if view.nbytes == storage.nbytes or storage.device == "meta" else _over(view)
 
 
 def is_movable(storage: UntypedStorage) -> bool:
@@ -106,6 +115,45 @@ def keep_bytes(storage: UntypedStorage) -> object:
     return storage, vars(storage).setdefault(_OLD_BYTES, [])
 
 
+def note_export(storage: UntypedStorage) -> None:
+    """DLPack has given the storage's address out."""
+    setattr(storage, _WAS_EXPORTED, True)
+
+
+def _may_have_arrays(storage: UntypedStorage) -> bool:
+    """`Tensor.numpy()` makes a storage one that cannot be resized."""
+    return hasattr(storage, _WAS_EXPORTED) or (not storage.is_cuda and not storage.resizable())
+
+
+def _replace_bytes(storage: UntypedStorage, other: UntypedStorage) -> None:
+    """An array does not follow its tensor to new bytes. It keeps the storage, which keeps the old ones."""
+    if _may_have_arrays(storage):
+        vars(storage).setdefault(_BYTES_OF_ARRAYS, []).append(other)
+    _private.swap_bytes(storage, other)
+    vars(storage).pop(_OLD_BYTES, []).append(other)
+
+
+def leave_bytes_to_arrays(storage: UntypedStorage) -> None:
+    """For a storage that torch is about to move, and whose bytes it would free."""
+    with _moving:
+        if is_movable(storage) and _may_have_arrays(storage) and _private.can_move_storages():
+            _replace_bytes(storage, storage.clone())
+
+
+def drop_unreachable_bytes(tensor: torch.Tensor) -> None:
+    """Frees the bytes from before a move, if the storage has no array after all, as after `from_numpy`.
+
+    An array from `Tensor.numpy()` has a view of its own, and one from DLPack cannot be told.
+    """
+    storage = tensor.untyped_storage()
+    if (
+        hasattr(storage, _BYTES_OF_ARRAYS)
+        and not hasattr(storage, _WAS_EXPORTED)
+        and _private.is_only_view(tensor)
+    ):
+        vars(storage).pop(_BYTES_OF_ARRAYS, None)
+
+
 def move(storage: UntypedStorage, bus: _native.Bus) -> Storage:
     """Puts a movable storage on the bus in place, unless it is on one and shares its writes."""
     with _moving:
@@ -114,10 +162,8 @@ def move(storage: UntypedStorage, bus: _native.Bus) -> Storage:
         if shared is None or shared.readonly:
             view = bus.copy_bytes(address, storage.nbytes())
             shared = view.storage
-            other = _over(view)
-            _private.swap_bytes(storage, other)
-            vars(storage).pop(_OLD_BYTES, []).append(other)
-            _native.adopt_torch_storage(shared, storage)
+            _replace_bytes(storage, _over(view))
+            _native.adopt_torch_storage(view, storage)
         return shared
 
 
@@ -130,8 +176,8 @@ def unseal(storage: UntypedStorage, bus: _native.Bus) -> None:
         if not _private.can_move_storages():
             raise Unavailable(f"torch {torch.__version__} cannot move a readonly storage. Use a clone().")
         view = decode(bus.share(encode(bus, as_bytes(storage)), True), _native.Framework.NONE)
-        _private.swap_bytes(storage, _over(view))
-        _native.adopt_torch_storage(view.storage, storage)
+        _replace_bytes(storage, _over(view))
+        _native.adopt_torch_storage(view, storage)
 
 
 def lend(storage: UntypedStorage, bus: _native.Bus) -> Storage:
@@ -148,7 +194,7 @@ def lend(storage: UntypedStorage, bus: _native.Bus) -> Storage:
         owners.append(_over(view))
         _private.swap_bytes(*owners)
         del owners[0]
-        _native.adopt_torch_storage(view.storage, storage)
+        _native.adopt_torch_storage(view, storage)
         return view.storage
 
 
@@ -170,7 +216,7 @@ def lend_view(tensor: torch.Tensor, bus: _native.Bus) -> None:
 
 
 def allocate(nbytes: int, bus: _native.Bus, *, zeroed: bool) -> UntypedStorage:
-    return to_torch(bus.allocate([nbytes], "uint8", _native.CPU, zeroed).storage)
+    return to_torch(bus.allocate([nbytes], "uint8", _native.CPU, zeroed))
 
 
 @_fake.outside_the_mode

@@ -10,20 +10,30 @@ from torch.nn import Parameter
 from tensorbus import _native
 from tensorbus._errors import InvalidArgument
 from tensorbus._meta import Use
-from tensorbus.torch import _fake, _layouts, _private, _storages, _values
+from tensorbus.torch import _fake, _layouts, _plans, _private, _storages, _values
 from tensorbus.torch._private import FakeTensor
 
 # A private storage carries, in this attribute, a storage of the bus that stands for it in the converter.
 _TOKEN = "_tensorbus_token"
 
 
-def _storage_twin(storage: UntypedStorage) -> UntypedStorage:
+def twin_in_bus(storage: UntypedStorage) -> _native.Storage:
     key = _storages.find(storage)
-    if hasattr(storage, _TOKEN) or key is None or key.nbytes != storage.nbytes():
+    # Each of torch's storages over one readonly id has writes of its own.
+    is_whole = (
+        key is not None and key.nbytes == storage.nbytes() and not (key.readonly and key.device == "cpu")
+    )
+    if hasattr(storage, _TOKEN) or key is None or not is_whole:
         key = vars(storage).setdefault(_TOKEN, _native.new_token())
     twin = _native.twin_of(key)
     _native.grow(twin, storage.nbytes())
-    return _storages.to_torch(twin)
+    return twin
+
+
+def _storage_twin(storage: UntypedStorage) -> UntypedStorage:
+    twin = _storages.to_torch(_native.all_bytes(twin_in_bus(storage)))
+    _plans.note_storage(twin)
+    return twin
 
 
 def _device_of(leaf: Any) -> Any:
@@ -63,5 +73,13 @@ def uses_of(leaf: Any) -> Iterator[Use]:
         storage = leaf.untyped_storage()
     else:
         storage = _private.untyped_storage(leaf)
-    shared = _storages.find(storage)
-    yield shared or storage, str(_device_of(leaf)), (shared.nbytes if shared else storage.nbytes())
+    device = str(_device_of(leaf))
+    if shared := _storages.find(storage):
+        yield shared, device, 0, shared.nbytes
+    elif storage.device.type in ("cpu", "cuda"):
+        yield None, device, storage.data_ptr(), storage.nbytes()
+    else:
+        yield storage, device, 0, storage.nbytes()
+
+
+check_is_not_split = _plans.check_is_not_split

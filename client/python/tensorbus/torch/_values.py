@@ -105,7 +105,7 @@ def _view_of_storage(leaf: Tensor) -> torch.Tensor:
         raise InvalidArgument(f"torch {torch.__version__} has no {leaf.dtype}")
     if strides and min(strides) < 0:
         raise InvalidArgument(f"its strides are {strides}, and torch has no negative strides")
-    return _storages.view_of(_storages.to_torch(leaf.storage), dtype, leaf.offset, leaf.shape, strides)
+    return _storages.view_of(_storages.to_torch(leaf), dtype, leaf.offset, leaf.shape, strides)
 
 
 def from_leaf(leaf: Tensor) -> torch.Tensor:
@@ -137,6 +137,15 @@ def assemble(tag: str, fields: dict[str, Any]) -> Any:
     if tag == TORCH_STORAGE:
         return _assemble_storage(fields["bytes"], fields.get("dtype"))
     return _layouts.assemble(tag, fields)
+
+
+def from_name(tag: str, name: str) -> torch.dtype | torch.device:
+    if tag == "torch.device":
+        return torch.device(name)
+    dtype = vars(torch).get(name)
+    if not isinstance(dtype, torch.dtype):
+        raise InvalidArgument(f"torch {torch.__version__} has no dtype {name!r}")
+    return dtype
 
 
 def to_fields(tensor: torch.Tensor) -> dict[str, Any]:

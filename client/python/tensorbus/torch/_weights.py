@@ -1,4 +1,4 @@
-"""A module as the value of a name: a state dict of all its tensors, with its modes in the `_metadata`."""
+"""A module as the value of a name: a state dict of all its tensors, with all else in the `_metadata`."""
 
 import collections
 import functools
@@ -8,20 +8,16 @@ from typing import Any
 import torch
 from torch.nn import Module, Parameter
 
-from tensorbus._classes import METADATA
+from tensorbus._composites import METADATA
 from tensorbus._errors import InvalidArgument
 from tensorbus.torch import _layouts, _private, _transformers
-from tensorbus.torch._slots import Slot, Slots, Store, check_nothing_hides_on_meta, join
+from tensorbus.torch._attributes import PlainData
+from tensorbus.torch._slots import Slot, Slots, Store, check_nothing_hides_on_meta, join, listed
 
 Tensors = dict[str, torch.Tensor]
 
 _EXTRA_STATE = "_extra_state"
-_MOST_LISTED = 50
-
-
-def _listed(keys: list[str]) -> str:
-    more = f" and {len(keys) - _MOST_LISTED} more" if len(keys) > _MOST_LISTED else ""
-    return ", ".join(keys[:_MOST_LISTED]) + more
+_PLAIN_DATA = "plain_data"
 
 
 def _has_extra_state(module: Module) -> bool:
@@ -30,7 +26,7 @@ def _has_extra_state(module: Module) -> bool:
 
 def _check_nothing_is_left_out(module: Module, slots: Slots) -> None:
     if on_meta := [repr(key) for key, slot in slots.tensors.items() if slot.tensor.is_meta]:
-        raise InvalidArgument(f"the module has no data for {_listed(on_meta)}, which lie on meta")
+        raise InvalidArgument(f"the module has no data for {listed(on_meta)}, which lie on meta")
     found = {id(slot.tensor) for slot in slots.tensors.values()}
     hidden = [
         repr(key)
@@ -39,7 +35,7 @@ def _check_nothing_is_left_out(module: Module, slots: Slots) -> None:
     ]
     if hidden:
         raise InvalidArgument(
-            f"the module keeps {_listed(hidden)} in a form of its own, which cannot be shared"
+            f"the module keeps {listed(hidden)} in a form of its own, which cannot be shared"
         )
 
 
@@ -54,6 +50,7 @@ def take(module: Module) -> Mapping[str, torch.Tensor]:
         (key, as_leaf.get(id(slot.tensor), slot.tensor)) for key, slot in slots.tensors.items()
     )
     notes: dict[str, dict[str, Any]] = {}
+    data = PlainData()
     for path, part in slots.modules.items():
         own = _private.buffers_and_attributes_of(part)
         notes[path] = {
@@ -61,6 +58,7 @@ def take(module: Module) -> Mapping[str, torch.Tensor]:
             "training": bool(part.training),
             "set": [key for key in own if join(path, key) in slots.tensors],
             "unset": [key for key, item in own.items() if item is None],
+            _PLAIN_DATA: data.note_of(part),
             **_transformers.settings_of(part),
         }
         if _has_extra_state(part):
@@ -143,7 +141,7 @@ def _check_fit(
         ],
         "without data": [repr(key) for key, tensor in tensors.items() if tensor.is_meta],
     }
-    if lines := [f"\n  {fault}: {_listed(keys)}" for fault, keys in faults.items() if keys]:
+    if lines := [f"\n  {fault}: {listed(keys)}" for fault, keys in faults.items() if keys]:
         raise InvalidArgument(f"{name!r} does not fit the module, which is unchanged:{''.join(lines)}")
 
 
@@ -190,8 +188,12 @@ def give(module: Module, name: str, value: object) -> None:
         store(tensor)
     for key in stale:
         slots.tensors[key].store(None)
+    # Only now, because a container that changes is copied, and must have its new tensors by then.
+    plain = {path: note[_PLAIN_DATA] for path, note in notes.items() if _PLAIN_DATA in note}
+    attributes = PlainData().changes_for(slots.modules, plain)
     for path, part in slots.modules.items():
         note = notes.get(path, {})
+        vars(part).update(attributes[path])
         part.training = note.get("training", part.training)
         _transformers.apply_settings(part, note)
         if _EXTRA_STATE in note and _has_extra_state(part):

@@ -1,4 +1,4 @@
-"""The broker that `install` uses, and when to leave a storage to torch instead."""
+"""The broker that a pickle's tensors go through, and when to leave a storage to torch instead."""
 
 import time
 import warnings
@@ -7,21 +7,22 @@ from typing import TypeVar
 
 from tensorbus import _native
 from tensorbus._bus import Bus, connect
-from tensorbus._errors import BrokerLost, OutOfMemory
+from tensorbus._decode import decode
+from tensorbus._errors import BrokerLost, NotFound, OutOfMemory
 
 Result = TypeVar("Result")
 
 # The broker takes 200 ms to refuse an allocation, while it asks other clients for idle memory.
 _SECONDS_AFTER_A_REFUSAL = 5.0
+_LINGER_SECONDS = 300.0
 
 
 class Link:
     """A broker's socket. It connects when it is first needed, and again after the broker was lost."""
 
-    def __init__(self, socket: str) -> None:
+    def __init__(self, socket: str, bus: _native.Bus | None = None) -> None:
         self.socket = socket
-        self.pins = False
-        self._bus: _native.Bus | None = None
+        self._bus = bus
         self._refused_bytes = 0
         self._refused_until = 0.0
 
@@ -52,18 +53,53 @@ class Link:
             warn_once(str(error))
             return None
 
+    def linger_seconds(self) -> float:
+        """How long a pickle that is made now outlasts this process."""
+        return _LINGER_SECONDS
+
+    def redeemer(self) -> Callable[[str, str], object]:
+        """What the receiver calls, with the socket and the ticket, for the list of a pickle's tensors."""
+        return redeem_tensors
+
+    def redeem(self, ticket: str) -> _native.Value:
+        try:
+            return self.call(lambda bus: bus.redeem(ticket))
+        except NotFound as error:
+            rule = (
+                f"a pickle of tensors loads once, and until {_LINGER_SECONDS:.0f} s after its sender's exit"
+            )
+            raise NotFound(f"{error}: {rule}") from None
+
 
 installed: Link | None = None
+# A ticket starts to expire when its issuer's connection ends, so these keep the connections. By socket.
+_used: dict[str, _native.Bus] = {}
 _has_warned = False
 
 
-def installed_bus() -> _native.Bus | None:
-    return None if installed is None else installed.bus()
+def redeem_tensors(socket: str, ticket: str) -> object:
+    return decode(Link(socket).redeem(ticket), None)
+
+
+def link_to(bus: _native.Bus) -> Link:
+    socket = str(bus.socket())
+    _used[socket] = bus
+    return Link(socket, bus)
+
+
+def link_for(storage: _native.Storage | None) -> Link | None:
+    """The one that `install` uses, or else one to the storage's own broker, if it has one."""
+    if installed or storage is None:
+        return installed
+    bus = _native.bus_of(storage)
+    return None if bus is None else link_to(bus)
 
 
 def chosen_bus(bus: Bus | None) -> _native.Bus:
     """The caller's, or the one that `install` uses, or else that of `connect()`."""
-    return bus._native if bus is not None else installed_bus() or connect()._native
+    if bus is not None:
+        return bus._native
+    return installed.bus() if installed else connect()._native
 
 
 def warn_once(reason: str) -> None:
