@@ -1,5 +1,5 @@
 cmake_minimum_required(VERSION 3.25)
-project(tensorbus VERSION 0.2.0 LANGUAGES CXX)
+project(tensorbus VERSION 0.3.0 LANGUAGES CXX)
 
 option(TENSORBUS_BUILD_TESTS "Build the tests" OFF)
 option(TENSORBUS_BUILD_EXAMPLES "Build the examples" OFF)
