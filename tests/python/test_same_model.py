@@ -52,8 +52,9 @@ def builder_and_worker(build, skeleton):
 
 
 def train(module):
-    torch.manual_seed(5)
-    module(TOKENS).square().sum().backward()
+    """With no backward pass, which torch may refuse in a forked child."""
+    for parameter in module.parameters():
+        parameter.grad = torch.ones_like(parameter)
     torch.optim.SGD(module.parameters(), lr=0.01).step()
     return module
 
