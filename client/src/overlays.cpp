@@ -28,14 +28,17 @@ std::mutex overlays_mutex;
 // MREMAP_DONTUNMAP needs none. Null where the kernel does not have that for files, as before Linux 5.13.
 std::byte* map_again(std::span<std::byte> pages) {
   constexpr int remap_dontunmap = 4;
+  static std::atomic<bool> is_unsupported = false;
+  if (is_unsupported) return nullptr;
   std::byte* const place = reserve_addresses(pages.size());
   if (mremap(pages.data(), pages.size(), pages.size(), MREMAP_MAYMOVE | MREMAP_FIXED | remap_dontunmap,
              place) != MAP_FAILED) {
     return place;
   }
-  const int reason = errno;
-  munmap(place, pages.size());
-  if (reason == ENOMEM) throw proto::system_failure("map shared memory", reason);
+  // The kernel may have unmapped `place` before it failed, and another thread may have mapped something there
+  // since. So those addresses are left alone.
+  if (errno == ENOMEM) throw proto::system_failure("map shared memory");
+  is_unsupported = true;
   return nullptr;
 }
 

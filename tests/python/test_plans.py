@@ -309,3 +309,12 @@ def test_a_planner_need_not_connect_before_it_forks_unless_its_workers_use_anoth
         assert run_python(source, other.socket) == "1.0\n2.0\nConnect there before you fork.\n"
     finally:
         other.kill()
+
+
+def test_forked_workers_materialize_one_sparse_plan(bus):
+    with dry_run():
+        plan = torch.sparse_coo_tensor(
+            torch.zeros(1, 2, dtype=torch.long), torch.zeros(2), (4,), check_invariants=False
+        ).clone()
+    in_child = Child(lambda: tensorbus.storage_id(bus.materialize(plan))).result()
+    assert in_child == tensorbus.storage_id(bus.materialize(plan))

@@ -240,3 +240,14 @@ def test_sharing_in_place_keeps_the_writes_and_shares_later_ones(bus, tuned, sha
     Child(lambda: tuned.add_(1).tolist()).result()
     assert tuned.tolist() == [2] * 3
     assert bus.get("model").tolist() == [0] * 3
+
+
+@pytest.mark.usefixtures("installed")
+def test_pages_that_a_capsule_still_views_after_a_move_go_to_no_other_receive(bus):
+    bus.put("model", torch.zeros(MIB), readonly=True)
+    moved = bus.get("model")
+    alias = torch.from_dlpack(torch.utils.dlpack.to_dlpack(moved))
+    moved.share_memory_()
+    fresh = bus.get("model")
+    alias.fill_(7)
+    assert fresh.sum() == 0

@@ -3,7 +3,9 @@
 import collections
 import copy
 import dataclasses
+import decimal
 import enum
+import fractions
 import functools
 import pathlib
 import types
@@ -100,6 +102,9 @@ def test_a_pool_gets_trained_weights_and_keeps_a_policy_apart_from_its_reference
         torch.float16,
         np.float32(0.5),
         np.arange(3),
+        2**64 - 1,
+        [1j, range(3), slice(None, 2), fractions.Fraction(1, 3), decimal.Decimal("0.1")],
+        collections.deque([1, 2], maxlen=3),
     ],
     ids=ascii,
 )
@@ -129,6 +134,18 @@ def test_plain_data_beside_tensors_and_objects_comes_along_and_changes_no_shared
         assert module.settings is module[0].settings
         assert module.settings == Settings(3.0, torch.relu)
     assert DEFAULT_SETTINGS.scale == 1
+
+
+def test_a_function_or_hook_that_encloses_an_attribute_sees_what_build_set_in_it():
+    def make(scale):
+        settings = {"scale": 1}
+        module = with_attributes(settings=settings, read=lambda: settings["scale"])
+        module.register_forward_hook(lambda *_: settings["scale"])
+        settings["scale"] = scale
+        return module
+
+    for module in builder_and_worker(lambda: make(2), lambda: make(1)):
+        assert (module[0].read(), module(torch.ones(1))) == (2, 2)
 
 
 def test_hooks_and_other_objects_come_from_the_skeleton_and_refuse_nothing():

@@ -95,6 +95,52 @@ def test_bus_memory_that_torch_got_through_numpy_stays_shared_too():
     assert run_python(source) == "[0.0, 0.0, 2.0, 2.0]\n"
 
 
+@pytest.mark.parametrize("imports", ["tensorbus, torch", "torch, tensorbus", "tensorbus.torch, torch"])
+def test_torch_moves_no_bus_memory_whichever_is_imported_first(imports):
+    first, second = imports.split(", ")
+    source = f"""
+        import {first}
+        {"array = tensorbus.connect().zeros(2).numpy()" if first != "torch" else ""}
+        import {second}
+        {"array = tensorbus.connect().zeros(2).numpy()" if first == "torch" else ""}
+        torch.from_numpy(array).share_memory_().add_(1)
+        print(array.tolist())
+    """
+    assert run_python(source) == "[1.0, 1.0]\n"
+
+
+def test_a_torch_that_lacks_what_the_bus_needs_gives_a_warning_and_breaks_nothing_else():
+    source = """
+        import multiprocessing, torch, warnings
+        del torch._C._from_dlpack
+        with warnings.catch_warnings(record=True) as caught:
+            import tensorbus
+        near, far = multiprocessing.Pipe()
+        near.send(tensorbus.connect().zeros(1))
+        print(far.recv().numpy(), ["_from_dlpack" in str(warning.message) for warning in caught])
+    """
+    assert run_python(source) == "[0.] [True]\n"
+
+
+def test_a_subclass_that_only_wraps_tensors_is_not_shared():
+    assert not torch.masked.masked_tensor(torch.ones(2), torch.ones(2, dtype=torch.bool)).is_shared()
+
+
+def test_a_receiver_hears_that_the_broker_of_a_queued_tensor_has_stopped(bus, broker):
+    tensor, queue = bus.zeros(2).torch(), multiprocessing.Queue()
+    broker.kill()
+    queue.put(tensor)
+    with pytest.raises(tensorbus.BrokerLost):
+        queue.get(timeout=PATIENCE)
+
+
+def test_what_a_loaders_worker_leaves_behind_goes_at_once(bus):
+    rows = bus.zeros((64, 2)).torch()
+    next(iter(torch.utils.data.DataLoader(rows, batch_size=None, num_workers=1, prefetch_factor=8)))
+    del rows
+    assert becomes_empty(bus)
+
+
 def test_a_tensorbus_tensor_and_its_storage_need_no_torch():
     source = """
         import multiprocessing, sys, tensorbus

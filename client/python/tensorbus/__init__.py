@@ -1,6 +1,6 @@
 """Share tensors between processes without copying them. Start at `connect`."""
 
-from tensorbus import _native, _pickling
+from tensorbus import _native, _pickling, _torch_adapter
 from tensorbus._bus import Bus, connect
 from tensorbus._channel import Channel, Subscription
 from tensorbus._classes import register
@@ -53,3 +53,4 @@ for _name in __all__:
     globals()[_name].__module__ = __name__
 
 _pickling.patch_pickler()
+_torch_adapter.load_with_torch()

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Literal
 
-from tensorbus import _arguments, _classes, _frameworks, _meta, _native
+from tensorbus import _arguments, _classes, _meta, _native
 from tensorbus._arguments import FrameworkName, Shape, seconds, text
 from tensorbus._channel import Channel, Subscription
 from tensorbus._decode import decode
@@ -37,7 +37,6 @@ class Bus:
         self._native = handle
         self._helpers = Helpers()
         _open_buses[id(self)] = self
-        _frameworks.guard_torch()
 
     @property
     def socket(self) -> Path:

@@ -8,6 +8,7 @@ from tensorbus._classes import Lookup
 from tensorbus._errors import Error, InvalidArgument
 from tensorbus._native import Framework, Storage, Tensor
 from tensorbus._paths import locate_fault
+from tensorbus._torch_adapter import torch_adapter
 
 _TORCH_TAGS = "torch."
 TORCH_STORAGE = "torch.storage"
@@ -20,7 +21,7 @@ def _assembler(framework: Framework | None, lookup: Lookup) -> Callable[[str, di
         if framework is not Framework.NONE and tag == _numpy.SCALAR:
             return _numpy.to_scalar(fields)
         if tag in _frameworks.TORCH_NAMES:
-            return _frameworks.torch_support().from_name(tag, fields["name"])
+            return torch_adapter().from_name(tag, fields["name"])
         if tag == TORCH_STORAGE and framework is Framework.NONE and isinstance(fields.get("bytes"), Tensor):
             whole = fields["bytes"]
             return whole.storage if whole.nbytes == whole.storage.nbytes or whole.device == "meta" else whole
@@ -36,7 +37,7 @@ def _assembler(framework: Framework | None, lookup: Lookup) -> Callable[[str, di
             *((k, id(part) if hasattr(part, "__dlpack__") else repr(part)) for k, part in fields.items()),
         )
         if key not in torch_composites:
-            torch_composites[key] = _frameworks.torch_support().assemble(tag, fields)
+            torch_composites[key] = torch_adapter().assemble(tag, fields)
         return torch_composites[key]
 
     return assemble

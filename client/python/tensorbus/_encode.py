@@ -9,6 +9,7 @@ import numpy as np
 from tensorbus import _arguments, _classes, _composites, _frameworks, _native, _numpy
 from tensorbus._native import Composite
 from tensorbus._paths import locate_fault
+from tensorbus._torch_adapter import torch_adapter
 
 # It takes the bus that gives new meta storages their identity. Its result is walked in turn.
 Converter = Callable[[Any, _native.Bus], object]
@@ -30,11 +31,9 @@ def converter_for(cls: type) -> Converter:
     if tag and _classes.has_codec(cls):
         return _composite_converter(tag)
     if _frameworks.is_torch(cls):
-        to_node: Converter = _frameworks.torch_support().to_node
-        return to_node
+        return torch_adapter().to_node
     if _frameworks.is_torch_storage(cls):
-        storage_node: Converter = _frameworks.torch_support().storage_node
-        return storage_node
+        return torch_adapter().storage_node
     if issubclass(cls, np.ndarray):
         return lambda array, _: _numpy.to_leaf(array)
     if issubclass(cls, np.str_):

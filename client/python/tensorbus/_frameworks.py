@@ -1,16 +1,13 @@
-"""Reaches torch, which is optional, and is imported only for a value that needs it."""
+"""Tells the tensors of NumPy, torch and other libraries apart, without importing those that are optional."""
 
-import contextlib
-import functools
-import os
 import sys
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from tensorbus import _native, _numpy
-from tensorbus._errors import Unavailable
 from tensorbus._native import PrivateView, Storage, Tensor
+from tensorbus._torch_adapter import torch_adapter
 
 if TYPE_CHECKING:
     import torch
@@ -36,40 +33,6 @@ def take_name_apart(value: object) -> tuple[str, dict[str, str]]:
     return f"torch.{type(value).__name__}", {"name": str(value).removeprefix("torch.")}
 
 
-@functools.cache
-def torch_support() -> Any:
-    try:
-        from tensorbus.torch import _values  # noqa: PLC0415
-    except ImportError as error:
-        raise Unavailable(f"it needs torch, which cannot be imported ({error})") from error
-    return _values
-
-
-@functools.cache
-def _load_the_guard() -> None:
-    # A program that uses the bus only for NumPy may have a torch that tensorbus cannot work with.
-    with contextlib.suppress(Unavailable):
-        torch_support()
-
-
-def guard_torch() -> None:
-    """If torch is in use, keeps it from moving bus memory, which it can get through NumPy or DLPack too."""
-    if sys.modules.get("torch"):
-        _load_the_guard()
-
-
-# A queue's feeder thread may be importing the guard, and a child would inherit that import's lock.
-os.register_at_fork(before=guard_torch)
-
-
-@functools.cache
-def torch_twins() -> Any:
-    """For a caller that has one of torch's objects."""
-    from tensorbus.torch import _twins  # noqa: PLC0415
-
-    return _twins
-
-
 def started_torch_cuda() -> Any:
     """`torch.cuda` if torch has started CUDA in this process, and else None. Asking starts nothing."""
     cuda = getattr(sys.modules.get("torch"), "cuda", None)
@@ -77,8 +40,7 @@ def started_torch_cuda() -> Any:
 
 
 def to_torch(tensor: Tensor) -> "torch.Tensor":
-    converted: torch.Tensor = torch_support().from_leaf(tensor)
-    return converted
+    return torch_adapter().from_leaf(tensor)
 
 
 def to_jax(tensor: Tensor) -> Any:
@@ -108,8 +70,7 @@ def _storage_of(value: object) -> Storage | None:
     if isinstance(value, np.ndarray):
         return _numpy.storage_of(value)
     if is_torch(type(value)) or is_torch_storage(type(value)):
-        storage: Storage | None = torch_support().storage_of(value)
-        return storage
+        return torch_adapter().storage_of(value)
     if hasattr(value, "__dlpack__"):
         leaf = leaf_from_dlpack(value)
         return leaf.storage if isinstance(leaf, Tensor) else None

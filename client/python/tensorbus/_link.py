@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Callable
 from typing import TypeVar
 
-from tensorbus import _native
+from tensorbus import _native, _torch_adapter
 from tensorbus._bus import Bus, connect
 from tensorbus._decode import decode
 from tensorbus._errors import BrokerLost, NotFound, OutOfMemory
@@ -55,7 +55,9 @@ class Link:
 
     def linger_seconds(self) -> float:
         """How long a pickle that is made now outlasts this process."""
-        return _LINGER_SECONDS
+        # Nobody reads what a loader's worker has left behind.
+        adapter = _torch_adapter.registered
+        return 0.0 if adapter and adapter.is_loader_worker() else _LINGER_SECONDS
 
     def redeemer(self) -> Callable[[str, str], object]:
         """What the receiver calls, with the socket and the ticket, for the list of a pickle's tensors."""

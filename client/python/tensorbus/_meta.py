@@ -14,11 +14,7 @@ from tensorbus._decode import decode
 from tensorbus._encode import encode
 from tensorbus._errors import InvalidArgument
 from tensorbus._native import Storage, Tensor
-
-# A storage that one view uses: what tells it from others, the view's device, and its address and size.
-# Private memory is told by its address alone, since each framework has an object of its own for the same
-# bytes.
-Use = tuple[Hashable | None, str, int, int]
+from tensorbus._torch_adapter import Use, torch_adapter
 
 
 class _ThreadState(threading.local):
@@ -74,7 +70,7 @@ def _array_twin(array: _numpy.Array) -> Tensor:
     if rest:
         raise InvalidArgument(f"a {array.dtype} view starts partway through an element of its memory")
     is_torchs = _is_torchs(owner)
-    twin = _frameworks.torch_twins().twin_in_bus(owner) if is_torchs else _twin_of_array_memory(owner, nbytes)
+    twin = torch_adapter().twin_in_bus(owner) if is_torchs else _twin_of_array_memory(owner, nbytes)
     dtype, strides = _numpy.name_of_dtype_like(array.dtype), [s // array.itemsize for s in array.strides]
     return _native.tensor_of(twin, dtype, array.shape, strides, offset, _native.Flags())
 
@@ -83,7 +79,7 @@ def _twin(leaf: Any) -> Any:
     if _is_meta(leaf):
         return leaf
     if _is_torchs(leaf):
-        return _frameworks.torch_twins().twin_of(leaf)
+        return torch_adapter().twin_of(leaf)
     if isinstance(leaf, Storage):
         return _native.twin_of(leaf)
     if isinstance(leaf, Tensor):
@@ -95,7 +91,7 @@ def _twin(leaf: Any) -> Any:
 
 def _uses(leaf: Any) -> Iterator[Use]:
     if _is_torchs(leaf):
-        yield from _frameworks.torch_twins().uses_of(leaf)
+        yield from torch_adapter().uses_of(leaf)
     elif isinstance(leaf, (Storage, Tensor)):
         storage = leaf if isinstance(leaf, Storage) else leaf.storage
         yield storage, leaf.device, 0, storage.nbytes
@@ -109,7 +105,7 @@ def _uses(leaf: Any) -> Iterator[Use]:
 
 def _is_meta(leaf: Any) -> bool:
     if _is_torchs(leaf):
-        return bool(_frameworks.torch_twins().is_meta(leaf))
+        return torch_adapter().is_meta(leaf)
     storage = leaf.storage if isinstance(leaf, Tensor) else leaf
     return isinstance(storage, Storage) and storage.device == "meta"
 
@@ -168,7 +164,7 @@ def materialize(bus: _native.Bus, value: Any, device: _native.Device | None) -> 
     # The second walk must meet the same objects, and a mapping may make its items anew each time.
     value = _trees.with_leaves(value, note, _refuse_enclosed_meta)
     if any(map(_is_torchs, metas)):
-        _frameworks.torch_twins().check_is_not_split(metas, bus)
+        torch_adapter().check_is_not_split(metas, bus)
     reals = decode(bus.materialize(encode(bus, metas), device), None)
     by_id = dict(zip(map(id, metas), reals, strict=True))
     return _trees.with_leaves(value, lambda leaf: by_id.get(id(leaf), leaf))

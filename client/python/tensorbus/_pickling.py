@@ -11,6 +11,7 @@ from typing import Any
 
 from tensorbus import _frameworks, _link, _native
 from tensorbus._encode import encode
+from tensorbus._errors import BrokerLost
 from tensorbus._link import Link
 from tensorbus._native import Storage, Tensor
 
@@ -43,7 +44,13 @@ class _Message:
             cuda = _frameworks.started_torch_cuda()
             if cuda and threading.current_thread() is not threading.main_thread():
                 cuda.synchronize(gpu)
-        self._link.call(lambda bus: bus.issue(self._ticket, value, self._link.linger_seconds()))
+        try:
+            self._link.call(lambda bus: bus.issue(self._ticket, value, self._link.linger_seconds()))
+        except BrokerLost:
+            # A queue's thread would print the error and drop the item, and the receiver would wait for ever.
+            # With a ticket that it cannot redeem, the receiver gets the error.
+            if self._link is _link.installed or threading.current_thread().name != "QueueFeederThread":
+                raise
 
     def __reduce__(self) -> Reduction:
         return self._link.redeemer(), (self._link.socket, self._text)
@@ -87,7 +94,6 @@ def take_over(cls: type, reduce: Callable[[Reducer, Any], Reduction]) -> None:
 
 
 def _init(self: Any, file: object, *arguments: Any, **keywords: Any) -> None:
-    _frameworks.guard_torch()
     _stock_init(self, file, *arguments, **keywords)
     self._writes_to_memory = isinstance(file, io.BytesIO)
     table = self.dispatch_table

@@ -7,6 +7,7 @@ import numpy as np
 
 from tensorbus import _classes, _composites, _frameworks, _native, _numpy
 from tensorbus._paths import locate_fault
+from tensorbus._torch_adapter import torch_adapter
 
 _ARRAY = "numpy.array"
 _TENSOR = "torch.tensor"
@@ -25,7 +26,7 @@ def take_apart(node: Any) -> tuple[str | None, object]:
     if isinstance(node, np.generic):
         return _numpy.SCALAR, _numpy.scalar_fields(node)
     if _frameworks.is_torch(type(node)):
-        return _TENSOR, _frameworks.torch_support().to_fields(node)
+        return _TENSOR, torch_adapter().to_fields(node)
     if tag:
         return _composites.take_apart(node, tag)
     if _frameworks.is_torch_name(type(node)):
@@ -41,9 +42,9 @@ def assemble(lookup: _classes.Lookup, tag: str, fields: dict[Any, Any]) -> objec
     if tag == _numpy.SCALAR:
         return _numpy.to_scalar(fields)
     if tag == _TENSOR:
-        return _frameworks.torch_support().from_fields(fields)
+        return torch_adapter().from_fields(fields)
     if tag in _frameworks.TORCH_NAMES:
-        return _frameworks.torch_support().from_name(tag, fields["name"])
+        return torch_adapter().from_name(tag, fields["name"])
     return _composites.assemble(tag, fields, lookup)
 
 

@@ -8,13 +8,17 @@ The description of a value is one of these:
 """
 
 import collections
+import contextlib
 import copy
 import dataclasses
+import decimal
 import enum
+import fractions
 import hashlib
+import operator
 import pathlib
-from collections.abc import Iterator, Mapping
-from types import NoneType
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from types import FunctionType, NoneType
 from typing import Any
 
 import numpy as np
@@ -29,16 +33,34 @@ from tensorbus.torch._slots import join
 Description = bytes | str | tuple[str, dict[Any, Any]] | None
 
 _MOST_CARRIED_BYTES = 16 << 20
-_SIZE = "torch.size"
+_CALL = "python.call"
 _ABSENT = object()
 _NONE = _native.write_record(None, _records.take_apart, [])
 _PLAIN = enum.Enum, pathlib.PurePath, np.generic, torch.dtype, torch.device
 
 
+class _WideInteger(int):
+    """Stands for an int that is too wide for a record, such as an unsigned seed."""
+
+
+# Classes that are made again by a call, and the arguments of that call.
+_ARGUMENTS: dict[type, Callable[[Any], tuple[object, ...]]] = {
+    _WideInteger: lambda number: (hex(number), 16),
+    complex: operator.attrgetter("real", "imag"),
+    fractions.Fraction: lambda number: (str(number),),
+    decimal.Decimal: lambda number: (str(number),),
+    range: operator.attrgetter("start", "stop", "step"),
+    slice: operator.attrgetter("start", "stop", "step"),
+    collections.deque: lambda items: (list(items), items.maxlen),
+    torch.Size: lambda sizes: (list(sizes),),
+}
+_CALLABLE = {cls.__name__: int if cls is _WideInteger else cls for cls in _ARGUMENTS}
+
+
 def _take_apart(node: Any) -> tuple[str | None, object]:
     cls = type(node)
-    if cls is torch.Size:
-        return _SIZE, {"sizes": list(node)}
+    if cls in _ARGUMENTS:
+        return _CALL, {"class": cls.__name__, "arguments": _ARGUMENTS[cls](node)}
     if cls in (set, frozenset):
         # Equal sets must have equal records.
         return _composites.tag_of(cls), {"items": sorted(node, key=_record_of)}
@@ -50,8 +72,9 @@ def _take_apart(node: Any) -> tuple[str | None, object]:
     raise TypeError
 
 
-def _record_of(value: object) -> bytes:
-    return _native.write_record(value, _take_apart, [])
+def _record_of(value: Any) -> bytes:
+    is_wide = type(value) is int and value.bit_length() > 63
+    return _native.write_record(_WideInteger(value) if is_wide else value, _take_apart, [])
 
 
 def _find_class(tag: str) -> _classes.Registration | None:
@@ -61,7 +84,9 @@ def _find_class(tag: str) -> _classes.Registration | None:
 
 
 def _assemble(tag: str, fields: dict[Any, Any]) -> object:
-    return torch.Size(fields["sizes"]) if tag == _SIZE else _records.assemble(_find_class, tag, fields)
+    if tag == _CALL:
+        return _CALLABLE[fields["class"]](*fields["arguments"])
+    return _records.assemble(_find_class, tag, fields)
 
 
 def _items_of(node: Any) -> dict[Any, Any] | None:
@@ -123,6 +148,15 @@ class PlainData:
                 key: self._merged[id(item)][0][1] for key, item in attributes if id(item) in self._merged
             }
         return changes
+
+    def update_closures(self, parts: Iterable[Module]) -> None:
+        """After `changes_for`. A function or a hook that encloses a container gets what that has become."""
+        for part in parts if self._merged else ():
+            functions = [*_own_attributes(part).values(), *_private.forward_hooks_of(part)]
+            for cell in (cell for f in functions if type(f) is FunctionType for cell in f.__closure__ or ()):
+                # A cell may be empty.
+                with contextlib.suppress(ValueError, KeyError):
+                    cell.cell_contents = self._merged[id(cell.cell_contents)][0][1]
 
     def differences(self, path: str, built: Module, attached: Module) -> Iterator[str]:
         return self._compare_items(path, _own_attributes(built), _own_attributes(attached), set())

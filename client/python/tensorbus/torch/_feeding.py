@@ -12,6 +12,8 @@ from multiprocessing.queues import Queue
 from multiprocessing.reduction import ForkingPickler
 from typing import Any, NoReturn
 
+from torch.utils.data import get_worker_info
+
 from tensorbus.torch import _private
 from tensorbus.torch._patches import Patches
 
@@ -27,8 +29,9 @@ class _ThreadState(threading.local):
 _thread = _ThreadState()
 
 
-def feeds_a_loader() -> bool:
-    return _thread.feeds_a_loader
+def is_loader_worker() -> bool:
+    """The feeder thread may start before torch has noted that its process is a worker."""
+    return _thread.feeds_a_loader or get_worker_info() is not None
 
 
 def _raise(error: Exception) -> NoReturn:

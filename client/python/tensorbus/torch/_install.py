@@ -10,7 +10,6 @@ from typing import Any
 
 import torch
 from torch import UntypedStorage
-from torch.utils.data import get_worker_info
 
 from tensorbus import _link, _native
 from tensorbus._bus import Bus
@@ -38,11 +37,6 @@ os.register_at_fork(
 
 class _InstalledLink(Link):
     pins = False
-
-    def linger_seconds(self) -> float:
-        # Nobody reads what a loader's worker has left behind.
-        in_worker = _feeding.feeds_a_loader() or get_worker_info() is not None
-        return 0.0 if in_worker else super().linger_seconds()
 
     def redeemer(self) -> Callable[[str, str], object]:
         return _redeem

@@ -13,9 +13,9 @@ from tensorbus.torch import _fake, _private
 _NESTED = "torch.nested"
 _JAGGED = "torch.jagged"
 _COO = "torch.sparse_coo"
-_BY_ROWS = {"torch.sparse_csr": torch.sparse_csr, "torch.sparse_bsr": torch.sparse_bsr}
-_BY_COLUMNS = {"torch.sparse_csc": torch.sparse_csc, "torch.sparse_bsc": torch.sparse_bsc}
-_COMPRESSED = _BY_ROWS | _BY_COLUMNS
+_COMPRESSED = {
+    str(layout): layout for layout in (torch.sparse_csr, torch.sparse_bsr, torch.sparse_csc, torch.sparse_bsc)
+}
 _NESTED_GEOMETRY = "sizes", "strides", "offsets"
 
 # torch compares ragged sizes by the object that has the offsets or lengths. So each view has one that serves.
@@ -57,20 +57,12 @@ def _parts(tag: str, tensor: torch.Tensor) -> dict[str, Any]:
         return _with_known_raggedness(_private.jagged_parts(tensor))
     shape = tuple(tensor.shape)
     if tag == _COO:
-        indices, values = _private.coo_parts(tensor)
+        indices, values = _private.sparse_parts(tensor)
         return {"shape": shape, "indices": indices, "values": values, "coalesced": tensor.is_coalesced()}
-    if tag in _BY_ROWS:
-        compressed, plain = tensor.crow_indices(), tensor.col_indices()
-    elif tag in _BY_COLUMNS:
-        compressed, plain = tensor.ccol_indices(), tensor.row_indices()
-    else:
+    if tag not in _COMPRESSED:
         raise TypeError(f"the bus does not take the layout {tag}")
-    return {
-        "shape": shape,
-        "compressed_indices": compressed,
-        "plain_indices": plain,
-        "values": tensor.values(),
-    }
+    compressed, plain, values = _private.sparse_parts(tensor)
+    return {"shape": shape, "compressed_indices": compressed, "plain_indices": plain, "values": values}
 
 
 @_fake.outside_the_mode

@@ -20,6 +20,8 @@ from tensorbus.torch import _private
 _FORKED = "_tensorbus_forked"
 
 _planned: weakref.WeakValueDictionary[int, UntypedStorage] = weakref.WeakValueDictionary()
+# The parts of a sparse tensor cannot be asked for while an operator runs.
+_planned_sparse: weakref.WeakValueDictionary[int, torch.Tensor] = weakref.WeakValueDictionary()
 
 
 def note_storage(storage: UntypedStorage) -> None:
@@ -29,8 +31,12 @@ def note_storage(storage: UntypedStorage) -> None:
 def note_results(results: object) -> None:
     """For what an operator has returned."""
     for result in results if isinstance(results, (list, tuple)) else (results,):
-        if isinstance(result, _private.FakeTensor) and result.layout is torch.strided:
+        if not isinstance(result, _private.FakeTensor):
+            continue
+        if result.layout is torch.strided:
             note_storage(result.untyped_storage())
+        else:
+            _planned_sparse[id(result)] = result
 
 
 def _brokers() -> dict[int, _native.Bus]:
@@ -43,6 +49,8 @@ def _brokers() -> dict[int, _native.Bus]:
 
 
 def _identify_before_fork() -> None:
+    for tensor in list(_planned_sparse.values()):
+        note_results(_private.sparse_parts(tensor))
     alive = (reference() for reference in _planned.valuerefs())
     # A symbolic size means nothing to a broker.
     storages = [storage for storage in alive if storage is not None and isinstance(storage.nbytes(), int)]
@@ -62,8 +70,9 @@ def _identify_before_fork() -> None:
 def check_is_not_split(metas: list[object], bus: _native.Bus) -> None:
     """Raises if an inherited plan has no identity at this broker."""
     for leaf in _trees.leaves_of(metas):
-        if isinstance(leaf, torch.Tensor) and leaf.layout is torch.strided:
-            forker, brokers = getattr(leaf.untyped_storage(), _FORKED, (os.getpid(), ()))
+        if isinstance(leaf, torch.Tensor) and not leaf.is_nested:
+            view = leaf if leaf.layout is torch.strided else _private.sparse_parts(leaf)[-1]
+            forker, brokers = getattr(view.untyped_storage(), _FORKED, (os.getpid(), ()))
             if forker != os.getpid() and bus.broker_id() not in brokers:
                 raise InvalidArgument(
                     "this plan is from before a fork, when its process had no Bus at "

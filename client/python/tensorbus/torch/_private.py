@@ -106,6 +106,9 @@ def swap_bytes(first: torch.UntypedStorage, second: torch.UntypedStorage) -> Non
 def is_only_view(tensor: torch.Tensor) -> bool:
     """Whether its storage has no tensor but this one, and the base that it may be a view of."""
     storage, base = tensor.untyped_storage(), tensor._base
+    # A DLPack capsule keeps the tensor itself. A tensor's other users are its Python object and its views.
+    if tensor._use_count() > 1 or (base is not None and base._use_count() > 2):
+        return False
     known = 1 + (base is not None and base.untyped_storage() is storage)
     # The storage's Python object is one more user.
     return bool(torch._C._storage_Use_Count(storage._cdata) == known + 1)
@@ -137,9 +140,13 @@ def failed_batch(result: tuple[object, object]) -> tuple[object, object]:
     return result[0], ExceptionWrapper(where="while a DataLoader worker sent a batch")
 
 
-def coo_parts(tensor: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    """The indices and the values, coalesced or not."""
-    return tensor._indices(), tensor._values()
+def sparse_parts(tensor: torch.Tensor) -> tuple[torch.Tensor, ...]:
+    """The compressed indices if it has those, the plain indices, and the values, coalesced or not."""
+    if tensor.layout is torch.sparse_coo:
+        return tensor._indices(), tensor._values()
+    if tensor.layout in (torch.sparse_csr, torch.sparse_bsr):
+        return tensor.crow_indices(), tensor.col_indices(), tensor.values()
+    return tensor.ccol_indices(), tensor.row_indices(), tensor.values()
 
 
 def nested_geometry(tensor: torch.Tensor) -> dict[str, torch.Tensor]:
@@ -197,6 +204,10 @@ def contents_of(module: torch.nn.Module) -> tuple[Any, Any, set[str], Any, dict[
 
 def buffers_and_attributes_of(module: torch.nn.Module) -> dict[str, Any]:
     return module._buffers | contents_of(module)[-1]
+
+
+def forward_hooks_of(module: torch.nn.Module) -> list[Any]:
+    return [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
 
 
 def version_of(module: torch.nn.Module) -> int:

@@ -4,6 +4,7 @@ A process has one `UntypedStorage` for each writable storage. For a readonly one
 each call that received it, over private pages of its own.
 """
 
+import contextlib
 import os
 import threading
 
@@ -48,7 +49,9 @@ def find(storage: UntypedStorage) -> Storage | None:
     if device == "meta":
         return _native.meta_of(storage, nbytes)
     if device in ("cpu", "cuda") and nbytes > 0:
-        return _native.storage_at(storage.data_ptr(), nbytes)
+        # The storage of a subclass that only wraps other tensors has a size, and refuses to give an address.
+        with contextlib.suppress(RuntimeError):
+            return _native.storage_at(storage.data_ptr(), nbytes)
     return attached_to(storage)
 
 

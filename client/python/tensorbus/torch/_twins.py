@@ -9,7 +9,7 @@ from torch.nn import Parameter
 
 from tensorbus import _native
 from tensorbus._errors import InvalidArgument
-from tensorbus._meta import Use
+from tensorbus._torch_adapter import Use
 from tensorbus.torch import _fake, _layouts, _plans, _private, _storages, _values
 from tensorbus.torch._private import FakeTensor
 
@@ -80,6 +80,3 @@ def uses_of(leaf: Any) -> Iterator[Use]:
         yield None, device, storage.data_ptr(), storage.nbytes()
     else:
         yield storage, device, 0, storage.nbytes()
-
-
-check_is_not_split = _plans.check_is_not_split

@@ -190,7 +190,9 @@ def give(module: Module, name: str, value: object) -> None:
         slots.tensors[key].store(None)
     # Only now, because a container that changes is copied, and must have its new tensors by then.
     plain = {path: note[_PLAIN_DATA] for path, note in notes.items() if _PLAIN_DATA in note}
-    attributes = PlainData().changes_for(slots.modules, plain)
+    data = PlainData()
+    attributes = data.changes_for(slots.modules, plain)
+    data.update_closures(slots.modules.values())
     for path, part in slots.modules.items():
         note = notes.get(path, {})
         vars(part).update(attributes[path])

@@ -1,0 +1,32 @@
+"""The `TorchAdapter` of the package."""
+
+from tensorbus.torch._feeding import is_loader_worker
+from tensorbus.torch._plans import check_is_not_split
+from tensorbus.torch._twins import is_meta, twin_in_bus, twin_of, uses_of
+from tensorbus.torch._values import (
+    assemble,
+    from_fields,
+    from_leaf,
+    from_name,
+    storage_node,
+    storage_of,
+    to_fields,
+    to_node,
+)
+
+__all__ = [
+    "assemble",
+    "check_is_not_split",
+    "from_fields",
+    "from_leaf",
+    "from_name",
+    "is_loader_worker",
+    "is_meta",
+    "storage_node",
+    "storage_of",
+    "to_fields",
+    "to_node",
+    "twin_in_bus",
+    "twin_of",
+    "uses_of",
+]
