@@ -107,6 +107,13 @@ def test_state_that_cannot_travel_is_the_senders_error(carry):
             carry(value)
 
 
+def test_a_mapping_that_its_items_do_not_make_is_the_senders_error(carry):
+    for value in collections.defaultdict(list), tensordict.lazy_stack([tensordict.TensorDict(a=1)]):
+        register(type(value))
+        with pytest.raises(TypeError, match="cannot be made from its items"):
+            carry(value)
+
+
 def test_a_mapping_keeps_its_attributes(bus, carry):
     epoch = Epoch(loss=0.5)
     epoch.number = 3

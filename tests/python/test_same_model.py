@@ -1,5 +1,6 @@
 """Every caller of shared_module gets the model that was built, and one that is its own to train."""
 
+import argparse
 import collections
 import copy
 import dataclasses
@@ -40,6 +41,25 @@ class Settings:
 
 
 DEFAULT_SETTINGS = Settings()
+
+
+class Helper:
+    def __init__(self, origin):
+        self.origin = origin
+
+
+class Truncating(nn.PReLU):
+    def __init__(self, length=256):
+        super().__init__()
+        self.tokenizer = Helper(length)
+
+    @property
+    def length(self):
+        return self.tokenizer.origin
+
+    @length.setter
+    def length(self, length):
+        self.tokenizer.origin = length
 
 
 def with_attributes(**attributes):
@@ -136,6 +156,30 @@ def test_plain_data_beside_tensors_and_objects_comes_along_and_changes_no_shared
     assert DEFAULT_SETTINGS.scale == 1
 
 
+@pytest.mark.parametrize("cls", [argparse.Namespace, types.SimpleNamespace])
+def test_plain_data_in_a_namespace_comes_along(cls):
+    for module in builder_and_worker(
+        lambda: with_attributes(args=cls(scale=2)), lambda: with_attributes(args=cls(scale=1))
+    ):
+        assert module[0].args.scale == 2
+
+
+def test_a_property_with_a_setter_comes_along_though_another_object_has_its_value():
+    assert [module.length for module in builder_and_worker(lambda: Truncating(16), Truncating)] == [16, 16]
+
+
+def test_a_flag_of_transformers_does_not_come_without_the_hooks_that_it_stands_for(tmp_path):
+    config = AutoConfig.from_pretrained(save_tiny_gpt2(tmp_path))
+    original = AutoModelForCausalLM.from_pretrained(tmp_path)
+    expected = original(TOKENS[None], output_hidden_states=True).hidden_states
+    original.gradient_checkpointing_enable()
+    original.generation_config.sequence_bias = {(5,): 50.0}
+    for module in builder_and_worker(lambda: original, lambda: AutoModelForCausalLM.from_config(config)):
+        torch.testing.assert_close(module(TOKENS[None], output_hidden_states=True).hidden_states, expected)
+        assert module.train()(TOKENS[None]).logits.requires_grad
+        assert module.generation_config.sequence_bias == {(5,): 50.0}
+
+
 def test_a_function_or_hook_that_encloses_an_attribute_sees_what_build_set_in_it():
     def make(scale):
         settings = {"scale": 1}
@@ -152,9 +196,7 @@ def test_hooks_and_other_objects_come_from_the_skeleton_and_refuse_nothing():
     def make(origin, **attributes):
         loop = [print]
         loop.append(loop)
-        module = with_attributes(
-            helper=types.SimpleNamespace(origin=origin), loop=loop, huge=2**70, **attributes
-        )
+        module = with_attributes(helper=Helper(origin), loop=loop, huge=2**70, **attributes)
         module.register_forward_hook(lambda *_: origin)
         return module
 

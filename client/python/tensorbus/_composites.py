@@ -6,7 +6,7 @@ import functools
 import os
 import pathlib
 import types
-from collections import OrderedDict
+from collections import OrderedDict, defaultdict
 from collections.abc import Mapping
 from typing import Any
 
@@ -66,7 +66,7 @@ def plain_sequence(items: list[Any] | tuple[Any, ...]) -> list[Any] | tuple[Any,
     return list(items) if isinstance(items, list) else tuple(items)
 
 
-def _is_scalar(value: object) -> bool:
+def is_scalar(value: object) -> bool:
     return (
         value is None
         or type(value) in (bool, float, str, bytes)
@@ -83,6 +83,10 @@ def _with_state(fields: Fields, state: dict[str, Any]) -> Fields:
 def _mapping_fields(value: Mapping[Any, Any], tag: str) -> Fields:
     if _tensordict.is_tensordict(type(value)):
         return _with_state(*_tensordict.take_apart(value))
+    if tag in _classes.registered and (type(value) is defaultdict or _tensordict.is_lazy_stack(type(value))):
+        raise TypeError(
+            f"a {type(value).__name__} cannot be made from its items. Register it with encode= and decode=."
+        )
     items = dict(value.items())
 
     def repeats_the_items(name: str, attribute: Any) -> bool:
@@ -93,7 +97,7 @@ def _mapping_fields(value: Mapping[Any, Any], tag: str) -> Fields:
     state = {name: item for name, item in attributes_of(value).items() if not repeats_the_items(name, item)}
     # Most receivers want a dict. For them, an attribute that is large, or cannot travel, must not matter.
     if tag not in _classes.registered and (
-        left_out := [n for n, item in state.items() if not _is_scalar(item)]
+        left_out := [n for n, item in state.items() if not is_scalar(item)]
     ):
         state = {name: item for name, item in state.items() if name not in left_out} | {_LEFT_OUT: left_out}
     return _with_state(items, state)
@@ -101,7 +105,7 @@ def _mapping_fields(value: Mapping[Any, Any], tag: str) -> Fields:
 
 def _enum_fields(member: enum.Enum) -> Fields:
     value = member.value
-    is_simple = _is_scalar(value) or (type(value) is tuple and all(map(_is_scalar, value)))
+    is_simple = is_scalar(value) or (type(value) is tuple and all(map(is_scalar, value)))
     # A combination of flags has no name of its own.
     name = member.name if member.name in type(member).__members__ else None
     is_its_value = type(value) in (int, str) and isinstance(member, (int, str))

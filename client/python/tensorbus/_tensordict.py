@@ -8,11 +8,15 @@ def is_tensordict(cls: type) -> bool:
     return issubclass(cls, getattr(sys.modules.get("tensordict"), "TensorDict", ()))
 
 
+def is_lazy_stack(cls: type) -> bool:
+    return issubclass(cls, getattr(sys.modules.get("tensordict"), "LazyStackedTensorDict", ()))
+
+
 def take_apart(value: Any) -> tuple[dict[str, Any], dict[str, Any]]:
     """Its items, and the rest."""
     library = sys.modules["tensordict"]
     items = dict(value.items())
-    if stacks := [key for key, item in items.items() if isinstance(item, library.LazyStackedTensorDict)]:
+    if stacks := [key for key, item in items.items() if is_lazy_stack(type(item))]:
         raise TypeError(f"its item {stacks[0]!r} is a lazy stack, which the bus does not take")
     plain = {key: item.data for key, item in items.items() if isinstance(item, library.NonTensorData)}
     return items | plain, {

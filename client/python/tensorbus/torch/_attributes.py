@@ -1,4 +1,4 @@
-"""A module's plain data: numbers, text and the like, in its attributes, containers and dataclasses.
+"""A module's plain data: numbers, text and the like, in its attributes, containers and settings objects.
 
 The description of a value is one of these:
 - bytes: it is plain throughout, and this is its record.
@@ -17,8 +17,9 @@ import fractions
 import hashlib
 import operator
 import pathlib
+from argparse import Namespace
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from types import FunctionType, NoneType
+from types import FunctionType, NoneType, SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -27,7 +28,7 @@ from torch.nn import Module
 
 from tensorbus import _classes, _composites, _native, _numpy, _records
 from tensorbus._errors import InvalidArgument
-from tensorbus.torch import _private
+from tensorbus.torch import _private, _transformers
 from tensorbus.torch._slots import join
 
 Description = bytes | str | tuple[str, dict[Any, Any]] | None
@@ -95,7 +96,8 @@ def _items_of(node: Any) -> dict[Any, Any] | None:
     if isinstance(node, dict):
         return {key: item for key, item in node.items() if type(key) in (str, int)}
     is_dataclass = dataclasses.is_dataclass(type(node)) and not isinstance(node, Module)
-    return _composites.attributes_of(node) if is_dataclass else None
+    is_settings = isinstance(node, (Namespace, SimpleNamespace)) or _transformers.is_generation_config(node)
+    return _composites.attributes_of(node) if is_dataclass or is_settings else None
 
 
 def _with_items(node: Any, changes: dict[Any, Any]) -> Any:
@@ -112,7 +114,8 @@ def _with_items(node: Any, changes: dict[Any, Any]) -> Any:
 
 
 def _own_attributes(module: Module) -> dict[str, Any]:
-    return _private.contents_of(module)[-1]
+    attributes = _private.contents_of(module)[-1]
+    return {key: item for key, item in attributes.items() if not _transformers.stands_for_hooks(key)}
 
 
 def _class_names(module: Module) -> list[str]:

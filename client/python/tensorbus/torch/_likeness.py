@@ -28,10 +28,15 @@ def _refuse(name: str, differences: Iterator[str]) -> None:
 def check_classes(name: str, built: Module, skeleton: Module) -> None:
     def differences() -> Iterator[str]:
         ours, theirs = Slots(built).modules, Slots(skeleton).modules
+        # What lies under a part of another class differs too, and adds nothing.
+        named: list[str] = []
         for path in ours | theirs:
             first, second = ours.get(path), theirs.get(path)
             what = repr(path) if path else "the module"
             if _class_of(first) != _class_of(second):
+                if any(not parent or path.startswith(f"{parent}.") for parent in named):
+                    continue
+                named.append(path)
                 yield f"{what} is {_class_of(first)} from build() and {_class_of(second)} from skeleton()"
             elif isinstance(first, Sequential) and second is not None:
                 keys = [[key for key, _ in part.named_children()] for part in (first, second)]

@@ -33,6 +33,15 @@ def renamed(items: Mapping[str, Item], module: Module, wanted: Container[str]) -
     return result
 
 
+def stands_for_hooks(key: str) -> bool:
+    """Whether the attribute says that hooks or functions are in place. Those come from the skeleton."""
+    return key == "gradient_checkpointing" or (key.startswith("_") and "hook" in key)
+
+
+def is_generation_config(value: object) -> bool:
+    return any(cls.__name__ == "GenerationConfig" for cls in type(value).__mro__)
+
+
 def settings_of(module: Module) -> dict[str, str]:
     """What `from_pretrained` reads and `from_config` does not."""
     config: Any = getattr(module, _GENERATION, None)

@@ -10,7 +10,7 @@ from torch.nn import Module, Parameter
 
 from tensorbus._composites import METADATA
 from tensorbus._errors import InvalidArgument
-from tensorbus.torch import _layouts, _private, _transformers
+from tensorbus.torch import _layouts, _private, _properties, _transformers
 from tensorbus.torch._attributes import PlainData
 from tensorbus.torch._slots import Slot, Slots, Store, check_nothing_hides_on_meta, join, listed
 
@@ -18,6 +18,7 @@ Tensors = dict[str, torch.Tensor]
 
 _EXTRA_STATE = "_extra_state"
 _PLAIN_DATA = "plain_data"
+_PROPERTIES = "properties"
 
 
 def _has_extra_state(module: Module) -> bool:
@@ -61,6 +62,8 @@ def take(module: Module) -> Mapping[str, torch.Tensor]:
             _PLAIN_DATA: data.note_of(part),
             **_transformers.settings_of(part),
         }
+        if properties := _properties.values_of(part):
+            notes[path][_PROPERTIES] = properties
         if _has_extra_state(part):
             notes[path][_EXTRA_STATE] = part.get_extra_state()
     setattr(state, METADATA, notes)
@@ -189,14 +192,22 @@ def give(module: Module, name: str, value: object) -> None:
     for key in stale:
         slots.tensors[key].store(None)
     # Only now, because a container that changes is copied, and must have its new tensors by then.
-    plain = {path: note[_PLAIN_DATA] for path, note in notes.items() if _PLAIN_DATA in note}
+    _give_settings(slots.modules, notes)
+
+
+def _give_settings(parts: Mapping[str, Module], notes: Mapping[str, Mapping[str, Any]]) -> None:
+    for path, note in notes.items():
+        _transformers.apply_settings(parts[path], note)
     data = PlainData()
-    attributes = data.changes_for(slots.modules, plain)
-    data.update_closures(slots.modules.values())
-    for path, part in slots.modules.items():
-        note = notes.get(path, {})
+    plain = {path: note[_PLAIN_DATA] for path, note in notes.items() if _PLAIN_DATA in note}
+    attributes = data.changes_for(parts, plain)
+    data.update_closures(parts.values())
+    for path, note in notes.items():
+        part = parts[path]
         vars(part).update(attributes[path])
-        part.training = note.get("training", part.training)
-        _transformers.apply_settings(part, note)
+        part.training = note["training"]
         if _EXTRA_STATE in note and _has_extra_state(part):
             part.set_extra_state(note[_EXTRA_STATE])
+    # Last, since a property may read any of the above.
+    for path, note in notes.items():
+        _properties.restore(parts[path], note.get(_PROPERTIES, {}))
