@@ -3,7 +3,7 @@
 .NOTPARALLEL:
 
 JOBS ?= $(shell nproc)
-SOURCES = $(shell find bench client daemon examples proto tests -name '*.cpp' -o -name '*.h' -o -name '*.proto')
+SOURCES = $(shell find base bench client daemon examples proto tests -name '*.cpp' -o -name '*.h' -o -name '*.proto')
 VENV = $(CURDIR)/build/venv/bin
 WITH_PYTHON = -DTENSORBUS_BUILD_PYTHON=ON -DPython_EXECUTABLE="$(VENV)/python"
 # Without cached bytecode, each process that a test starts would compile torch anew.
@@ -95,7 +95,7 @@ lint:
 	@deploy/install-packages build test python lint
 	@deploy/make-venv lint
 	@clang-format-16 --dry-run --Werror $(SOURCES)
-	@! grep -nF '{:?}' $(filter-out proto/text.cpp tests/%,$(SOURCES)) || { echo 'Use proto::quote().'; exit 1; }
+	@! grep -nF '{:?}' $(filter-out base/text.cpp tests/%,$(SOURCES)) || { echo 'Use base::quote().'; exit 1; }
 	@"$(VENV)/ruff" format --check --quiet
 	@"$(VENV)/ruff" check
 	@"$(VENV)/mypy"

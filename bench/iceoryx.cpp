@@ -14,7 +14,7 @@
 #include <iceoryx_posh/popo/wait_set.hpp>
 #include <iceoryx_posh/runtime/posh_runtime.hpp>
 
-#include "proto/errors.h"
+#include "base/errors.h"
 
 namespace tensorbus::bench {
 namespace {
@@ -70,7 +70,7 @@ void isolate() {
   const uid_t user = geteuid();
   const gid_t group = getegid();
   if (unshare(user == 0 ? CLONE_NEWNS : CLONE_NEWNS | CLONE_NEWUSER) != 0) {
-    throw proto::system_failure("make a mount namespace");
+    throw base::system_failure("make a mount namespace");
   }
   if (user != 0) {
     testing::write_file("/proc/self/setgroups", "deny");
@@ -80,7 +80,7 @@ void isolate() {
   if (mount(nullptr, "/", nullptr, MS_REC | MS_PRIVATE, nullptr) != 0 ||
       mount("tmpfs", "/tmp", "tmpfs", 0, nullptr) != 0 ||
       mount("tmpfs", "/dev/shm", "tmpfs", 0, nullptr) != 0) {
-    throw proto::system_failure("mount private folders");
+    throw base::system_failure("mount private folders");
   }
 }
 
@@ -97,7 +97,7 @@ void drive(Link& parent) {
   } catch (const Error& obstacle) {
     return parent.say(obstacle.what());
   }
-  const proto::Fd silence(open("/dev/null", O_WRONLY | O_CLOEXEC));
+  const base::Fd silence(open("/dev/null", O_WRONLY | O_CLOEXEC));
   const testing::Process daemon({"iox-roudi", "--log-level=off", "--monitoring-mode=off"},
                                 {{STDOUT_FILENO, silence.get()}, {STDERR_FILENO, silence.get()}});
   [[maybe_unused]] const Child partner = Child::fork(echo_samples);

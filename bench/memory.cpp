@@ -5,8 +5,8 @@
 #include <cstring>
 #include <span>
 
+#include "base/errors.h"
 #include "bench/measure.h"
-#include "proto/errors.h"
 #include "tests/support/broker.h"
 #include "tests/support/child.h"
 
@@ -27,15 +27,15 @@ void touch_each_page(const void* data, std::int64_t bytes) {
   if (sum != bytes / page) throw std::runtime_error("a page is wrong");
 }
 
-void* map(const proto::Fd& file, std::int64_t bytes, int protection) {
+void* map(const base::Fd& file, std::int64_t bytes, int protection) {
   void* data = mmap(nullptr, static_cast<std::size_t>(bytes), protection, MAP_SHARED, file.get(), 0);
-  if (data == MAP_FAILED) throw proto::system_failure("map a memfd");
+  if (data == MAP_FAILED) throw base::system_failure("map a memfd");
   return data;
 }
 
-proto::Fd make_memfd(std::int64_t bytes) {
-  proto::Fd file(memfd_create("plain", MFD_CLOEXEC));
-  if (ftruncate(file.get(), bytes) != 0) throw proto::system_failure("make a memfd");
+base::Fd make_memfd(std::int64_t bytes) {
+  base::Fd file(memfd_create("plain", MFD_CLOEXEC));
+  if (ftruncate(file.get(), bytes) != 0) throw base::system_failure("make a memfd");
   return file;
 }
 
@@ -100,7 +100,7 @@ void attach_by_name(Link& parent) {
 }
 
 void map_plain_memfd(Link& parent) {
-  const proto::Fd file(open(parent.hear().c_str(), O_RDWR | O_CLOEXEC));
+  const base::Fd file(open(parent.hear().c_str(), O_RDWR | O_CLOEXEC));
   parent.say(time_of([&] { touch_each_page(map(file, model_bytes, PROT_READ), model_bytes); }).count());
 }
 
@@ -130,7 +130,7 @@ void copies() {
 void attaching() {
   const testing::Broker broker;
   broker.make_current();
-  const proto::Fd file = make_memfd(model_bytes);
+  const base::Fd file = make_memfd(model_bytes);
   void* data = std::memset(map(file, model_bytes, PROT_READ | PROT_WRITE), 1, model_bytes);
   Bus bus = broker.connect();
   bus.put("writable", wrap(data, {model_bytes}, DType::uint8));

@@ -7,10 +7,10 @@
 #include <csignal>
 #include <deque>
 
+#include "base/errors.h"
+#include "base/text.h"
 #include "bench/iceoryx.h"
 #include "bench/measure.h"
-#include "proto/errors.h"
-#include "proto/text.h"
 #include "tests/support/broker.h"
 
 namespace tensorbus::bench {
@@ -42,13 +42,13 @@ class BareRelay {
   }
 
  private:
-  using Pair = std::array<proto::Fd, 2>;
+  using Pair = std::array<base::Fd, 2>;
 
   static Pair make_pair() {
     std::array<int, 2> ends{};
     if (socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends.data()) != 0)
-      throw proto::system_failure("pair");
-    return {proto::Fd(ends[0]), proto::Fd(ends[1])};
+      throw base::system_failure("pair");
+    return {base::Fd(ends[0]), base::Fd(ends[1])};
   }
 
   static Child serve(const std::function<void()>& step) {
@@ -58,17 +58,17 @@ class BareRelay {
     });
   }
 
-  void put(const proto::Fd& to) {
+  void put(const base::Fd& to) {
     if (write(to.get(), message_.data(), message_.size()) != std::ssize(message_))
-      throw proto::system_failure("write");
+      throw base::system_failure("write");
   }
 
-  void take(const proto::Fd& from) {
+  void take(const base::Fd& from) {
     if (read(from.get(), message_.data(), message_.size()) != std::ssize(message_))
-      throw proto::system_failure("read");
+      throw base::system_failure("read");
   }
 
-  void pass(const proto::Fd& from, const proto::Fd& to) {
+  void pass(const base::Fd& from, const base::Fd& to) {
     take(from);
     put(to);
   }
@@ -146,7 +146,7 @@ void round_trips_and_streams() {
   std::deque<Contender> sizes;
   for (const std::int64_t bytes : {4 << 10, 1 << 20, 64 << 20, 1 << 30}) {
     sizes.push_back(
-        {"Round trip through two channels, " + proto::describe_bytes(static_cast<std::uint64_t>(bytes)),
+        {"Round trip through two channels, " + base::describe_bytes(static_cast<std::uint64_t>(bytes)),
          repeat(round_trips_in_a_turn, [&, value = Value(bus.empty({bytes}, DType::uint8))] {
            ping.send(value);
            pong.recv();

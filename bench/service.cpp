@@ -5,8 +5,8 @@
 
 #include <fmt/format.h>
 
+#include "base/system_limits.h"
 #include "bench/measure.h"
-#include "proto/system_limits.h"
 #include "tests/support/broker.h"
 #include "tests/support/child.h"
 #include "tests/support/raw_client.h"
@@ -96,7 +96,7 @@ class Pair {
 }  // namespace
 
 void neighbours() {
-  proto::raise_descriptor_limit();
+  base::raise_descriptor_limit();
   std::array<Pair, 6> pairs;
   std::deque<testing::RawClient> crowd;
   while (crowd.size() < 1000) crowd.emplace_back(pairs[1].socket()).open_channel("crowd");

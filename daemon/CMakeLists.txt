@@ -1,48 +1,15 @@
-add_library(tensorbus_core STATIC
-  core/accounts.cpp
-  core/bindings.cpp
-  core/channels.cpp
-  core/credit.cpp
-  core/departures.cpp
-  core/names.cpp
-  core/queue.cpp
-  core/registry.cpp
-  core/segment.cpp
-  core/segments.cpp
-  core/storages.cpp
-  core/tickets.cpp)
-target_link_libraries(tensorbus_core PUBLIC tensorbus_proto)
+add_messages(tensorbus_records daemon/core/records)
+target_link_libraries(tensorbus_records PUBLIC tensorbus_messages)
 
-add_messages(tensorbus_journal daemon/restart/journal)
-target_link_libraries(tensorbus_journal PUBLIC tensorbus_messages)
+add_library(tensorbus_core STATIC)
+add_sources(tensorbus_core core)
+target_link_libraries(tensorbus_core PUBLIC tensorbus_proto tensorbus_records)
 
-add_library(tensorbus_server STATIC
-  restart/handed_over.cpp
-  restart/inheritance.cpp
-  restart/journal.cpp
-  restart/keeper.cpp
-  restart/records.cpp
-  restart/restorer.cpp
-  restart/saver.cpp
-  restart/store.cpp
-  restart/succession.cpp
-  server/clients.cpp
-  server/complaints.cpp
-  server/dispatch.cpp
-  server/endings.cpp
-  server/ghosts.cpp
-  server/listener.cpp
-  server/listing_handlers.cpp
-  server/mailroom.cpp
-  server/memory_handlers.cpp
-  server/metrics.cpp
-  server/peer_handlers.cpp
-  server/reclaimer.cpp
-  server/route_handlers.cpp
-  server/server.cpp
-  server/session.cpp)
-target_link_libraries(tensorbus_server PUBLIC tensorbus_core tensorbus_journal spdlog::spdlog PRIVATE prometheus-cpp::pull)
+add_library(tensorbus_server STATIC)
+add_sources(tensorbus_server server journal store)
+target_link_libraries(tensorbus_server PUBLIC tensorbus_core spdlog::spdlog PRIVATE prometheus-cpp::pull)
 
-add_executable(tensorbusd arguments.cpp background.cpp main.cpp socket_file.cpp)
+add_executable(tensorbusd)
+add_sources(tensorbusd .)
 target_compile_definitions(tensorbusd PRIVATE TENSORBUS_VERSION="${PROJECT_VERSION}")
 target_link_libraries(tensorbusd PRIVATE tensorbus_server CLI11::CLI11)

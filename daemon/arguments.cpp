@@ -8,11 +8,11 @@
 
 #include <CLI/CLI.hpp>
 
-#include "proto/errors.h"
+#include "base/errors.h"
+#include "base/system_limits.h"
+#include "base/text.h"
+#include "base/unix_socket.h"
 #include "proto/limits.h"
-#include "proto/system_limits.h"
-#include "proto/text.h"
-#include "proto/unix_socket.h"
 
 namespace tensorbus::daemon {
 namespace {
@@ -37,7 +37,7 @@ std::optional<double> bytes_in(const std::string& unit) try {
 // A decimal number with a unit, or a percentage of `whole` where there is one.
 std::uint64_t read_size(const std::string& size, std::optional<std::uint64_t> whole) {
   const auto refusal = [&](std::string_view reason) {
-    return CLI::ValidationError(fmt::format("{} {}", proto::quote(size), reason));
+    return CLI::ValidationError(fmt::format("{} {}", base::quote(size), reason));
   };
   const std::size_t unit_start = std::min(size.find_first_not_of(" 0123456789."), size.size());
   const auto number = read_decimal<double>(CLI::detail::trim_copy(size.substr(0, unit_start)));
@@ -59,7 +59,7 @@ std::optional<gid_t> find_group(const std::string& name) {
   // NOLINTNEXTLINE(concurrency-mt-unsafe): no other thread has started.
   if (const group* found = getgrnam(name.c_str())) return found->gr_gid;
   if (const auto number = read_decimal<gid_t>(name)) return number;
-  throw CLI::ValidationError("--group", fmt::format("there is no group {}", proto::quote(name)));
+  throw CLI::ValidationError("--group", fmt::format("there is no group {}", base::quote(name)));
 }
 
 void describe_arguments(CLI::App& app, Arguments& arguments) {
@@ -72,7 +72,7 @@ void describe_arguments(CLI::App& app, Arguments& arguments) {
         ->transform([whole](const std::string& size) { return std::to_string(read_size(size, whole)); })
         ->type_name("SIZE");
   };
-  const std::uint64_t ram = proto::physical_memory_bytes();
+  const std::uint64_t ram = base::physical_memory_bytes();
   add_size("--quota", arguments.quota_bytes,
            "The most shared memory in all, such as 1.5GiB, or 25% of RAM [half of RAM]", ram);
   add_size("--device-quota", arguments.device_quota_bytes, "The most memory on each GPU [all that it has]",
@@ -92,7 +92,7 @@ void describe_arguments(CLI::App& app, Arguments& arguments) {
         const bool is_one_address = colon != std::string::npos && colon > 0 &&
                                     address.find(',') == std::string::npos &&
                                     read_decimal<std::uint16_t>(address.substr(colon + 1));
-        return is_one_address ? "" : fmt::format("{} is not HOST:PORT", proto::quote(address));
+        return is_one_address ? "" : fmt::format("{} is not HOST:PORT", base::quote(address));
       })
       ->type_name("HOST:PORT");
   app.add_option("--log-level", arguments.log_level, "How much to write to standard error [info]")
@@ -104,7 +104,7 @@ void describe_arguments(CLI::App& app, Arguments& arguments) {
         const double seconds = read_decimal<double>(given).value_or(-1);
         return seconds >= 0 && seconds <= seconds_in_a_year
                    ? ""
-                   : fmt::format("{} is not a number of seconds up to a year", proto::quote(given));
+                   : fmt::format("{} is not a number of seconds up to a year", base::quote(given));
       })
       ->type_name("SECONDS");
   app.add_flag("--on-demand", arguments.on_demand,
@@ -124,11 +124,11 @@ void read_variables(CLI::App& app) {
       continue;
     std::string variable = "TENSORBUS_" + option->get_lnames().front();
     for (char& letter : variable) letter = letter == '-' ? '_' : static_cast<char>(std::toupper(letter));
-    const std::string value = proto::environment(variable.c_str());
+    const std::string value = base::environment(variable.c_str());
     try {
       if (!value.empty()) option->add_result(value)->run_callback();
     } catch (const CLI::ParseError& failure) {
-      throw CLI::ValidationError(fmt::format("{} is {}", variable, proto::quote(value)), failure.what());
+      throw CLI::ValidationError(fmt::format("{} is {}", variable, base::quote(value)), failure.what());
     }
   }
 }

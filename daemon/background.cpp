@@ -6,32 +6,32 @@
 #include <array>
 #include <cstdlib>
 
-#include "proto/errors.h"
+#include "base/errors.h"
 
 namespace tensorbus::daemon {
 
-proto::Fd move_to_background() {
+base::Fd move_to_background() {
   closefrom(STDERR_FILENO + 1);
   std::array<int, 2> ends{};
-  if (pipe2(ends.data(), O_CLOEXEC) != 0) throw proto::system_failure("make a pipe");
-  const proto::Fd from_child(ends[0]);
-  proto::Fd to_parent(ends[1]);
+  if (pipe2(ends.data(), O_CLOEXEC) != 0) throw base::system_failure("make a pipe");
+  const base::Fd from_child(ends[0]);
+  base::Fd to_parent(ends[1]);
 
   const pid_t child = fork();
-  if (child < 0) throw proto::system_failure("fork");
+  if (child < 0) throw base::system_failure("fork");
   if (child == 0) {
-    if (setsid() < 0 || chdir("/") != 0) throw proto::system_failure("detach");
+    if (setsid() < 0 || chdir("/") != 0) throw base::system_failure("detach");
     return to_parent;
   }
 
-  to_parent = proto::Fd();
+  to_parent = base::Fd();
   char ready = 0;
   if (read(from_child.get(), &ready, 1) == 1) _exit(EXIT_SUCCESS);
   int status = 0;
   _exit(waitpid(child, &status, 0) == child && WIFEXITED(status) ? WEXITSTATUS(status) : EXIT_FAILURE);
 }
 
-void report_ready(proto::Fd launcher) {
+void report_ready(base::Fd launcher) {
   // If the launcher has been killed there is nobody to tell, and clients find the socket all the same.
   std::ignore = write(launcher.get(), "", 1);
 }

@@ -4,21 +4,21 @@
 #include <spdlog/sinks/stdout_color_sinks.h>
 #include <spdlog/spdlog.h>
 
+#include "base/system_limits.h"
+#include "base/unix_socket.h"
 #include "daemon/arguments.h"
 #include "daemon/background.h"
-#include "daemon/restart/keeper.h"
-#include "daemon/restart/records.h"
-#include "daemon/restart/store.h"
+#include "daemon/journal/records.h"
 #include "daemon/server/server.h"
 #include "daemon/socket_file.h"
-#include "proto/system_limits.h"
-#include "proto/unix_socket.h"
+#include "daemon/store/keeper.h"
+#include "daemon/store/store.h"
 
 namespace tensorbus::daemon {
 namespace {
 
 std::filesystem::path choose_socket(const Arguments& arguments) {
-  if (arguments.socket.empty()) return proto::default_socket_path();
+  if (arguments.socket.empty()) return base::default_socket_path();
   return arguments.on_demand ? absolute(arguments.socket) : arguments.socket;
 }
 
@@ -26,15 +26,15 @@ server::Options choose_options(const Arguments& arguments) {
   server::Options options{.quota = {arguments.quota_bytes, arguments.device_quota_bytes},
                           .client_limits = {.memory_bytes = arguments.client_memory_bytes.value_or(
                                                 proto::default_client_memory_bytes),
-                                            .segments = proto::descriptor_limit() / 2},
+                                            .segments = base::descriptor_limit() / 2},
                           .group = arguments.group,
                           .idle_exit = std::nullopt,
                           .metrics_address = arguments.metrics_address};
   if (arguments.quota_bytes == 0) {
     // Clients pay for the pages. Only a broker that a client started is known to share their cgroup.
-    const std::uint64_t memory = proto::physical_memory_bytes();
+    const std::uint64_t memory = base::physical_memory_bytes();
     options.quota.host_bytes =
-        (arguments.on_demand ? std::min(memory, proto::cgroup_memory_limit()) : memory) / 2;
+        (arguments.on_demand ? std::min(memory, base::cgroup_memory_limit()) : memory) / 2;
   }
   if (arguments.idle_seconds) {
     options.idle_exit =
@@ -43,33 +43,32 @@ server::Options choose_options(const Arguments& arguments) {
   return options;
 }
 
-int run_keeper(const Arguments& arguments, const restart::Program& program, proto::Fd activated_socket) try {
-  if (activated_socket)
-    return restart::keep_broker(program, activated_socket, restart::report_ready_to_systemd);
+int run_keeper(const Arguments& arguments, const store::Program& program, base::Fd activated_socket) try {
+  if (activated_socket) return store::keep_broker(program, activated_socket, store::report_ready_to_systemd);
   const std::filesystem::path path = choose_socket(arguments);
-  proto::Fd launcher = arguments.on_demand ? move_to_background() : proto::Fd();
+  base::Fd launcher = arguments.on_demand ? move_to_background() : base::Fd();
   const SocketFile file(path, arguments.group);
   // A broker that a client starts has that client's $NOTIFY_SOCKET.
-  return restart::keep_broker(program, file.socket(), [&] {
-    launcher ? report_ready(std::move(launcher)) : restart::report_ready_to_systemd();
+  return store::keep_broker(program, file.socket(), [&] {
+    launcher ? report_ready(std::move(launcher)) : store::report_ready_to_systemd();
   });
 } catch (const SocketTaken& taken) {
   spdlog::log(arguments.on_demand ? spdlog::level::debug : spdlog::level::err, "{}", taken.what());
-  return proto::exit_socket_taken;
+  return base::exit_socket_taken;
 }
 
-int run(const Arguments& arguments, restart::Program program) {
+int run(const Arguments& arguments, store::Program program) {
   if (arguments.journal_to_read)
-    return restart::can_read_journal(*arguments.journal_to_read) ? EXIT_SUCCESS : EXIT_FAILURE;
+    return journal::can_read_journal(*arguments.journal_to_read) ? EXIT_SUCCESS : EXIT_FAILURE;
   spdlog::set_level(spdlog::level::from_str(arguments.log_level));
   std::ignore = std::signal(SIGPIPE, SIG_IGN);
   std::ignore = std::signal(SIGXFSZ, SIG_IGN);
-  proto::raise_descriptor_limit();  // Each client and each segment takes a descriptor.
-  auto inheritance = arguments.manifest ? restart::Inheritance::from_manifest(*arguments.manifest)
-                                        : restart::Inheritance::from_systemd();
+  base::raise_descriptor_limit();  // Each client and each segment takes a descriptor.
+  auto inheritance = arguments.manifest ? store::Inheritance::from_manifest(*arguments.manifest)
+                                        : store::Inheritance::from_systemd();
   if (!arguments.manifest && !arguments.systemd)
-    return run_keeper(arguments, program, inheritance.take(restart::listener_name));
-  if (!inheritance.files.contains(restart::listener_name)) {
+    return run_keeper(arguments, program, inheritance.take(store::listener_name));
+  if (!inheritance.files.contains(store::listener_name)) {
     spdlog::error("--systemd needs a socket from systemd. Start tensorbus.socket.");
     return exit_usage;
   }

@@ -4,14 +4,14 @@
 #include <sys/socket.h>
 #include <sys/stat.h>
 
-#include "proto/errors.h"
-#include "proto/text.h"
-#include "proto/unix_socket.h"
+#include "base/errors.h"
+#include "base/text.h"
+#include "base/unix_socket.h"
 
 namespace tensorbus::daemon {
 namespace {
 
-using proto::Fd;
+using base::Fd;
 
 ino_t inode_at(const std::filesystem::path& path) {
   struct stat status {};
@@ -20,15 +20,15 @@ ino_t inode_at(const std::filesystem::path& path) {
 
 // A broker whose keeper has just been killed listens for a moment longer.
 bool has_listener_that_stays(const std::filesystem::path& path) {
-  const Fd connection = proto::connect_if_listening(path);
-  if (connection) proto::poll_for(connection.get(), 0, std::chrono::seconds(1));
-  return connection && proto::connect_if_listening(path);
+  const Fd connection = base::connect_if_listening(path);
+  if (connection) base::poll_for(connection.get(), 0, std::chrono::seconds(1));
+  return connection && base::connect_if_listening(path);
 }
 
 }  // namespace
 
 SocketFile::SocketFile(std::filesystem::path path, std::optional<gid_t> group) : path_(std::move(path)) {
-  std::ignore = proto::socket_address(path_);
+  std::ignore = base::socket_address(path_);
   if (path_.has_parent_path()) std::filesystem::create_directories(path_.parent_path());
   take_lock();
   remove_stale_socket();
@@ -44,35 +44,34 @@ SocketFile::~SocketFile() {
 void SocketFile::take_lock() {
   const std::filesystem::path lock_path = path_.native() + ".lock";
   if (!Fd(open(lock_path.c_str(), O_CREAT | O_RDWR | O_CLOEXEC | O_NOFOLLOW, S_IRUSR | S_IWUSR))) {
-    throw proto::file_failure("create", lock_path);
+    throw base::file_failure("create", lock_path);
   }
   lock_ = boost::interprocess::file_lock(lock_path.c_str());
   // The second test is for a lock file that a cleaner of temporary files has removed.
   if (!lock_.try_lock() || has_listener_that_stays(path_)) {
-    throw SocketTaken(fmt::format("a broker is already running at {}", proto::quote(path_.native())));
+    throw SocketTaken(fmt::format("a broker is already running at {}", base::quote(path_.native())));
   }
 }
 
 void SocketFile::remove_stale_socket() const {
   const auto status = std::filesystem::symlink_status(path_);
   if (!exists(status)) return;
-  if (!is_socket(status))
-    throw proto::invalid("{} exists, and is not a socket", proto::quote(path_.native()));
+  if (!is_socket(status)) throw base::invalid("{} exists, and is not a socket", base::quote(path_.native()));
   std::filesystem::remove(path_);
 }
 
 void SocketFile::listen(std::optional<gid_t> group) {
-  socket_ = proto::stream_socket();
-  const sockaddr_un address = proto::socket_address(path_);
+  socket_ = base::stream_socket();
+  const sockaddr_un address = base::socket_address(path_);
   const mode_t mode = S_IRUSR | S_IWUSR | (group ? S_IRGRP | S_IWGRP : 0);
   if (bind(socket_.get(), reinterpret_cast<const sockaddr*>(&address), sizeof address) != 0 ||
       chmod(path_.c_str(), mode) != 0) {
-    throw proto::file_failure("create the socket", path_);
+    throw base::file_failure("create the socket", path_);
   }
   if (group && chown(path_.c_str(), static_cast<uid_t>(-1), *group) != 0)
-    throw proto::file_failure("set the group of", path_);
+    throw base::file_failure("set the group of", path_);
   if (::listen(socket_.get(), SOMAXCONN) != 0) {
-    throw proto::file_failure("listen at", path_);
+    throw base::file_failure("listen at", path_);
   }
   inode_ = inode_at(path_);
 }

@@ -8,7 +8,7 @@
 
 #include <boost/interprocess/sync/file_lock.hpp>
 
-#include "proto/fd.h"
+#include "base/fd.h"
 
 namespace tensorbus::daemon {
 
@@ -26,7 +26,7 @@ class SocketFile {
   SocketFile& operator=(const SocketFile&) = delete;
   ~SocketFile();
 
-  [[nodiscard]] const proto::Fd& socket() const { return socket_; }
+  [[nodiscard]] const base::Fd& socket() const { return socket_; }
 
  private:
   void take_lock();
@@ -35,7 +35,7 @@ class SocketFile {
 
   std::filesystem::path path_;
   boost::interprocess::file_lock lock_;
-  proto::Fd socket_;
+  base::Fd socket_;
   ino_t inode_ = 0;
 };
 

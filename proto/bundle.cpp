@@ -4,10 +4,11 @@
 
 #include <google/protobuf/io/coded_stream.h>
 
-#include "proto/errors.h"
+#include "base/errors.h"
+#include "base/text.h"
 #include "proto/layout.h"
 #include "proto/limits.h"
-#include "proto/text.h"
+#include "proto/protocol_error.h"
 
 namespace tensorbus::proto {
 namespace {
@@ -124,7 +125,7 @@ std::size_t TreeReader::check_node() const {
       return 0;
     case wire::Node::TEXT:
     case wire::Node::COMPOSITE:
-      if (!is_utf8(node_.data())) throw ProtocolError("a value has text that is not UTF-8");
+      if (!base::is_utf8(node_.data())) throw ProtocolError("a value has text that is not UTF-8");
       return node_.kind() == wire::Node::COMPOSITE ? std::size_t{2} * node_.count() : 0;
     case wire::Node::LIST:
     case wire::Node::TUPLE:

@@ -2,7 +2,7 @@
 
 #include <array>
 
-#include "proto/errors.h"
+#include "base/errors.h"
 
 namespace tensorbus {
 namespace {
@@ -42,7 +42,7 @@ static_assert(all_traits.size() == static_cast<std::size_t>(DType::bits16));
 
 const Traits& traits_of(DType dtype) {
   const auto number = static_cast<std::size_t>(dtype);
-  if (number == 0 || number > all_traits.size()) throw proto::invalid("{} is not a dtype", number);
+  if (number == 0 || number > all_traits.size()) throw base::invalid("{} is not a dtype", number);
   return all_traits[number - 1];
 }
 

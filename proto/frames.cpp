@@ -8,9 +8,9 @@
 
 #include <google/protobuf/message_lite.h>
 
-#include "proto/errors.h"
+#include "base/passing.h"
 #include "proto/limits.h"
-#include "proto/passing.h"
+#include "proto/protocol_error.h"
 
 namespace tensorbus::proto {
 namespace {
@@ -21,7 +21,7 @@ constexpr std::size_t most_kept_bytes = 1 << 20;
 
 }  // namespace
 
-FrameReader::FrameReader(std::string_view unread, std::deque<Fd> descriptors)
+FrameReader::FrameReader(std::string_view unread, std::deque<base::Fd> descriptors)
     : buffer_(unread.begin(), unread.end()), end_(unread.size()), descriptors_(std::move(descriptors)) {}
 
 // The buffer grows with the bytes that have arrived, never with what a header claims.
@@ -41,8 +41,8 @@ std::optional<std::size_t> FrameReader::fill(int socket, std::size_t most_bytes)
   FrameHeader begun{};
   if (end_ >= sizeof begun) std::memcpy(&begun, buffer_.data(), sizeof begun);
   const std::size_t wanted = std::max<std::size_t>(most_bytes, begun.payload_bytes);
-  const ssize_t count =
-      receive_with(socket, {buffer_.data() + end_, std::min(buffer_.size() - end_, wanted)}, descriptors_);
+  const ssize_t count = base::receive_with(
+      socket, {buffer_.data() + end_, std::min(buffer_.size() - end_, wanted)}, descriptors_);
   if (count < 0 && (errno == EAGAIN || errno == ENOMEM || errno == ENOBUFS)) return 0;
   if (count <= 0) return std::nullopt;
   end_ += static_cast<std::size_t>(count);
@@ -50,7 +50,8 @@ std::optional<std::size_t> FrameReader::fill(int socket, std::size_t most_bytes)
 }
 
 std::optional<Frame> FrameReader::next() {
-  if (descriptors_.size() > most_unread_descriptors) throw ProtocolError("descriptors came without frames");
+  if (descriptors_.size() > base::most_unread_descriptors)
+    throw ProtocolError("descriptors came without frames");
   FrameHeader header{};
   if (end_ - begin_ < sizeof header) return std::nullopt;
   std::memcpy(&header, buffer_.data() + begin_, sizeof header);
@@ -60,7 +61,7 @@ std::optional<Frame> FrameReader::next() {
   }
   if (end_ - begin_ - sizeof header < header.payload_bytes) return std::nullopt;
 
-  Frame frame{{buffer_.data() + begin_ + sizeof header, header.payload_bytes}, Fd()};
+  Frame frame{{buffer_.data() + begin_ + sizeof header, header.payload_bytes}, base::Fd()};
   begin_ += sizeof header + header.payload_bytes;
   if (header.descriptors == 1) {
     frame.descriptor = std::move(descriptors_.front());
@@ -73,9 +74,9 @@ FrameWriter::FrameWriter(std::uint64_t written, std::string unwritten, std::dequ
     : buffer_(std::move(unwritten)),
       written_(written),
       attachments_(std::move(attachments)),
-      unread_descriptors_(most_unread_descriptors) {}
+      unread_descriptors_(base::most_unread_descriptors) {}
 
-void FrameWriter::append(const google::protobuf::MessageLite& message, SharedFd descriptor) {
+void FrameWriter::append(const google::protobuf::MessageLite& message, base::SharedFd descriptor) {
   const FrameHeader header{static_cast<std::uint32_t>(message.ByteSizeLong()), descriptor ? 1U : 0U};
   const std::uint64_t position = appended();
   const std::size_t start = buffer_.size();
@@ -100,8 +101,9 @@ FrameWriter::Status FrameWriter::write_once(int socket) {
   if (attaching && !may_send_descriptor(socket)) return Status::postponed;
   const std::size_t later = attaching ? 1 : 0;
   const std::size_t bytes = later < attachments_.size() ? attachments_[later].position - written_ : backlog();
-  const ssize_t count = send_with(socket, {buffer_.data() + begin_, bytes},
-                                  attaching ? attachments_.front().descriptor.get() : nullptr, MSG_DONTWAIT);
+  const ssize_t count =
+      base::send_with(socket, {buffer_.data() + begin_, bytes},
+                      attaching ? attachments_.front().descriptor.get() : nullptr, MSG_DONTWAIT);
   if (count < 0) {
     if (errno == EAGAIN) return Status::socket_full;
     return errno == ETOOMANYREFS || errno == ENOBUFS || errno == ENOMEM ? Status::postponed : Status::broken;
@@ -118,7 +120,7 @@ FrameWriter::Status FrameWriter::write_once(int socket) {
 bool FrameWriter::may_send_descriptor(int socket) {
   int unread_bytes = 0;
   if (ioctl(socket, SIOCOUTQ, &unread_bytes) != 0 || unread_bytes == 0) unread_descriptors_ = 0;
-  return unread_descriptors_ < most_unread_descriptors;
+  return unread_descriptors_ < base::most_unread_descriptors;
 }
 
 }  // namespace tensorbus::proto

@@ -8,7 +8,7 @@
 #include <string_view>
 #include <vector>
 
-#include "proto/fd.h"
+#include "base/fd.h"
 
 namespace google::protobuf {
 class MessageLite;
@@ -24,14 +24,14 @@ struct FrameHeader {
 
 struct Frame {
   std::string_view payload;  // Valid until the reader's next fill().
-  Fd descriptor;             // Empty if none was sent, and if this process had no room for it.
+  base::Fd descriptor;       // Empty if none was sent, and if this process had no room for it.
 };
 
 class FrameReader {
  public:
   FrameReader() = default;
   // Goes on where another left off.
-  FrameReader(std::string_view unread, std::deque<Fd> descriptors);
+  FrameReader(std::string_view unread, std::deque<base::Fd> descriptors);
 
   // Reads once. Returns the bytes read, 0 if there were none, and nothing at the end of the stream.
   // It reads more than `most_bytes` only for a larger frame that has begun.
@@ -40,7 +40,7 @@ class FrameReader {
   std::optional<Frame> next();
 
   [[nodiscard]] std::string_view unread() const { return {buffer_.data() + begin_, end_ - begin_}; }
-  [[nodiscard]] const std::deque<Fd>& descriptors() const { return descriptors_; }
+  [[nodiscard]] const std::deque<base::Fd>& descriptors() const { return descriptors_; }
 
  private:
   void make_room();
@@ -48,7 +48,7 @@ class FrameReader {
   std::vector<char> buffer_;
   std::size_t begin_ = 0;
   std::size_t end_ = 0;
-  std::deque<Fd> descriptors_;
+  std::deque<base::Fd> descriptors_;
 };
 
 class FrameWriter {
@@ -62,14 +62,14 @@ class FrameWriter {
 
   struct Attachment {
     std::uint64_t position;
-    SharedFd descriptor;
+    base::SharedFd descriptor;
   };
 
   FrameWriter() = default;
   // Goes on where another left off.
   FrameWriter(std::uint64_t written, std::string unwritten, std::deque<Attachment> attachments);
 
-  void append(const google::protobuf::MessageLite& message, SharedFd descriptor = nullptr);
+  void append(const google::protobuf::MessageLite& message, base::SharedFd descriptor = nullptr);
   Status flush(int socket);
 
   // Both count bytes from the start of the stream.

@@ -7,7 +7,7 @@
 
 #include <fmt/ranges.h>
 
-#include "proto/errors.h"
+#include "base/errors.h"
 #include "proto/limits.h"
 
 namespace tensorbus::proto {
@@ -15,12 +15,13 @@ namespace {
 
 // After this, no product of some of the sizes and the item size overflows.
 void check_shape(DType dtype, std::span<const std::int64_t> shape) {
-  if (shape.size() > max_rank) throw invalid("rank {} is past the limit of {}", shape.size(), max_rank);
+  if (shape.size() > max_rank) throw base::invalid("rank {} is past the limit of {}", shape.size(), max_rank);
   auto bytes = static_cast<std::int64_t>(item_size(dtype));
   for (const std::int64_t size : shape) {
-    if (size < 0) throw invalid("shape [{}] has a negative size", fmt::join(shape, ", "));
+    if (size < 0) throw base::invalid("shape [{}] has a negative size", fmt::join(shape, ", "));
     if (__builtin_mul_overflow(bytes, std::max<std::int64_t>(size, 1), &bytes)) {
-      throw invalid("shape [{}] of {} overflows a 64-bit size", fmt::join(shape, ", "), to_string(dtype));
+      throw base::invalid("shape [{}] of {} overflows a 64-bit size", fmt::join(shape, ", "),
+                          to_string(dtype));
     }
   }
 }
@@ -29,13 +30,15 @@ void check_shape(DType dtype, std::span<const std::int64_t> shape) {
 
 std::int64_t checked_add(std::int64_t left, std::int64_t right) {
   std::int64_t sum = 0;
-  if (__builtin_add_overflow(left, right, &sum)) throw invalid("{} + {} overflows 64 bits", left, right);
+  if (__builtin_add_overflow(left, right, &sum))
+    throw base::invalid("{} + {} overflows 64 bits", left, right);
   return sum;
 }
 
 std::int64_t checked_multiply(std::int64_t left, std::int64_t right) {
   std::int64_t product = 0;
-  if (__builtin_mul_overflow(left, right, &product)) throw invalid("{} * {} overflows 64 bits", left, right);
+  if (__builtin_mul_overflow(left, right, &product))
+    throw base::invalid("{} * {} overflows 64 bits", left, right);
   return product;
 }
 
@@ -43,9 +46,9 @@ Extent check_view(DType dtype, std::span<const std::int64_t> shape, std::span<co
                   std::int64_t offset, std::uint64_t storage_bytes) {
   check_shape(dtype, shape);
   if (strides.size() != shape.size()) {
-    throw invalid("a shape of rank {} cannot have {} strides", shape.size(), strides.size());
+    throw base::invalid("a shape of rank {} cannot have {} strides", shape.size(), strides.size());
   }
-  if (offset < 0) throw invalid("offset {} is negative", offset);
+  if (offset < 0) throw base::invalid("offset {} is negative", offset);
   if (std::ranges::find(shape, 0) != shape.end()) return {};
 
   // 128 bits hold these sums: the sizes multiply to less than 2^63, and so add up to less than that.
@@ -56,7 +59,7 @@ Extent check_view(DType dtype, std::span<const std::int64_t> shape, std::span<co
   }
   const std::size_t item = item_size(dtype);
   if (lowest < 0 || highest >= storage_bytes / item) {
-    throw invalid(
+    throw base::invalid(
         "a {} view with shape [{}], strides [{}] and offset {} reaches outside its storage of {} bytes",
         to_string(dtype), fmt::join(shape, ", "), fmt::join(strides, ", "), offset, storage_bytes);
   }

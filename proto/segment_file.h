@@ -2,7 +2,7 @@
 
 #include <cstdint>
 
-#include "proto/fd.h"
+#include "base/fd.h"
 
 // A segment of the host is a memfd whose seals make it safe to map: nobody can shrink it under a reader.
 namespace tensorbus::proto {
@@ -13,12 +13,12 @@ enum class SegmentState : std::uint8_t {
   sealed,    // Nobody can write to it.
 };
 
-Fd create_segment_file(std::uint64_t bytes, SegmentState state);
+base::Fd create_segment_file(std::uint64_t bytes, SegmentState state);
 
 // Turns a staged file into a sealed one. No writable mapping of it may be left.
-void seal_segment_file(const Fd& file);
+void seal_segment_file(const base::Fd& file);
 
 // Returns the file's size. Throws invalid_argument unless it is a memfd in this state.
-std::uint64_t check_segment_file(const Fd& file, SegmentState state);
+std::uint64_t check_segment_file(const base::Fd& file, SegmentState state);
 
 }  // namespace tensorbus::proto

@@ -23,7 +23,7 @@ add_test_program(unit_tests
   unit/value_test.cpp
   unit/views_test.cpp
   unit/wire_test.cpp)
-target_link_libraries(unit_tests PRIVATE tensorbus_allocator tensorbus_server)
+target_link_libraries(unit_tests PRIVATE tensorbus_client_parts tensorbus_server)
 
 add_test_program(model_tests model/registry_test.cpp model/succession_test.cpp)
 target_compile_definitions(model_tests PRIVATE MODEL_FOLDER="${CMAKE_CURRENT_SOURCE_DIR}/model")

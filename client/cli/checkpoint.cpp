@@ -1,9 +1,10 @@
+#include "base/errors.h"
+#include "base/text.h"
 #include "client/cli/commands.h"
-#include "client/cli/model_folder.h"
-#include "client/cli/saved_name.h"
-#include "client/cli/shards.h"
-#include "proto/errors.h"
-#include "proto/text.h"
+#include "client/cli/terminal.h"
+#include "client/src/files/model_folder.h"
+#include "client/src/files/saved_name.h"
+#include "client/src/files/shards.h"
 
 namespace tensorbus::cli {
 namespace {
@@ -11,14 +12,14 @@ namespace {
 namespace fs = std::filesystem;
 
 struct Source {
-  Checkpoint checkpoint;
+  files::Checkpoint checkpoint;
   std::vector<fs::path> files;
 };
 
 Source read_source(const fs::path& file) {
-  if (file.extension() != ".json") return {read_safetensors(file), {file}};
-  const Index index = read_index(file);
-  Source source{read_shards(index), {file}};
+  if (file.extension() != ".json") return {files::read_safetensors(file), {file}};
+  const files::Index index = files::read_index(file);
+  Source source{files::read_shards(index), {file}};
   for (const auto& [shard, tensors] : index.tensors_by_shard) source.files.push_back(index.folder / shard);
   return source;
 }
@@ -27,7 +28,7 @@ std::string describe(const Dict& tensors) {
   std::uint64_t bytes = 0;
   for (const auto& [key, tensor] : tensors) bytes += tensor.tensor().size_bytes();
   return fmt::format("{} tensor{}, {}", tensors.size(), tensors.size() == 1 ? "" : "s",
-                     proto::describe_bytes(bytes));
+                     base::describe_bytes(bytes));
 }
 
 // transformers would apply it on top of the model.
@@ -43,10 +44,10 @@ void load(const std::function<Bus()>& connect, const std::string& name, const fs
           const std::optional<std::string>& tag) {
   std::error_code unreadable;
   const bool is_folder = is_directory(source, unreadable);
-  const Source read = read_source(is_folder ? checkpoint_in(source) : source);
+  const Source read = read_source(is_folder ? files::checkpoint_in(source) : source);
   Bus bus = connect();
-  const Restored restored =
-      from_checkpoint(read.checkpoint, device, std::bind_front(&Bus::make_readonly, bus));
+  const files::Restored restored =
+      files::from_checkpoint(read.checkpoint, device, std::bind_front(&Bus::make_readonly, bus));
   for (const std::string& warning : restored.warnings) fmt::print(stderr, "tensorbus: {}\n", warning);
   std::uint64_t version = 0;
   {
@@ -65,10 +66,11 @@ void load(const std::function<Bus()>& connect, const std::string& name, const fs
 
 void save(Bus bus, const std::string& name, const fs::path& file) {
   Versioned stored = bus.get_versioned(name);
-  const Checkpoint checkpoint = to_checkpoint({std::move(stored.value), stored.metadata, stored.tag}, name);
+  const files::Checkpoint checkpoint =
+      files::to_checkpoint({std::move(stored.value), stored.metadata, stored.tag}, name);
   {
     ProgressBar progress;
-    write_safetensors(file, checkpoint, progress);
+    files::write_safetensors(file, checkpoint, std::bind_front(&ProgressBar::update, &progress));
   }
   fmt::print("saved {}: {}, version {}\n", printable(file.native()), describe(checkpoint.tensors),
              stored.version);

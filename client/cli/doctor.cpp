@@ -3,17 +3,17 @@
 #include <array>
 #include <fstream>
 
+#include "base/errors.h"
+#include "base/system_limits.h"
+#include "base/text.h"
 #include "client/cli/commands.h"
 #include "client/cli/terminal.h"
-#include "proto/errors.h"
 #include "proto/limits.h"
-#include "proto/system_limits.h"
-#include "proto/text.h"
 
 namespace tensorbus::cli {
 namespace {
 
-using proto::describe_bytes;
+using base::describe_bytes;
 
 enum class Verdict : std::uint8_t {
   ok,
@@ -33,12 +33,12 @@ Finding check_quota(const Stats& stats) {
   if (stats.reserved_bytes > stats.quota_bytes / 10 * 9)
     return {Verdict::problem, fact,
             "Free some (`tensorbus stats` shows who holds it), or raise tensorbusd --quota."};
-  if (stats.quota_bytes > proto::physical_memory_bytes()) {
+  if (stats.quota_bytes > base::physical_memory_bytes()) {
     return {Verdict::problem,
-            fmt::format("{}, but the host has only {}", fact, describe_bytes(proto::physical_memory_bytes())),
+            fmt::format("{}, but the host has only {}", fact, describe_bytes(base::physical_memory_bytes())),
             "Lower tensorbusd --quota, so that full is an error and not a kill."};
   }
-  if (const std::uint64_t limit = proto::cgroup_memory_limit(); limit < stats.quota_bytes) {
+  if (const std::uint64_t limit = base::cgroup_memory_limit(); limit < stats.quota_bytes) {
     return {Verdict::note, fmt::format("{}, and this cgroup is limited to {}", fact, describe_bytes(limit)),
             "A client here that allocates more is killed. Raise that limit, or lower tensorbusd --quota."};
   }

@@ -3,16 +3,16 @@
 #include <fmt/ranges.h>
 #include <nlohmann/json.hpp>
 
+#include "base/text.h"
 #include "client/cli/commands.h"
 #include "client/cli/leaves.h"
 #include "client/cli/terminal.h"
-#include "proto/text.h"
 
 namespace tensorbus::cli {
 namespace {
 
 using Json = nlohmann::ordered_json;
-using proto::describe_bytes;
+using base::describe_bytes;
 
 // In ASCII, so that no terminal can mistake a name for a command.
 void print_json(const Json& report) {

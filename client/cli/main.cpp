@@ -7,9 +7,9 @@
 
 #include <CLI/CLI.hpp>
 
+#include "base/errors.h"
+#include "base/text.h"
 #include "client/cli/commands.h"
-#include "proto/errors.h"
-#include "proto/text.h"
 
 namespace tensorbus::cli {
 namespace {
@@ -37,7 +37,7 @@ auto as_decimal(Number least, Number most) {
   return [=](const std::string& given) {
     if (const auto number = number_between(given, least, most)) return fmt::format("{}", *number);
     throw CLI::ValidationError(
-        fmt::format("{} is not a number from {} to {}", proto::quote(given), least, most));
+        fmt::format("{} is not a number from {} to {}", base::quote(given), least, most));
   };
 }
 
@@ -85,7 +85,7 @@ int run(int argc, char** argv) {
       ->required();
   loading->add_option("--device", device, "Where the tensors go: cpu, or a GPU such as cuda:0 [cpu]")
       ->check([](const std::string& given) {
-        return device_named(given) ? "" : fmt::format("{} is not cpu, cuda or cuda:N", proto::quote(given));
+        return device_named(given) ? "" : fmt::format("{} is not cpu, cuda or cuda:N", base::quote(given));
       })
       ->type_name("DEVICE");
   loading
@@ -119,7 +119,7 @@ int run(int argc, char** argv) {
   } catch (const CLI::ParseError& stop) {
     return app.exit(stop) == 0 ? EXIT_SUCCESS : exit_usage;
   }
-  if (std::fflush(stdout) != 0) throw proto::system_failure("write the output");
+  if (std::fflush(stdout) != 0) throw base::system_failure("write the output");
   return is_healthy ? EXIT_SUCCESS : EXIT_FAILURE;
 }
 

@@ -7,7 +7,7 @@
 
 #include <fmt/format.h>
 
-#include "proto/text.h"
+#include "base/text.h"
 
 namespace tensorbus::cli {
 namespace {
@@ -23,7 +23,7 @@ std::size_t cells_in(std::string_view text) {
 }  // namespace
 
 std::string printable(std::string_view text) {
-  const std::string quoted = proto::quote(text);
+  const std::string quoted = base::quote(text);
   const bool is_plain =
       !text.empty() && quoted.size() == text.size() + 2 && text.find(' ') == std::string::npos;
   return is_plain ? std::string(text) : quoted;
@@ -64,7 +64,7 @@ void ProgressBar::update(std::uint64_t done_bytes, std::uint64_t total_bytes) {
   if (!enabled_ || std::exchange(shown_percent_, percent) == percent) return;
   fmt::print(stderr, "{}[{:{}}] {:3}% of {}", wipe_line,
              std::string(static_cast<std::size_t>(percent * cells / 100), '#'), cells, percent,
-             proto::describe_bytes(total_bytes));
+             base::describe_bytes(total_bytes));
 }
 
 }  // namespace tensorbus::cli

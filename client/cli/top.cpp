@@ -10,16 +10,16 @@
 
 #include <fmt/ranges.h>
 
+#include "base/errors.h"
+#include "base/text.h"
 #include "client/cli/commands.h"
 #include "client/cli/terminal.h"
-#include "proto/errors.h"
-#include "proto/text.h"
 
 namespace tensorbus::cli {
 namespace {
 
 using Clock = std::chrono::steady_clock;
-using proto::describe_bytes;
+using base::describe_bytes;
 using std::to_string;
 
 struct Sample {
@@ -163,7 +163,7 @@ void top(Bus bus, std::chrono::milliseconds interval, std::optional<std::uint64_
     } else {
       fmt::print("{}{}\n", views == 0 ? "" : "\n", fmt::join(view_of(before, now, SIZE_MAX), "\n"));
     }
-    if (std::fflush(stdout) != 0) throw proto::system_failure("write the output");
+    if (std::fflush(stdout) != 0) throw base::system_failure("write the output");
     before = std::move(now);
     pause = interval;
   }

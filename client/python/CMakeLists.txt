@@ -3,26 +3,8 @@ execute_process(COMMAND "${Python_EXECUTABLE}" -m nanobind --cmake_dir
                 OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE)
 find_package(nanobind REQUIRED CONFIG)
 
-nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS
-  native/buffer.cpp
-  native/bus.cpp
-  native/channels.cpp
-  native/decode.cpp
-  native/dlpack.cpp
-  native/dtypes.cpp
-  native/encode.cpp
-  native/errors.cpp
-  native/loans.cpp
-  native/meta.cpp
-  native/module.cpp
-  native/readonly_views.cpp
-  native/record_reader.cpp
-  native/record_writer.cpp
-  native/records.cpp
-  native/tensors.cpp
-  native/torch_metas.cpp
-  native/torch_storages.cpp
-  native/views.cpp)
+nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS)
+add_sources(_native native native/records native/torch native/codec native/value)
 set_target_properties(nanobind-static PROPERTIES CXX_CLANG_TIDY "")
 target_compile_options(nanobind-static PRIVATE -w)
 target_compile_definitions(_native PRIVATE TENSORBUS_VERSION="${PROJECT_VERSION}")

@@ -1,19 +1,19 @@
 #include "daemon/core/accounts.h"
 
-#include "proto/errors.h"
-#include "proto/text.h"
+#include "base/errors.h"
+#include "base/text.h"
 
 namespace tensorbus::core {
 
-Error Meter::refusal() const {
+Error ClientLimit::refusal() const {
   const auto too_large = [this](std::string_view what, std::string_view remedy) {
-    return proto::error(ErrorCode::out_of_memory,
-                        "{} take {} of the broker's own memory, and the limit is {}. {}, or raise tensorbusd "
-                        "--client-memory.",
-                        what, proto::describe_bytes(used), proto::describe_bytes(limit), remedy);
+    return base::error(ErrorCode::out_of_memory,
+                       "{} take {} of the broker's own memory, and the limit is {}. {}, or raise tensorbusd "
+                       "--client-memory.",
+                       what, base::describe_bytes(used), base::describe_bytes(limit), remedy);
   };
   const auto too_many = [this](std::string_view what, std::string_view remedy) {
-    return proto::error(ErrorCode::unavailable, "a process may have at most {} {}. {}.", limit, what, remedy);
+    return base::error(ErrorCode::unavailable, "a process may have at most {} {}. {}.", limit, what, remedy);
   };
   switch (resource) {
     case Resource::queued_bytes:
@@ -33,7 +33,7 @@ Error Meter::refusal() const {
                   "Delete some, or raise the broker's limit on open files");
 }
 
-SharedMeter Accounts::meter(PeerId peer, Resource resource) {
+SharedLimit Accounts::limit(PeerId peer, Resource resource) {
   std::shared_ptr<Account>& account = accounts_[peer];
   if (!account) {
     account = std::make_shared<Account>(Account{{{peer, Resource::queued_bytes, limits_.memory_bytes},
@@ -46,8 +46,8 @@ SharedMeter Accounts::meter(PeerId peer, Resource resource) {
   return {account, &account->at(static_cast<std::size_t>(resource))};
 }
 
-Debit Accounts::charge(PeerId peer, Resource resource, std::uint64_t amount) {
-  SharedMeter found = meter(peer, resource);
+LimitCharge Accounts::charge(PeerId peer, Resource resource, std::uint64_t amount) {
+  SharedLimit found = limit(peer, resource);
   if (found->is_spent()) throw found->refusal();
   return {std::move(found), amount};
 }

@@ -26,7 +26,7 @@ struct ClientLimits {
   std::uint64_t segments = std::numeric_limits<std::uint64_t>::max();
 };
 
-struct Meter {
+struct ClientLimit {
   PeerId peer = 0;
   Resource resource{};
   std::uint64_t limit = 0;
@@ -39,31 +39,31 @@ struct Meter {
   [[nodiscard]] Error refusal() const;
 };
 
-using SharedMeter = std::shared_ptr<Meter>;
+using SharedLimit = std::shared_ptr<ClientLimit>;
 
 // A part of a meter's reading, given back when this is destroyed. It may outlive the connection.
-class Debit {
+class LimitCharge {
  public:
-  Debit() = default;
+  LimitCharge() = default;
   // With no meter, nobody pays.
-  Debit(SharedMeter meter, std::uint64_t amount) : meter_(std::move(meter)), amount_(amount) {
-    if (meter_) meter_->used += amount_;
+  LimitCharge(SharedLimit limit, std::uint64_t amount) : limit_(std::move(limit)), amount_(amount) {
+    if (limit_) limit_->used += amount_;
   }
-  Debit(Debit&&) noexcept = default;
-  Debit& operator=(Debit&& other) noexcept {
-    std::swap(meter_, other.meter_);
+  LimitCharge(LimitCharge&&) noexcept = default;
+  LimitCharge& operator=(LimitCharge&& other) noexcept {
+    std::swap(limit_, other.limit_);
     std::swap(amount_, other.amount_);
     return *this;
   }
-  ~Debit() {
-    if (meter_) meter_->used -= amount_;
+  ~LimitCharge() {
+    if (limit_) limit_->used -= amount_;
   }
 
   // 0 if there is none.
-  [[nodiscard]] PeerId payer() const { return meter_ ? meter_->peer : 0; }
+  [[nodiscard]] PeerId payer() const { return limit_ ? limit_->peer : 0; }
 
  private:
-  SharedMeter meter_;
+  SharedLimit limit_;
   std::uint64_t amount_ = 0;
 };
 
@@ -71,13 +71,13 @@ class Accounts {
  public:
   explicit Accounts(ClientLimits limits) : limits_(limits) {}
 
-  SharedMeter meter(PeerId peer, Resource resource);
+  SharedLimit limit(PeerId peer, Resource resource);
   // Throws the meter's refusal if it is spent already.
-  Debit charge(PeerId peer, Resource resource, std::uint64_t amount = 1);
+  LimitCharge charge(PeerId peer, Resource resource, std::uint64_t amount = 1);
   void forget(PeerId peer) { accounts_.erase(peer); }
 
  private:
-  using Account = std::array<Meter, static_cast<std::size_t>(Resource::segments) + 1>;
+  using Account = std::array<ClientLimit, static_cast<std::size_t>(Resource::segments) + 1>;
 
   ClientLimits limits_;
   std::unordered_map<PeerId, std::shared_ptr<Account>> accounts_;

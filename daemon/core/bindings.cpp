@@ -3,13 +3,13 @@
 #include <algorithm>
 #include <limits>
 
-#include "proto/errors.h"
-#include "proto/text.h"
+#include "base/errors.h"
+#include "base/text.h"
 
 namespace tensorbus::core {
 namespace {
 
-using proto::describe_bytes;
+using base::describe_bytes;
 
 std::string describe(DeviceId device) {
   return device == proto::host ? "cpu" : proto::describe_device(device);
@@ -18,7 +18,7 @@ std::string describe(DeviceId device) {
 void check_serves(const Storage& real, const Bindings::Want& want) {
   const proto::StorageSpec& spec = real.spec();
   if (spec.device == want.device && spec.bytes >= want.bytes) return;
-  throw proto::invalid(
+  throw base::invalid(
       "cannot materialize a meta storage as {} bytes on {}: it is bound to {} bytes on {}, and a binding "
       "never changes",
       want.bytes, describe(want.device), spec.bytes, describe(spec.device));
@@ -40,7 +40,7 @@ void Bindings::bind(Call call, std::vector<Want> wants, Time now) {
   for (const Want& want : wants) {
     const bool offers_meta = want.offer && want.offer->spec().kind == StorageKind::meta;
     if (want.meta->spec().kind != StorageKind::meta || offers_meta)
-      throw proto::invalid("only a meta storage can be bound, and only to a real one");
+      throw base::invalid("only a meta storage can be bound, and only to a real one");
   }
   if (!try_bind(call, wants, now)) waiting_.emplace(call, std::move(wants));
 }
@@ -87,8 +87,8 @@ std::uint64_t Bindings::checked_total(const std::vector<const Want*>& unbound) c
   for (const auto& [device, bytes] : needed) {
     const auto quota = segments_.quotas().find(device);
     if (quota != segments_.quotas().end() && bytes > quota->second.limit) {
-      throw proto::error(ErrorCode::out_of_memory, "cannot materialize {} on {}, where the whole quota is {}",
-                         describe_bytes(bytes), describe(device), describe_bytes(quota->second.limit));
+      throw base::error(ErrorCode::out_of_memory, "cannot materialize {} on {}, where the whole quota is {}",
+                        describe_bytes(bytes), describe(device), describe_bytes(quota->second.limit));
     }
     total = saturated_sum(total, bytes);
   }

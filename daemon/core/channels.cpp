@@ -2,9 +2,10 @@
 
 #include <algorithm>
 
+#include "base/errors.h"
+#include "base/text.h"
 #include "daemon/core/by_peer.h"
-#include "proto/errors.h"
-#include "proto/text.h"
+#include "proto/protocol_error.h"
 
 namespace tensorbus::core {
 namespace {
@@ -14,24 +15,24 @@ using proto::ProtocolError;
 constexpr auto everyone = [](const auto& /*waiter*/) { return true; };
 
 void check_capacity(std::uint64_t capacity) {
-  if (capacity == 0) throw proto::invalid("a capacity must be at least 1");
+  if (capacity == 0) throw base::invalid("a capacity must be at least 1");
 }
 
 }  // namespace
 
 std::string Channels::Route::describe() const {
-  return fmt::format("{} {}", kind == Kind::channel ? "channel" : "topic", proto::quote(name));
+  return fmt::format("{} {}", kind == Kind::channel ? "channel" : "topic", base::quote(name));
 }
 
 Error Channels::Route::ended() const {
-  return proto::error(ErrorCode::closed, "{} {}", describe(),
-                      state == State::deleted ? "was deleted" : "is finished");
+  return base::error(ErrorCode::closed, "{} {}", describe(),
+                     state == State::deleted ? "was deleted" : "is finished");
 }
 
 Channels::Opened Channels::open_channel(HandleKey key, const std::string& name,
                                         std::optional<std::uint64_t> capacity,
                                         std::optional<std::uint64_t> rejoin, bool again) {
-  Debit debit = admit(key);
+  LimitCharge charge = admit(key);
   if (capacity) check_capacity(*capacity);
   auto route = rejoin ? ended_since(*rejoin, name) : nullptr;
   if (!route) route = route_named(Kind::channel, name);
@@ -48,9 +49,9 @@ Channels::Opened Channels::open_channel(HandleKey key, const std::string& name,
     unblock_senders(*route);
   }
   if (capacity && !again && *capacity != queue.capacity()) {
-    throw proto::invalid("{} has a capacity of {}, not {}", route->describe(), queue.capacity(), *capacity);
+    throw base::invalid("{} has a capacity of {}, not {}", route->describe(), queue.capacity(), *capacity);
   }
-  Handle& handle = add_handle(key, std::move(debit), route, &queue);
+  Handle& handle = add_handle(key, std::move(charge), route, &queue);
   if (capacity) route->has_default_capacity = false;
   const bool stands_for_an_older_handle =
       rejoin && *rejoin / serials_in_a_life < last_serial_ / serials_in_a_life;
@@ -60,16 +61,16 @@ Channels::Opened Channels::open_channel(HandleKey key, const std::string& name,
 }
 
 void Channels::open_publisher(HandleKey key, const std::string& topic) {
-  Debit debit = admit(key);
-  top_up(add_handle(key, std::move(debit), route_named(Kind::topic, topic), nullptr));
+  LimitCharge charge = admit(key);
+  top_up(add_handle(key, std::move(charge), route_named(Kind::topic, topic), nullptr));
 }
 
 void Channels::subscribe(HandleKey key, const std::string& topic, std::uint64_t capacity, bool drop_oldest) {
-  Debit debit = admit(key);
+  LimitCharge charge = admit(key);
   check_capacity(capacity);
   const auto route = route_named(Kind::topic, topic);
-  SharedMeter meter = accounts_.meter(key.first, Resource::subscribed_bytes);
-  add_handle(key, std::move(debit), route,
+  SharedLimit meter = accounts_.limit(key.first, Resource::subscribed_bytes);
+  add_handle(key, std::move(charge), route,
              &route->queues.emplace_back(capacity, drop_oldest, std::move(meter), storages_, outbox_));
   cut_credit(*route);
 }
@@ -85,7 +86,7 @@ void Channels::inherit(HandleKey key, PeerId child) {
 void Channels::close(HandleKey key) {
   Handle& handle = handle_at(key);
   const auto route = handle.route;
-  const Error closed = proto::error(ErrorCode::closed, "the handle is closed");
+  const Error closed = base::error(ErrorCode::closed, "the handle is closed");
   refuse_senders(
       *route, [&](const BlockedSender& sender) { return sender.handle == &handle; }, closed);
   if (handle.queue != nullptr) {
@@ -110,13 +111,12 @@ void Channels::forget(PeerId peer) {
 }
 
 void Channels::receive(Call call, HandleId handle_id, std::uint64_t most, bool wait) {
-  if (most == 0) throw proto::invalid("cannot receive at most 0 values");
+  if (most == 0) throw base::invalid("cannot receive at most 0 values");
   Handle& handle = receiver_at({call.peer, handle_id});
   Route& route = *handle.route;
   if (std::exchange(handle.must_hear_of_loss, false)) {
-    outbox_.refuse(call,
-                   proto::error(ErrorCode::broker_lost, "the broker crashed, and lost what was queued in {}",
-                                route.describe()));
+    outbox_.refuse(call, base::error(ErrorCode::broker_lost,
+                                     "the broker crashed, and lost what was queued in {}", route.describe()));
   } else if (route.state == State::open || !handle.queue->values().empty()) {
     handle.queue->receive({call, handle_id, most});
     if (!wait) handle.queue->dismiss(call);
@@ -132,7 +132,7 @@ void Channels::check_may_give_back(HandleKey key) const {
   const Queue* queue = find_queue(key);
   if (queue == nullptr) return;
   // Senders can overdraw a meter, but not by as much again.
-  Meter half = *queue->payer(handles_.at(key).queued);
+  ClientLimit half = *queue->payer(handles_.at(key).queued);
   half.used /= 2;
   if (half.is_overdrawn()) throw ProtocolError("it gives back more than it can have received");
 }
@@ -154,27 +154,27 @@ void Channels::cancel(Call call) {
     Route& route = *handle.route;
     if (handle.queue != nullptr) handle.queue->dismiss(call);
     if (std::ranges::none_of(route.blocked, is_cancelled)) continue;
-    const Meter* spent = handle.brake();
+    const ClientLimit* spent = handle.brake();
     refuse_senders(
         route, is_cancelled,
-        proto::error(ErrorCode::timeout, "{} is full{}{}", route.describe(), spent != nullptr ? ": " : "",
-                     spent != nullptr ? spent->refusal().what() : ""));
+        base::error(ErrorCode::timeout, "{} is full{}{}", route.describe(), spent != nullptr ? ": " : "",
+                    spent != nullptr ? spent->refusal().what() : ""));
   }
 }
 
 void Channels::finish(HandleKey key) {
   Route& route = *sender_at(key).route;
-  if (route.kind != Kind::channel) throw proto::invalid("{} cannot be finished", route.describe());
+  if (route.kind != Kind::channel) throw base::invalid("{} cannot be finished", route.describe());
   if (route.state == State::deleted) throw route.ended();
   if (route.state != State::open) return;
-  route.end_debit = accounts_.charge(key.first, Resource::kept_bytes, Bundle().weight());
+  route.end_charge = accounts_.charge(key.first, Resource::kept_bytes, Bundle().weight());
   end(route, State::finished);
 }
 
 void Channels::remove(const std::string& name) {
   const auto found = routes_.find({Kind::channel, name});
   if (found == routes_.end())
-    throw proto::error(ErrorCode::not_found, "there is no channel {}", proto::quote(name));
+    throw base::error(ErrorCode::not_found, "there is no channel {}", base::quote(name));
   Route& route = *found->second;
   route.queues.front().clear();
   end(route, State::deleted);
@@ -221,16 +221,16 @@ std::shared_ptr<Channels::Route> Channels::ended_since(std::uint64_t serial, con
   return std::make_shared<Route>(Route{Kind::channel, name, found->serial, found->state});
 }
 
-Debit Channels::admit(HandleKey key) {
+LimitCharge Channels::admit(HandleKey key) {
   if (key.second == 0 || handles_.contains(key)) throw ProtocolError("a handle's number is 0, or in use");
   return accounts_.charge(key.first, Resource::handles);
 }
 
-Channels::Handle& Channels::add_handle(HandleKey key, Debit debit, std::shared_ptr<Route> route,
+Channels::Handle& Channels::add_handle(HandleKey key, LimitCharge charge, std::shared_ptr<Route> route,
                                        Queue* queue) {
   Handle& handle =
-      handles_.emplace(key, Handle{key, std::move(route), queue, std::move(debit)}).first->second;
-  handle.queued = accounts_.meter(key.first, Resource::queued_bytes);
+      handles_.emplace(key, Handle{key, std::move(route), queue, std::move(charge)}).first->second;
+  handle.queued = accounts_.limit(key.first, Resource::queued_bytes);
   handle.route->handles.insert(&handle);
   return handle;
 }

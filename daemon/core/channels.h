@@ -74,8 +74,8 @@ class Channels {
   void visit(const BundleVisitor& visitor) const;
 
  private:
-  friend class restart::Saver;
-  friend class restart::Restorer;
+  friend class journal::Saver;
+  friend class journal::Restorer;
 
   enum class Kind : std::uint8_t { channel, topic };
   using State = ChannelState;
@@ -95,7 +95,7 @@ class Channels {
     std::list<BlockedSender> blocked{};
     std::uint64_t sent = 0;
     std::uint64_t dropped = 0;
-    Debit end_debit{};
+    LimitCharge end_charge{};
     bool has_default_capacity = false;
     bool lost_values = false;  // It was finished before a crash.
 
@@ -107,8 +107,8 @@ class Channels {
     HandleKey key;
     std::shared_ptr<Route> route;
     Queue* queue = nullptr;  // Null for a publisher.
-    Debit debit{};
-    SharedMeter queued{};
+    LimitCharge charge{};
+    SharedLimit queued{};
     std::uint64_t sent = 0;
     std::uint64_t limit = 0;
     std::uint64_t highest_limit = 0;  // Sends may be on their way when a limit is lowered.
@@ -119,15 +119,15 @@ class Channels {
     [[nodiscard]] std::uint64_t credit() const { return limit - std::min(limit, sent); }
     // How many more values it may add.
     [[nodiscard]] std::uint64_t window() const;
-    [[nodiscard]] const Meter* brake() const;
+    [[nodiscard]] const ClientLimit* brake() const;
   };
 
   std::shared_ptr<Route> route_named(Kind kind, const std::string& name);
   // Null unless such a channel has ended and gone. The result is not in routes_.
   [[nodiscard]] std::shared_ptr<Route> ended_since(std::uint64_t serial, const std::string& name) const;
   // Throws unless the peer may open this handle.
-  Debit admit(HandleKey key);
-  Handle& add_handle(HandleKey key, Debit debit, std::shared_ptr<Route> route, Queue* queue);
+  LimitCharge admit(HandleKey key);
+  Handle& add_handle(HandleKey key, LimitCharge charge, std::shared_ptr<Route> route, Queue* queue);
   [[nodiscard]] Queue* find_queue(HandleKey key) const;
   Handle& handle_at(HandleKey key);
   Handle& sender_at(HandleKey key);

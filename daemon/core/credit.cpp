@@ -2,7 +2,7 @@
 #include <algorithm>
 
 #include "daemon/core/channels.h"
-#include "proto/errors.h"
+#include "proto/protocol_error.h"
 
 namespace tensorbus::core {
 
@@ -13,9 +13,9 @@ std::uint64_t Channels::Handle::window() const {
   return room;
 }
 
-const Meter* Channels::Handle::brake() const {
+const ClientLimit* Channels::Handle::brake() const {
   for (const Queue& target : route->queues) {
-    if (const Meter* spent = target.brake(queued)) return spent;
+    if (const ClientLimit* spent = target.brake(queued)) return spent;
   }
   return nullptr;
 }
@@ -27,7 +27,7 @@ void Channels::send(HandleKey key, const SharedBundle& bundle) {
   Route& route = *sender.route;
   if (route.state != State::open) return outbox_.refuse_send(key.first, key.second, route.ended());
   for (const Queue& queue : route.queues) {
-    const Meter* spent = queue.brake(sender.queued);
+    const ClientLimit* spent = queue.brake(sender.queued);
     if (spent != nullptr && spent->is_overdrawn())
       return outbox_.refuse_send(key.first, key.second, spent->refusal());
   }

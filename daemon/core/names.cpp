@@ -2,23 +2,23 @@
 
 #include <algorithm>
 
+#include "base/errors.h"
+#include "base/text.h"
 #include "daemon/core/by_peer.h"
-#include "proto/errors.h"
-#include "proto/text.h"
 
 namespace tensorbus::core {
 namespace {
 
 Error no_such_name(const std::string& name) {
-  return proto::error(ErrorCode::not_found, "there is no value named {}", proto::quote(name));
+  return base::error(ErrorCode::not_found, "there is no value named {}", base::quote(name));
 }
 
-Error unmet(const std::string& name, const Names::Wish& wish, bool exists) {
-  if (wish.create)
-    return proto::error(ErrorCode::timeout, "another caller is still making {}", proto::quote(name));
+Error unmet(const std::string& name, const Names::GetOptions& options, bool exists) {
+  if (options.create)
+    return base::error(ErrorCode::timeout, "another caller is still making {}", base::quote(name));
   if (!exists) return no_such_name(name);
-  return proto::error(ErrorCode::timeout, "{} has no version newer than {}", proto::quote(name),
-                      wish.newer_than);
+  return base::error(ErrorCode::timeout, "{} has no version newer than {}", base::quote(name),
+                     options.newer_than);
 }
 
 bool is_sealed(const Hold& storage) {
@@ -30,17 +30,17 @@ bool is_sealed(const Hold& storage) {
 void Names::put(Call call, const std::string& name, Stored stored, proto::RequestId claim,
                 proto::Id128 token) {
   if (stored.readonly && !std::ranges::all_of(stored.bundle->holds, is_sealed)) {
-    throw proto::invalid("the readonly name {} cannot have a storage that is not sealed", proto::quote(name));
+    throw base::invalid("the readonly name {} cannot have a storage that is not sealed", base::quote(name));
   }
   if (claim != 0 && yields(call, name, stored, claim)) return;
-  Debit debit = accounts_.charge(call.peer, Resource::kept_bytes, stored.bundle->weight());
+  LimitCharge charge = accounts_.charge(call.peer, Resource::kept_bytes, stored.bundle->weight());
   recorder_.name_put(name, last_version_ + 1, stored, token);
   const auto named = entries_.try_emplace(name).first;
   Entry& entry = named->second;
   if (!entry.stored.bundle) ++count_;
   entry.stored = std::move(stored);
   entry.version = ++last_version_;
-  entry.debit = std::move(debit);
+  entry.charge = std::move(charge);
   if (claim != 0 && entry.maker) open_calls_.erase(*std::exchange(entry.maker, std::nullopt));
   if (claim == 0) {
     outbox_.answer(call, entry.version);
@@ -56,12 +56,12 @@ bool Names::yields(Call call, const std::string& name, const Stored& stored, pro
   return try_answer(named->second, {call, {.tag = stored.tag}});
 }
 
-void Names::get(Call call, const std::string& name, Wish wish) {
-  Debit debit = wish.create ? accounts_.charge(call.peer, Resource::handles) : Debit();
+void Names::get(Call call, const std::string& name, GetOptions options) {
+  LimitCharge charge = options.create ? accounts_.charge(call.peer, Resource::handles) : LimitCharge();
   const auto named = entries_.try_emplace(name).first;
-  const bool wait = wish.wait;
-  Waiter waiter{call, std::move(wish)};
-  open_calls_.emplace(call, OpenCall{named, std::move(debit)});
+  const bool wait = options.wait;
+  Waiter waiter{call, std::move(options)};
+  open_calls_.emplace(call, OpenCall{named, std::move(charge)});
   if (try_answer(named->second, waiter)) return;
   named->second.waiters.push_back(std::move(waiter));
   if (!wait) cancel(call);
@@ -72,7 +72,7 @@ void Names::remove(const std::string& name, proto::Id128 token) {
   if (named == entries_.end() || !named->second.stored.bundle) throw no_such_name(name);
   recorder_.name_deleted(name, token);
   named->second.stored = {};
-  named->second.debit = {};
+  named->second.charge = {};
   --count_;
   serve(named);
 }
@@ -85,7 +85,7 @@ void Names::cancel(Call call) {
     entry.maker.reset();
   } else {
     const auto waiter = std::ranges::find(entry.waiters, call, &Waiter::call);
-    outbox_.refuse(call, unmet(name, waiter->wish, entry.stored.bundle != nullptr));
+    outbox_.refuse(call, unmet(name, waiter->options, entry.stored.bundle != nullptr));
     entry.waiters.erase(waiter);
   }
   serve(open.mapped().named);
@@ -103,17 +103,18 @@ void Names::serve(Entries::iterator named) {
 }
 
 bool Names::try_answer(Entry& entry, const Waiter& waiter) {
-  const Wish& wish = waiter.wish;
-  if (entry.stored.bundle && entry.version > wish.newer_than && (!wish.tag || wish.tag == entry.stored.tag)) {
+  const GetOptions& options = waiter.options;
+  if (entry.stored.bundle && entry.version > options.newer_than &&
+      (!options.tag || options.tag == entry.stored.tag)) {
     open_calls_.erase(waiter.call);
-    if (wish.on_any_device || !storages_.refuse_unless_taken(waiter.call, *entry.stored.bundle)) {
+    if (options.on_any_device || !storages_.refuse_unless_taken(waiter.call, *entry.stored.bundle)) {
       storages_.deliver(
           waiter.call,
           {.bundles = {&entry.stored.bundle, 1}, .number = entry.version, .tag = entry.stored.tag});
     }
     return true;
   }
-  if (!wish.create || entry.maker) return false;
+  if (!options.create || entry.maker) return false;
   entry.maker = waiter.call;
   outbox_.answer(waiter.call, 0);
   return true;
@@ -129,7 +130,7 @@ std::vector<Names::Info> Names::list() const {
 
 void Names::visit(const BundleVisitor& visitor) const {
   for (const Info& info : list())
-    visitor(fmt::format("name {}", proto::quote(info.name)), *info.stored->bundle);
+    visitor(fmt::format("name {}", base::quote(info.name)), *info.stored->bundle);
 }
 
 }  // namespace tensorbus::core

@@ -13,7 +13,7 @@ namespace tensorbus::core {
 // Values kept under keys, and the calls that wait for them.
 class Names {
  public:
-  struct Wish {
+  struct GetOptions {
     std::uint64_t newer_than = 0;
     std::optional<std::string> tag;  // With none, any value will do.
     bool create = false;             // If no value will do and nobody is making one, win the right to.
@@ -35,7 +35,7 @@ class Names {
   // the first to put it wins, and the other gets that value.
   void put(Call call, const std::string& name, Stored stored, proto::RequestId claim,
            proto::Id128 token = {});
-  void get(Call call, const std::string& name, Wish wish);
+  void get(Call call, const std::string& name, GetOptions options);
   void remove(const std::string& name, proto::Id128 token = {});
   // Ends the call's wait, or passes its right to make a name on to the next in line.
   void cancel(Call call);
@@ -47,17 +47,17 @@ class Names {
   void visit(const BundleVisitor& visitor) const;
 
  private:
-  friend class restart::Saver;
-  friend class restart::Restorer;
+  friend class journal::Saver;
+  friend class journal::Restorer;
 
   struct Waiter {
     Call call;
-    Wish wish;
+    GetOptions options;
   };
   struct Entry {
     Stored stored;  // Has no bundle while the name is only waited for.
     std::uint64_t version = 0;
-    Debit debit;
+    LimitCharge charge;
     std::optional<Call> maker;
     std::list<Waiter> waiters;
   };
@@ -65,7 +65,7 @@ class Names {
 
   struct OpenCall {
     Entries::iterator named;
-    Debit debit;
+    LimitCharge charge;
   };
 
   // Whether the put came too late, and has been answered with another maker's value.

@@ -11,7 +11,7 @@
 
 #include <tensorbus/error.h>
 
-#include "proto/fd.h"
+#include "base/fd.h"
 #include "proto/ids.h"
 #include "proto/limits.h"
 #include "proto/segment_file.h"
@@ -37,7 +37,7 @@ struct Call {
 
 // What a client needs to map a segment.
 struct SegmentFile {
-  proto::SharedFd descriptor;
+  base::SharedFd descriptor;
   std::uint64_t bytes = 0;
   proto::SegmentState state = proto::SegmentState::writable;
   DeviceId device = proto::host;
@@ -79,7 +79,7 @@ class Outbox {
   virtual void ask_to_trim(PeerId owner, std::chrono::milliseconds period) = 0;
 
   // Gives these bytes back to the system.
-  virtual void punch(const proto::SharedFd& file, std::uint64_t offset, std::uint64_t bytes) = 0;
+  virtual void punch(const base::SharedFd& file, std::uint64_t offset, std::uint64_t bytes) = 0;
 };
 
 }  // namespace tensorbus::core

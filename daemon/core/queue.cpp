@@ -11,7 +11,7 @@ constexpr std::size_t most_batch_bytes = 1 << 20;
 
 }  // namespace
 
-Queue::Queue(std::uint64_t capacity, bool drops_oldest, SharedMeter subscriber, Storages& storages,
+Queue::Queue(std::uint64_t capacity, bool drops_oldest, SharedLimit subscriber, Storages& storages,
              Outbox& outbox)
     : capacity_(capacity),
       drops_oldest_(drops_oldest),
@@ -19,9 +19,9 @@ Queue::Queue(std::uint64_t capacity, bool drops_oldest, SharedMeter subscriber, 
       storages_(storages),
       outbox_(outbox) {}
 
-std::uint64_t Queue::push(SharedBundle bundle, const SharedMeter& sender) {
-  Debit debit(payer(sender), bundle->weight());
-  values_.push_back({std::move(bundle), std::move(debit)});
+std::uint64_t Queue::push(SharedBundle bundle, const SharedLimit& sender) {
+  LimitCharge charge(payer(sender), bundle->weight());
+  values_.push_back({std::move(bundle), std::move(charge)});
   const std::uint64_t before = dropped_;
   for (; drops_oldest_ && values_.size() > (subscriber_->is_spent() ? 1 : capacity_); ++dropped_)
     values_.pop_front();
@@ -29,7 +29,7 @@ std::uint64_t Queue::push(SharedBundle bundle, const SharedMeter& sender) {
   return dropped_ - before;
 }
 
-void Queue::push_front(std::span<const SharedBundle> bundles, const SharedMeter& sender) {
+void Queue::push_front(std::span<const SharedBundle> bundles, const SharedLimit& sender) {
   for (const SharedBundle& bundle : std::views::reverse(bundles))
     values_.push_front({bundle, {payer(sender), bundle->weight()}});
   serve();
@@ -82,13 +82,13 @@ void Queue::wake_watchers() {
   armed_.clear();
 }
 
-const Meter* Queue::brake(const SharedMeter& sender) const {
+const ClientLimit* Queue::brake(const SharedLimit& sender) const {
   return !drops_oldest_ && payer(sender)->is_spent() ? payer(sender).get() : nullptr;
 }
 
-std::uint64_t Queue::room(const SharedMeter& sender) const {
+std::uint64_t Queue::room(const SharedLimit& sender) const {
   // An empty queue still takes a value, so that what waits in others cannot starve its receivers.
-  if (const Meter* spent = brake(sender)) return values_.empty() && !spent->is_overdrawn() ? 1 : 0;
+  if (const ClientLimit* spent = brake(sender)) return values_.empty() && !spent->is_overdrawn() ? 1 : 0;
   return drops_oldest_ ? unlimited : capacity_ - std::min<std::uint64_t>(capacity_, values_.size());
 }
 

@@ -23,19 +23,19 @@ class Queue {
 
   struct Entry {
     SharedBundle bundle;
-    Debit debit;
+    LimitCharge charge;
   };
 
   static constexpr std::uint64_t unlimited = std::numeric_limits<std::uint64_t>::max();
 
   // A subscriber pays for what waits in its queue, so that it cannot use up a publisher's allowance. In a
   // channel, which has no `subscriber`, each value's sender pays.
-  Queue(std::uint64_t capacity, bool drops_oldest, SharedMeter subscriber, Storages& storages,
+  Queue(std::uint64_t capacity, bool drops_oldest, SharedLimit subscriber, Storages& storages,
         Outbox& outbox);
 
   // Never refuses: credit is what keeps senders within the capacity. Returns how many values it dropped.
-  std::uint64_t push(SharedBundle bundle, const SharedMeter& sender);
-  void push_front(std::span<const SharedBundle> bundles, const SharedMeter& sender);
+  std::uint64_t push(SharedBundle bundle, const SharedLimit& sender);
+  void push_front(std::span<const SharedBundle> bundles, const SharedLimit& sender);
   // Receivers are served in the order in which they came.
   void receive(const Receiver& receiver);
   void set_capacity(std::uint64_t capacity) { capacity_ = capacity; }
@@ -53,22 +53,22 @@ class Queue {
 
   [[nodiscard]] const std::deque<Entry>& values() const { return values_; }
   [[nodiscard]] std::uint64_t capacity() const { return capacity_; }
-  [[nodiscard]] std::uint64_t room(const SharedMeter& sender) const;
-  [[nodiscard]] const SharedMeter& payer(const SharedMeter& sender) const {
+  [[nodiscard]] std::uint64_t room(const SharedLimit& sender) const;
+  [[nodiscard]] const SharedLimit& payer(const SharedLimit& sender) const {
     return subscriber_ ? subscriber_ : sender;
   }
   // The meter whose limit makes this sender wait, or null.
-  [[nodiscard]] const Meter* brake(const SharedMeter& sender) const;
+  [[nodiscard]] const ClientLimit* brake(const SharedLimit& sender) const;
 
  private:
-  friend class restart::Saver;
-  friend class restart::Restorer;
+  friend class journal::Saver;
+  friend class journal::Restorer;
 
   void serve();
 
   std::uint64_t capacity_;
   bool drops_oldest_;
-  SharedMeter subscriber_;
+  SharedLimit subscriber_;
   Storages& storages_;
   Outbox& outbox_;
   std::deque<Entry> values_;

@@ -16,12 +16,12 @@ struct Quota {
 };
 
 // A part of the quota, given back when this is destroyed.
-class Charge {
+class QuotaCharge {
  public:
-  explicit Charge(Quota& quota) : quota_(quota) { ++quota_.charges; }
-  Charge(const Charge&) = delete;
-  Charge& operator=(const Charge&) = delete;
-  ~Charge() {
+  explicit QuotaCharge(Quota& quota) : quota_(quota) { ++quota_.charges; }
+  QuotaCharge(const QuotaCharge&) = delete;
+  QuotaCharge& operator=(const QuotaCharge&) = delete;
+  ~QuotaCharge() {
     shrink(bytes_);
     --quota_.charges;
   }

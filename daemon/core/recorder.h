@@ -8,10 +8,10 @@
 
 // These two reach into the core, to write it down and to build it again. A new member of a core class needs
 // a line in each.
-namespace tensorbus::restart {
+namespace tensorbus::journal {
 class Saver;
 class Restorer;
-}  // namespace tensorbus::restart
+}  // namespace tensorbus::journal
 
 namespace tensorbus::core {
 

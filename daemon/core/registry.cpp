@@ -6,8 +6,8 @@
 
 #include <fmt/format.h>
 
-#include "proto/errors.h"
-#include "proto/text.h"
+#include "base/errors.h"
+#include "base/text.h"
 
 namespace tensorbus::core {
 
@@ -70,7 +70,7 @@ void Registry::dismiss(PeerId peer) {
 
 void Registry::drop(PeerId peer, Time now) {
   if (const auto known = peers_.find(peer); known != peers_.end())
-    departures_.add(peer, known->second, storages_.in_reach_of_gpus(peer), now + longest_departure);
+    grace_holds_.add(peer, known->second, storages_.in_reach_of_gpus(peer), now + longest_grace);
   dismiss(peer);
   tickets_.forget(peer, now);
   segments_.forget(peer);
@@ -89,8 +89,8 @@ void Registry::cancel(Call call) {
 
 void Registry::advance(Time now) {
   tickets_.advance(now);
-  departures_.advance(now);
-  segments_.advance(now, departures_.devices());
+  grace_holds_.advance(now);
+  segments_.advance(now, grace_holds_.devices());
   bindings_.advance(now);
   channels_.advance();
 }
@@ -98,7 +98,7 @@ void Registry::advance(Time now) {
 std::optional<Time> Registry::next_deadline() const {
   return std::min(
       {tickets_.next_deadline(), segments_.next_deadline(), bindings_.next_deadline(),
-       departures_.next_deadline()},
+       grace_holds_.next_deadline()},
       [](std::optional<Time> left, std::optional<Time> right) { return left && (!right || left < right); });
 }
 
@@ -122,7 +122,7 @@ void Registry::visit_kept_storages(const HoldVisitor& visitor) const {
   names_.visit(visit_bundle);
   channels_.visit(visit_bundle);
   tickets_.visit(visit_bundle);
-  departures_.visit(visit_bundle);
+  grace_holds_.visit(visit_bundle);
 }
 
 std::vector<Registry::Holder> Registry::largest_holders(DeviceId device, std::size_t most) const {
@@ -165,7 +165,7 @@ std::vector<Registry::Holder> Registry::other_holders(PeerId asker,
   std::size_t entries = 0;
   const auto note = [&](const std::string& keeper, std::uint32_t index) {
     if (++entries > proto::max_nodes)
-      throw proto::error(ErrorCode::unavailable, "there are too many holders to list");
+      throw base::error(ErrorCode::unavailable, "there are too many holders to list");
     if (holders.empty() || holders.back().description != keeper) holders.push_back({keeper});
     holders.back().storages.push_back(index);
   };
@@ -185,7 +185,7 @@ std::string Registry::describe_largest_holders(DeviceId device) const {
   constexpr std::size_t most_in_a_message = 4;
   std::vector<std::string> parts;
   for (const Holder& holder : largest_holders(device, most_in_a_message)) {
-    parts.push_back(fmt::format("{}: {}", holder.description, proto::describe_bytes(holder.bytes)));
+    parts.push_back(fmt::format("{}: {}", holder.description, base::describe_bytes(holder.bytes)));
   }
   return fmt::format("{}", fmt::join(parts, "; "));
 }

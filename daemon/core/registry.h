@@ -9,7 +9,7 @@
 
 #include "daemon/core/bindings.h"
 #include "daemon/core/channels.h"
-#include "daemon/core/departures.h"
+#include "daemon/core/gpu_grace_holds.h"
 #include "daemon/core/names.h"
 #include "daemon/core/tickets.h"
 
@@ -36,7 +36,7 @@ class Registry {
   Channels& channels() { return channels_; }
   Tickets& tickets() { return tickets_; }
   Bindings& bindings() { return bindings_; }
-  Departures& departures() { return departures_; }
+  GpuGraceHolds& grace_holds() { return grace_holds_; }
 
   // Adds the peer, or changes how it appears in listings.
   void introduce(PeerId peer, std::string description);
@@ -68,8 +68,8 @@ class Registry {
                                                   std::span<const proto::StorageSpec> specs) const;
 
  private:
-  friend class restart::Saver;
-  friend class restart::Restorer;
+  friend class journal::Saver;
+  friend class journal::Restorer;
 
   using HoldVisitor = std::function<void(const std::string& keeper, const proto::StorageSpec& storage)>;
 
@@ -87,7 +87,7 @@ class Registry {
   Channels channels_;
   Tickets tickets_;
   Bindings bindings_;
-  Departures departures_;
+  GpuGraceHolds grace_holds_;
   std::map<PeerId, std::string> peers_;
   std::set<PeerId> ghosts_;
   std::vector<Hold> kept_for_ghosts_;  // Bound meta storages, since any ghost may have any of them.

@@ -2,23 +2,22 @@
 
 #include <algorithm>
 #include <iterator>
-
-#include "proto/errors.h"
+#include "proto/protocol_error.h"
 
 namespace tensorbus::core {
 
 using proto::Pieces;
 using proto::ProtocolError;
 
-Segment::Segment(SegmentId id, std::optional<PeerId> owner, SegmentFile file, Quota& quota, Debit debit,
-                 Outbox& outbox, Recorder& recorder)
+Segment::Segment(SegmentId id, std::optional<PeerId> owner, SegmentFile file, Quota& quota,
+                 LimitCharge charge, Outbox& outbox, Recorder& recorder)
     : id_(id),
       owner_(owner),
       file_(std::move(file)),
       outbox_(outbox),
       recorder_(recorder),
-      charge_(quota),
-      debit_(std::move(debit)) {}
+      quota_charge_(quota),
+      limit_charge_(std::move(charge)) {}
 
 Segment::~Segment() {
   recorder_.segment_gone(id_);
@@ -35,13 +34,13 @@ std::uint64_t Segment::bytes_in(Pieces pieces) const {
 }
 
 bool Segment::try_reserve(Pieces pieces) {
-  if (is_on_device()) return is_borrowed() || charge_.try_grow(file_.bytes - charge_.bytes());
+  if (is_on_device()) return is_borrowed() || quota_charge_.try_grow(file_.bytes - quota_charge_.bytes());
   std::uint64_t missing = bytes_in(pieces);
   const auto end = storages_in_piece_.lower_bound(pieces.end());
   for (auto piece = storages_in_piece_.lower_bound(pieces.first); piece != end; ++piece) {
     missing -= bytes_in({piece->first, 1});
   }
-  if (!charge_.try_grow(missing)) return false;
+  if (!quota_charge_.try_grow(missing)) return false;
   for (std::uint64_t piece = pieces.first; piece < pieces.end(); ++piece) {
     storages_in_piece_.emplace_hint(end, piece, 0);
   }
@@ -56,13 +55,13 @@ void Segment::surrender(Pieces pieces) {
       throw ProtocolError("a surrendered piece is not reserved, or still has a storage");
     }
     storages_in_piece_.erase(found);
-    charge_.shrink(bytes_in({piece, 1}));
+    quota_charge_.shrink(bytes_in({piece, 1}));
   }
   for (const PeerId pinner : pinners_) outbox_.punched(pinner, id_, pieces);
 }
 
-void Segment::attach(proto::SharedFd descriptor) {
-  if (!is_on_device() || file_.state != proto::SegmentState::staged || charge_.bytes() != file_.bytes) {
+void Segment::attach(base::SharedFd descriptor) {
+  if (!is_on_device() || file_.state != proto::SegmentState::staged || quota_charge_.bytes() != file_.bytes) {
     throw ProtocolError("a descriptor is attached to a segment that is not reserved for one");
   }
   file_.descriptor = std::move(descriptor);
@@ -147,7 +146,7 @@ void Segment::reclaim_empty(Pieces pieces) {
     }
     outbox_.punch(file_.descriptor, run.offset(), run.bytes());
     for (const PeerId pinner : pinners_) outbox_.punched(pinner, id_, run);
-    charge_.shrink(bytes_in(run));
+    quota_charge_.shrink(bytes_in(run));
   }
 }
 
@@ -173,7 +172,7 @@ void Segment::unshare(PeerId peer) {
 }
 
 std::uint64_t Segment::unregistered_bytes() const {
-  return charge_.bytes() - std::min(charge_.bytes(), occupied_bytes_);
+  return quota_charge_.bytes() - std::min(quota_charge_.bytes(), occupied_bytes_);
 }
 
 }  // namespace tensorbus::core

@@ -22,7 +22,7 @@ namespace tensorbus::core {
 // or punched, and it goes as a whole.
 class Segment {
  public:
-  Segment(SegmentId id, std::optional<PeerId> owner, SegmentFile file, Quota& quota, Debit debit,
+  Segment(SegmentId id, std::optional<PeerId> owner, SegmentFile file, Quota& quota, LimitCharge charge,
           Outbox& outbox, Recorder& recorder);
   Segment(const Segment&) = delete;
   Segment& operator=(const Segment&) = delete;
@@ -42,12 +42,12 @@ class Segment {
   void strand(const proto::StorageSpec& storage) { stranded_.push_back(storage); }
 
   // Makes a GPU's reserved segment ready for storages.
-  void attach(proto::SharedFd descriptor);
+  void attach(base::SharedFd descriptor);
   void mark_sealed() { become(proto::SegmentState::sealed); }
   void disown();
   // For an inherited segment: its lender has come back, or its memory has been measured.
   void return_to(PeerId lender);
-  void recharge(std::uint64_t bytes) { charge_.resize(bytes); }
+  void recharge(std::uint64_t bytes) { quota_charge_.resize(bytes); }
 
   // Sends the descriptor, unless the peer has had it.
   void share_with(PeerId peer);
@@ -63,7 +63,7 @@ class Segment {
   [[nodiscard]] bool is_inherited() const { return inherited_; }
   [[nodiscard]] const std::set<PeerId>& users() const { return users_; }
   [[nodiscard]] const SegmentFile& file() const { return file_; }
-  [[nodiscard]] const Quota& quota() const { return charge_.quota(); }
+  [[nodiscard]] const Quota& quota() const { return quota_charge_.quota(); }
   [[nodiscard]] bool is_on_device() const { return file_.device != proto::host; }
   [[nodiscard]] bool is_pinned_by(PeerId peer) const { return pinners_.contains(peer); }
   [[nodiscard]] bool is_borrowed() const { return !file_.ipc_handle.empty(); }
@@ -73,8 +73,8 @@ class Segment {
   [[nodiscard]] std::uint64_t unregistered_bytes() const;
 
  private:
-  friend class restart::Saver;
-  friend class restart::Restorer;
+  friend class journal::Saver;
+  friend class journal::Restorer;
 
   void become(proto::SegmentState state);
   void occupy_pieces(const proto::StorageSpec& storage);
@@ -86,8 +86,8 @@ class Segment {
   SegmentFile file_;
   Outbox& outbox_;
   Recorder& recorder_;
-  Charge charge_;
-  Debit debit_;
+  QuotaCharge quota_charge_;
+  LimitCharge limit_charge_;
   bool inherited_ = false;
   std::map<std::uint64_t, std::uint64_t> storages_in_piece_;  // Has every reserved piece.
   std::uint64_t occupied_bytes_ = 0;

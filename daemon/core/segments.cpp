@@ -2,9 +2,10 @@
 
 #include <algorithm>
 
+#include "base/errors.h"
+#include "base/text.h"
 #include "daemon/core/by_peer.h"
-#include "proto/errors.h"
-#include "proto/text.h"
+#include "proto/protocol_error.h"
 
 namespace tensorbus::core {
 namespace {
@@ -29,7 +30,7 @@ const Quota& Segments::add_device(DeviceId device, std::uint64_t total_bytes) {
   };
   if (quotas_.size() > proto::max_devices && !quotas_.contains(device) &&
       std::erase_if(quotas_, is_unused) == 0) {
-    throw proto::error(ErrorCode::unavailable, "a broker serves at most {} GPUs", proto::max_devices);
+    throw base::error(ErrorCode::unavailable, "a broker serves at most {} GPUs", proto::max_devices);
   }
   Quota& quota = quotas_[device];
   // So no client's wrong figure can stand in another's way.
@@ -38,8 +39,9 @@ const Quota& Segments::add_device(DeviceId device, std::uint64_t total_bytes) {
 }
 
 SegmentId Segments::add(PeerId owner, SegmentFile file) {
-  Debit debit = accounts_.charge(owner, file.ipc_handle.empty() ? Resource::segments : Resource::handles);
-  std::shared_ptr<Segment> segment = make(++last_id_, owner, std::move(file), std::move(debit));
+  LimitCharge charge =
+      accounts_.charge(owner, file.ipc_handle.empty() ? Resource::segments : Resource::handles);
+  std::shared_ptr<Segment> segment = make(++last_id_, owner, std::move(file), std::move(charge));
   if (segment->file().state != proto::SegmentState::staged) recorder_.segment_ready(*segment);
   segment->note_user(owner);
   segment->note_mapped_by(owner);
@@ -48,14 +50,14 @@ SegmentId Segments::add(PeerId owner, SegmentFile file) {
 }
 
 std::shared_ptr<Segment> Segments::make(SegmentId id, std::optional<PeerId> owner, SegmentFile file,
-                                        Debit debit) {
+                                        LimitCharge charge) {
   Quota& charged = quotas_.at(file.device);
   const auto remove = [this, id](const Segment* segment) {
     all_.erase(id);
     delete segment;
   };
   std::shared_ptr<Segment> segment(
-      new Segment(id, owner, std::move(file), charged, std::move(debit), outbox_, recorder_), remove);
+      new Segment(id, owner, std::move(file), charged, std::move(charge), outbox_, recorder_), remove);
   all_.emplace(id, segment);
   return segment;
 }
@@ -105,8 +107,7 @@ void Segments::reserve(Call call, SegmentId segment, proto::Pieces pieces, Time 
   if (target.bytes_in(pieces) > target.quota().limit) throw out_of_quota(target, pieces);
   if (target.try_reserve(pieces)) return outbox_.answer(call, 0);
 
-  waiting_.push_back(
-      {call, segment, pieces, now + trim_patience, now + longest_departure + 2 * trim_patience});
+  waiting_.push_back({call, segment, pieces, now + trim_patience, now + longest_grace + 2 * trim_patience});
   ask_owners_to_trim();
 }
 
@@ -122,7 +123,7 @@ void Segments::ask_owners_to_trim() {
   }
 }
 
-void Segments::advance(Time now, const std::set<DeviceId>& departing) {
+void Segments::advance(Time now, const std::set<DeviceId>& in_grace) {
   bool has_renewed = false;
   waiting_.remove_if([&](Reservation& waiter) {
     Segment& target = *owned(waiter.call.peer, waiter.segment);
@@ -130,10 +131,10 @@ void Segments::advance(Time now, const std::set<DeviceId>& departing) {
       outbox_.answer(waiter.call, 0);
       return true;
     }
-    waiter.saw_departure = waiter.saw_departure || departing.contains(target.file().device);
+    waiter.saw_grace_holds = waiter.saw_grace_holds || in_grace.contains(target.file().device);
     if (now < waiter.deadline) return false;
     // What a departure gives back may go to an owner, which then has to be asked for it.
-    if (std::exchange(waiter.saw_departure, false) && now < waiter.last_renewal) {
+    if (std::exchange(waiter.saw_grace_holds, false) && now < waiter.last_renewal) {
       waiter.deadline = now + trim_patience;
       has_renewed = true;
       return false;
@@ -153,7 +154,7 @@ void Segments::disown(PeerId peer, SegmentId segment) {
   owned(peer, segment)->disown();
   waiting_.remove_if([&](const Reservation& waiter) {
     if (waiter.segment != segment) return false;
-    outbox_.refuse(waiter.call, proto::error(ErrorCode::closed, "the segment was given up"));
+    outbox_.refuse(waiter.call, base::error(ErrorCode::closed, "the segment was given up"));
     return true;
   });
   owned_.erase({peer, segment});
@@ -187,14 +188,14 @@ std::uint64_t Segments::unregistered_bytes(PeerId owner, DeviceId device) const 
 Error Segments::out_of_quota(const Segment& segment, proto::Pieces pieces) const {
   const DeviceId device = segment.file().device;
   const std::string holders = describe_holders_(device);
-  return proto::error(
-      ErrorCode::out_of_memory,
-      "cannot reserve {}{}: {} of the broker's {} are in use{}. Free some, or raise "
-      "tensorbusd {}.",
-      proto::describe_bytes(segment.bytes_in(pieces)),
-      segment.is_on_device() ? " on " + proto::describe_device(device) : "",
-      proto::describe_bytes(segment.quota().used), proto::describe_bytes(segment.quota().limit),
-      holders.empty() ? "" : " (" + holders + ")", segment.is_on_device() ? "--device-quota" : "--quota");
+  return base::error(ErrorCode::out_of_memory,
+                     "cannot reserve {}{}: {} of the broker's {} are in use{}. Free some, or raise "
+                     "tensorbusd {}.",
+                     base::describe_bytes(segment.bytes_in(pieces)),
+                     segment.is_on_device() ? " on " + proto::describe_device(device) : "",
+                     base::describe_bytes(segment.quota().used), base::describe_bytes(segment.quota().limit),
+                     holders.empty() ? "" : " (" + holders + ")",
+                     segment.is_on_device() ? "--device-quota" : "--quota");
 }
 
 }  // namespace tensorbus::core

@@ -13,7 +13,7 @@
 namespace tensorbus::core {
 
 // How long a peer's holds can outlast its connection.
-inline constexpr std::chrono::seconds longest_departure{3};
+inline constexpr std::chrono::seconds longest_grace{3};
 
 struct QuotaLimits {
   std::uint64_t host_bytes = 0;
@@ -48,8 +48,8 @@ class Segments {
   // them.
   void report_full_device(Time now);
   // Answers the reservations that fit by now, and refuses those that have waited too long. They wait longer
-  // for the devices on which departures keep memory.
-  void advance(Time now, const std::set<DeviceId>& departing);
+  // for the devices on which grace_holds keep memory.
+  void advance(Time now, const std::set<DeviceId>& in_grace);
   [[nodiscard]] std::optional<Time> next_deadline() const;
 
   void disown(PeerId peer, SegmentId segment);
@@ -64,8 +64,8 @@ class Segments {
   [[nodiscard]] std::uint64_t unregistered_bytes(PeerId owner, DeviceId device) const;
 
  private:
-  friend class restart::Saver;
-  friend class restart::Restorer;
+  friend class journal::Saver;
+  friend class journal::Restorer;
 
   using OwnedKey = std::pair<PeerId, SegmentId>;
 
@@ -75,10 +75,11 @@ class Segments {
     proto::Pieces pieces;
     Time deadline;
     Time last_renewal;
-    bool saw_departure = false;  // Since owners were last asked to trim for it.
+    bool saw_grace_holds = false;  // Since owners were last asked to trim for it.
   };
 
-  std::shared_ptr<Segment> make(SegmentId id, std::optional<PeerId> owner, SegmentFile file, Debit debit);
+  std::shared_ptr<Segment> make(SegmentId id, std::optional<PeerId> owner, SegmentFile file,
+                                LimitCharge charge);
   [[nodiscard]] Error out_of_quota(const Segment& segment, proto::Pieces pieces) const;
 
   void ask_owners_to_trim();

@@ -2,7 +2,8 @@
 
 #include <algorithm>
 
-#include "proto/errors.h"
+#include "base/errors.h"
+#include "proto/protocol_error.h"
 
 namespace tensorbus::core {
 
@@ -117,9 +118,9 @@ bool Storages::has_outgrown(PeerId peer, const Bundle& bundle) const {
 
 bool Storages::refuse_unless_taken(Call call, const Bundle& bundle) {
   if (has_outgrown(call.peer, bundle)) {
-    outbox_.refuse(call, proto::error(ErrorCode::unavailable,
-                                      "the value has a meta storage that has grown since this process got "
-                                      "it, and this client is too old for that. Upgrade tensorbus."));
+    outbox_.refuse(call, base::error(ErrorCode::unavailable,
+                                     "the value has a meta storage that has grown since this process got "
+                                     "it, and this client is too old for that. Upgrade tensorbus."));
     return true;
   }
   const std::vector<DeviceId> devices = unseen(call.peer, bundle);

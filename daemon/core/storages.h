@@ -37,8 +37,8 @@ class Storage : public std::enable_shared_from_this<Storage> {
   [[nodiscard]] const std::shared_ptr<Storage>& binding() const { return binding_; }
 
  private:
-  friend class restart::Saver;
-  friend class restart::Restorer;
+  friend class journal::Saver;
+  friend class journal::Restorer;
 
   proto::StorageSpec spec_;
   std::shared_ptr<Segment> segment_;
@@ -111,8 +111,8 @@ class Storages {
 
  private:
   friend class Storage;
-  friend class restart::Saver;
-  friend class restart::Restorer;
+  friend class journal::Saver;
+  friend class journal::Restorer;
 
   struct CountedHold {
     Hold storage;

@@ -1,20 +1,20 @@
 #include "daemon/core/tickets.h"
 
+#include "base/errors.h"
 #include "daemon/core/by_peer.h"
-#include "proto/errors.h"
 
 namespace tensorbus::core {
 
 void Tickets::issue(PeerId issuer, proto::TicketToken token, SharedBundle bundle, const Terms& terms,
                     Time now) {
-  if (terms.uses == 0) throw proto::invalid("a ticket needs at least one use");
-  if (tickets_.contains(token)) throw proto::invalid("this ticket exists already");
-  const SharedMeter tickets = accounts_.meter(issuer, Resource::tickets);
-  const SharedMeter bytes = accounts_.meter(issuer, Resource::kept_bytes);
+  if (terms.uses == 0) throw base::invalid("a ticket needs at least one use");
+  if (tickets_.contains(token)) throw base::invalid("this ticket exists already");
+  const SharedLimit tickets = accounts_.limit(issuer, Resource::tickets);
+  const SharedLimit bytes = accounts_.limit(issuer, Resource::kept_bytes);
   if (terms.is_acknowledged ? bytes->is_spent() : bytes->is_overdrawn()) throw bytes->refusal();
   if (terms.is_acknowledged && tickets->is_spent()) throw tickets->refusal();
-  Debit place(tickets, 1);
-  Debit memory(bytes, bundle->weight());
+  LimitCharge place(tickets, 1);
+  LimitCharge memory(bytes, bundle->weight());
   tickets_.emplace(token, Ticket{std::move(bundle), issuer, terms, std::move(place), std::move(memory)});
   by_issuer_.emplace(issuer, token);
   if (terms.ttl) expire_by(token, now + *terms.ttl);
@@ -23,7 +23,7 @@ void Tickets::issue(PeerId issuer, proto::TicketToken token, SharedBundle bundle
 void Tickets::redeem(Call call, proto::TicketToken token) {
   const auto found = tickets_.find(token);
   if (found == tickets_.end()) {
-    throw proto::error(ErrorCode::not_found, "the ticket is used up, cancelled or expired");
+    throw base::error(ErrorCode::not_found, "the ticket is used up, cancelled or expired");
   }
   Ticket& ticket = found->second;
   if (storages_.refuse_unless_taken(call, *ticket.bundle)) return;

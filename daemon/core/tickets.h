@@ -37,15 +37,15 @@ class Tickets {
   void visit(const BundleVisitor& visitor) const;
 
  private:
-  friend class restart::Saver;
-  friend class restart::Restorer;
+  friend class journal::Saver;
+  friend class journal::Restorer;
 
   struct Ticket {
     SharedBundle bundle;
     PeerId issuer;
     Terms terms;
-    Debit place;
-    Debit memory;
+    LimitCharge place;
+    LimitCharge memory;
     Time deadline = Time::max();
   };
 

@@ -6,9 +6,10 @@
 
 #include <spdlog/spdlog.h>
 
+#include "base/errors.h"
 #include "proto/bundle.h"
-#include "proto/errors.h"
 #include "proto/failure.h"
+#include "proto/protocol_error.h"
 
 namespace tensorbus::server {
 namespace {
@@ -28,7 +29,7 @@ constexpr std::size_t backlog_that_expels = std::size_t{1} << 30;
 
 }  // namespace
 
-Session& Clients::add(PeerId peer, const proto::SharedFd& socket) {
+Session& Clients::add(PeerId peer, const base::SharedFd& socket) {
   journal_.keep_socket(peer, *socket);
   try {
     Client& client = insert(Session(peer, socket));
@@ -36,21 +37,21 @@ Session& Clients::add(PeerId peer, const proto::SharedFd& socket) {
     return client.session;
   } catch (const boost::system::system_error& failure) {
     journal_.peer_gone(peer);
-    throw proto::system_failure("watch a client's socket", failure.code().value());
+    throw base::system_failure("watch a client's socket", failure.code().value());
   }
 }
 
 Clients::Client& Clients::insert(Session&& session) {
   const PeerId peer = session.peer();
   Client& client = clients_.try_emplace(peer, io_, std::move(session)).first->second;
-  broker_.mailroom.add(client.session);
+  broker_.events.add(client.session);
   return client;
 }
 
 void Clients::resume(Session session) {
   Client& client = insert(std::move(session));
   client.session.expelled ? await_hang_up(client) : await_input(client);
-  broker_.mailroom.flush_now(client.session.peer());
+  broker_.events.flush_now(client.session.peer());
 }
 
 void Clients::resume(PeerId peer, wire::Request request) {
@@ -67,7 +68,7 @@ void Clients::handle_unread() {
 }
 
 std::vector<Session*> Clients::settle() {
-  catch_up();
+  read_all_clients();
   // Catching up again could defer more, for as long as a client floods.
   handle_deferred(std::exchange(deferred_, {}));
   std::vector<Session*> sessions;
@@ -113,7 +114,7 @@ void Clients::handle_frames(Client& client) {
     while (client.is_read()) {
       std::optional<proto::Frame> frame = session.reader().next();
       if (!frame) return;
-      const proto::SharedFd descriptor = reclaimer_.adopt(std::move(frame->descriptor));
+      const base::SharedFd descriptor = reclaimer_.adopt(std::move(frame->descriptor));
       if (!request.ParseFromArray(frame->payload.data(), static_cast<int>(frame->payload.size()))) {
         throw ProtocolError("a frame is not a request");
       }
@@ -128,12 +129,13 @@ void Clients::handle_frames(Client& client) {
   }
 }
 
-void Clients::handle_or_defer(Client& client, wire::Request& request, const proto::SharedFd& descriptor) {
-  if (!must_catch_up(broker_, client.session.peer(), request)) return handle(client, request, descriptor);
+void Clients::handle_or_defer(Client& client, wire::Request& request, const base::SharedFd& descriptor) {
+  if (!needs_all_clients_read(broker_, client.session.peer(), request))
+    return handle(client, request, descriptor);
   deferred_.emplace_back(client.session.peer(), std::move(request));
 }
 
-void Clients::handle(Client& client, wire::Request& request, const proto::SharedFd& descriptor) {
+void Clients::handle(Client& client, wire::Request& request, const base::SharedFd& descriptor) {
   const core::Call call{client.session.peer(), request.id()};
   const core::Time now = Clock::now();
   client.session.begin_handling(request);
@@ -141,7 +143,7 @@ void Clients::handle(Client& client, wire::Request& request, const proto::Shared
   client.session.end_handling(request, now);
 }
 
-void Clients::catch_up() {
+void Clients::read_all_clients() {
   hooks_.accept_rejoiners();
   // A fork that is read here adds a client, which may have written too.
   for (PeerId done = 0; clients_.upper_bound(done) != clients_.end();) {
@@ -157,7 +159,7 @@ void Clients::catch_up() {
       if (sockets[at].revents != 0) read_all_sent(*polled[at], (sockets[at].revents & POLLHUP) != 0);
     }
   }
-  endings_.read();
+  exits_.read();
 }
 
 void Clients::read_all_sent(Client& client, bool hung_up) {
@@ -174,7 +176,7 @@ void Clients::read_all_sent(Client& client, bool hung_up) {
 void Clients::answer_deferred() {
   if (deferred_.empty()) return;
   auto calls = std::exchange(deferred_, {});
-  catch_up();
+  read_all_clients();
   handle_deferred(std::move(calls));
 }
 
@@ -191,7 +193,7 @@ void Clients::handle_deferred(Calls&& calls) {
 }
 
 void Clients::flush(core::Time now) {
-  while (const Session* session = broker_.mailroom.take_due(now)) flush(clients_.at(session->peer()));
+  while (const Session* session = broker_.events.take_due(now)) flush(clients_.at(session->peer()));
   // Waiting again takes a system call, which is better made once the replies are on their way.
   if (const auto reader = clients_.find(std::exchange(just_read_, 0)); reader != clients_.end())
     await_input(reader->second);
@@ -204,14 +206,14 @@ void Clients::flush(Client& client) {
   if (client.session.backlog() > backlog_that_expels) return expel(client, "it does not read its replies");
 
   if (status == WriteStatus::postponed) {
-    broker_.mailroom.flush_within(peer, client.retry_delay);
+    broker_.events.flush_within(peer, client.retry_delay);
     client.retry_delay = std::min(2 * client.retry_delay, 100ms);
   }
   if (status == WriteStatus::done) client.retry_delay = 1ms;
   if (status == WriteStatus::socket_full && !std::exchange(client.awaits_room, true)) {
     await(client, Watch::wait_write, [this, peer](Client& ready) {
       ready.awaits_room = false;
-      broker_.mailroom.flush_now(peer);
+      broker_.events.flush_now(peer);
     });
   }
   if (client.paused && client.session.backlog() == 0) {
@@ -230,11 +232,11 @@ void Clients::stop_writing(Client& client) {
 }
 
 void Clients::expel(Client& client, std::string_view reason) {
-  broker_.complaints.make(
-      Trouble::expelled, fmt::format("ended the connection of client {}: {}", client.session.peer(), reason));
+  broker_.warnings.add(WarningKind::expelled,
+                       fmt::format("ended the connection of client {}: {}", client.session.peer(), reason));
   wire::Event event;
   proto::write_failure(*event.mutable_farewell(),
-                       proto::error(ErrorCode::broker_lost, "the broker ended this connection: {}", reason));
+                       base::error(ErrorCode::broker_lost, "the broker ended this connection: {}", reason));
   client.session.send(event);
   client.session.flush();
   stop_writing(client);
@@ -248,9 +250,9 @@ void Clients::drop(Client& client) {
   const PeerId peer = client.session.peer();
   spdlog::debug("client {} has gone", peer);
   stop_writing(client);
-  broker_.mailroom.remove(peer);
+  broker_.events.remove(peer);
   broker_.registry.drop(peer, Clock::now());
-  if (!client.session.is_from_fork) endings_.watch(peer, client.session.socket());
+  if (!client.session.is_from_fork) exits_.watch(peer, client.session.socket());
   journal_.peer_gone(peer);
   reclaimer_.destroy(std::make_shared<proto::FrameReader>(std::move(client.session.reader())));
   clients_.erase(peer);

@@ -7,7 +7,7 @@
 
 #include <boost/asio/io_context.hpp>
 
-#include "daemon/server/endings.h"
+#include "daemon/server/exit_watcher.h"
 #include "daemon/server/handlers.h"
 #include "daemon/server/watch.h"
 
@@ -23,17 +23,17 @@ class Clients {
     std::function<void()> accept_rejoiners;
   };
 
-  Clients(boost::asio::io_context& io, Broker& broker, Reclaimer& reclaimer, restart::Journal& journal,
-          Endings& endings, Hooks hooks)
+  Clients(boost::asio::io_context& io, HandlerContext& broker, Reclaimer& reclaimer,
+          journal::Journal& journal, ExitWatcher& exits, Hooks hooks)
       : io_(io),
         broker_(broker),
         reclaimer_(reclaimer),
         journal_(journal),
-        endings_(endings),
+        exits_(exits),
         hooks_(std::move(hooks)) {}
 
   // Throws Error if the socket cannot be kept across a crash.
-  Session& add(core::PeerId peer, const proto::SharedFd& socket);
+  Session& add(core::PeerId peer, const base::SharedFd& socket);
 
   // After an upgrade: first each session, then each of their waiting calls, and then what they had not got
   // to.
@@ -45,7 +45,7 @@ class Clients {
 
   // Handles everything that any client had written by now. Sends are not acknowledged, so this is what lets
   // "the queue is empty" mean that nothing was sent.
-  void catch_up();
+  void read_all_clients();
   void answer_deferred();
   void flush(core::Time now);
 
@@ -80,9 +80,9 @@ class Clients {
   std::optional<std::size_t> read(Client& client, std::size_t most_bytes);
   void read_all_sent(Client& client, bool hung_up);
   void handle_frames(Client& client);
-  void handle_or_defer(Client& client, wire::Request& request, const proto::SharedFd& descriptor);
+  void handle_or_defer(Client& client, wire::Request& request, const base::SharedFd& descriptor);
   void handle_deferred(Calls&& calls);
-  void handle(Client& client, wire::Request& request, const proto::SharedFd& descriptor);
+  void handle(Client& client, wire::Request& request, const base::SharedFd& descriptor);
 
   void flush(Client& client);
   void stop_writing(Client& client);
@@ -90,14 +90,14 @@ class Clients {
   void drop(Client& client);
 
   boost::asio::io_context& io_;
-  Broker& broker_;
+  HandlerContext& broker_;
   Reclaimer& reclaimer_;
-  restart::Journal& journal_;
-  Endings& endings_;
+  journal::Journal& journal_;
+  ExitWatcher& exits_;
   Hooks hooks_;
   std::map<core::PeerId, Client> clients_;
   core::PeerId just_read_ = 0;
-  // Calls that wait for catch_up().
+  // Calls that wait for read_all_clients().
   Calls deferred_;
 };
 

@@ -1,7 +1,8 @@
+#include "base/errors.h"
 #include "daemon/server/handlers.h"
 #include "proto/bundle.h"
-#include "proto/errors.h"
-#include "proto/text.h"
+#include "proto/names.h"
+#include "proto/protocol_error.h"
 
 namespace tensorbus::server {
 namespace {
@@ -11,7 +12,7 @@ using wire::Request;
 
 proto::TicketToken token_of(const wire::Token& token) { return {token.high(), token.low()}; }
 
-void handle_notice(const Context& context, Request& request) {
+void handle_notice(const RequestContext& context, Request& request) {
   core::Registry& registry = context.registry();
   const core::PeerId peer = context.call.peer;
   switch (request.body_case()) {
@@ -36,8 +37,8 @@ void handle_notice(const Context& context, Request& request) {
       return registry.segments().disown(peer, request.disown());
     case Request::kForgetSegment:
       return registry.segments().unshare(peer, request.forget_segment());
-    case Request::kBequeath:
-      return bequeath(context, request.bequeath());
+    case Request::kInherit:
+      return inherit(context, request.inherit());
     case Request::kFork:
       return fork(context, request.fork());
     case Request::kRename:
@@ -55,7 +56,7 @@ void handle_notice(const Context& context, Request& request) {
   }
 }
 
-void handle_call(const Context& context, Request& request) {
+void handle_call(const RequestContext& context, Request& request) {
   core::Registry& registry = context.registry();
   switch (request.body_case()) {
     case Request::kReceive:
@@ -67,7 +68,7 @@ void handle_call(const Context& context, Request& request) {
     case Request::kHello:
       return greet(context, request.hello());
     case Request::kPing:
-    case Request::kCatchUp:
+    case Request::kSync:
       return context.answer();
     case Request::kAddSegment:
       return add_segment(context, request.add_segment());
@@ -111,7 +112,7 @@ void handle_call(const Context& context, Request& request) {
     case Request::kListHolders:
       return list_holders(context, request.list_holders());
     default:
-      throw proto::error(ErrorCode::unavailable, "this broker does not know that call. Upgrade tensorbusd.");
+      throw base::error(ErrorCode::unavailable, "this broker does not know that call. Upgrade tensorbusd.");
   }
 }
 
@@ -122,7 +123,7 @@ bool would_wait(const Request& request) {
 
 }  // namespace
 
-bool must_catch_up(Broker& broker, core::PeerId peer, const Request& request) {
+bool needs_all_clients_read(HandlerContext& broker, core::PeerId peer, const Request& request) {
   switch (request.body_case()) {
     case Request::kReceive:
       return !request.receive().wait() &&
@@ -140,25 +141,25 @@ bool must_catch_up(Broker& broker, core::PeerId peer, const Request& request) {
     case Request::kStats:
     case Request::kActivity:
     case Request::kListHolders:
-    case Request::kCatchUp:
+    case Request::kSync:
       return true;
     default:
       return false;
   }
 }
 
-void dispatch(const Context& context, Request& request) {
+void dispatch(const RequestContext& context, Request& request) {
   if (context.session.greeted == request.has_hello()) throw ProtocolError("a greeting comes first, and once");
   try {
     if (request.id() == 0) return handle_notice(context, request);
     if (context.session.open_calls() > proto::max_waiting_calls && would_wait(request)) {
-      throw proto::error(ErrorCode::unavailable, "a process may have at most {} calls waiting",
-                         proto::max_waiting_calls);
+      throw base::error(ErrorCode::unavailable, "a process may have at most {} calls waiting",
+                        proto::max_waiting_calls);
     }
     handle_call(context, request);
   } catch (const Error& refusal) {
     if (request.id() == 0) throw ProtocolError(refusal.what());
-    context.broker.mailroom.refuse(context.call, refusal);
+    context.broker.events.refuse(context.call, refusal);
   }
 }
 

@@ -5,20 +5,20 @@
 
 #include <array>
 
-#include "proto/errors.h"
-#include "proto/passing.h"
-#include "proto/unix_socket.h"
+#include "base/errors.h"
+#include "base/passing.h"
+#include "base/unix_socket.h"
 
 namespace tensorbus::server {
 
 Ghosts::Ghosts() : events_(epoll_create1(EPOLL_CLOEXEC)) {
-  if (!events_) throw proto::system_failure("make an epoll instance");
+  if (!events_) throw base::system_failure("make an epoll instance");
 }
 
-void Ghosts::add(core::PeerId ghost, proto::SharedFd socket) {
+void Ghosts::add(core::PeerId ghost, base::SharedFd socket) {
   epoll_event interest{.events = EPOLLIN, .data = {.u64 = ghost}};
   if (epoll_ctl(events_.get(), EPOLL_CTL_ADD, socket->get(), &interest) != 0)
-    throw proto::system_failure("watch a client's old socket");
+    throw base::system_failure("watch a client's old socket");
   shutdown(socket->get(), SHUT_WR);
   sockets_.emplace(ghost, std::move(socket));
 }
@@ -31,15 +31,15 @@ std::vector<core::PeerId> Ghosts::read(const ForkHandler& on_fork) {
   for (const epoll_event& event : std::span(ready).first(static_cast<std::size_t>(std::max(count, 0)))) {
     const core::PeerId ghost = event.data.u64;
     const int socket = sockets_.at(ghost)->get();
-    std::deque<proto::Fd> files;
-    const ssize_t bytes = proto::receive_with(socket, ignored, files);
+    std::deque<base::Fd> files;
+    const ssize_t bytes = base::receive_with(socket, ignored, files);
     if (bytes == 0 || (bytes < 0 && errno == ECONNRESET)) {
       epoll_ctl(events_.get(), EPOLL_CTL_DEL, socket, nullptr);
       sockets_.erase(ghost);
       gone.push_back(ghost);
     }
-    for (proto::Fd& file : files) {
-      if (proto::is_unix_stream(file)) on_fork(ghost, std::move(file));
+    for (base::Fd& file : files) {
+      if (base::is_unix_stream(file)) on_fork(ghost, std::move(file));
     }
   }
   return gone;

@@ -13,22 +13,22 @@ namespace tensorbus::server {
 // ghost can go.
 class Ghosts {
  public:
-  using ForkHandler = std::function<void(core::PeerId parent, proto::Fd childs_socket)>;
+  using ForkHandler = std::function<void(core::PeerId parent, base::Fd childs_socket)>;
 
   Ghosts();
 
   // Shuts the socket for writing, which is how its client learns of the crash.
-  void add(core::PeerId ghost, proto::SharedFd socket);
+  void add(core::PeerId ghost, base::SharedFd socket);
   // Readable when there is something to read().
   [[nodiscard]] int descriptor() const { return events_.get(); }
   // Removes those that have hung up, and returns them.
   std::vector<core::PeerId> read(const ForkHandler& on_fork);
 
-  [[nodiscard]] const std::map<core::PeerId, proto::SharedFd>& sockets() const { return sockets_; }
+  [[nodiscard]] const std::map<core::PeerId, base::SharedFd>& sockets() const { return sockets_; }
 
  private:
-  proto::Fd events_;
-  std::map<core::PeerId, proto::SharedFd> sockets_;
+  base::Fd events_;
+  std::map<core::PeerId, base::SharedFd> sockets_;
 };
 
 }  // namespace tensorbus::server

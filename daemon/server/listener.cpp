@@ -8,16 +8,16 @@
 #include <climits>
 #include <vector>
 
-#include "proto/errors.h"
+#include "base/errors.h"
+#include "base/text.h"
+#include "base/unix_socket.h"
 #include "proto/failure.h"
 #include "proto/frames.h"
-#include "proto/text.h"
-#include "proto/unix_socket.h"
 
 namespace tensorbus::server {
 namespace {
 
-using proto::Fd;
+using base::Fd;
 
 bool has_supplementary_group(const Fd& client, gid_t group) {
   std::vector<gid_t> groups(NGROUPS_MAX);
@@ -30,24 +30,24 @@ bool has_supplementary_group(const Fd& client, gid_t group) {
 }  // namespace
 
 Listener::Listener(Fd socket, std::optional<gid_t> group)
-    : socket_(std::move(socket)), group_(group), spare_(proto::stream_socket()) {
+    : socket_(std::move(socket)), group_(group), spare_(base::stream_socket()) {
   sockaddr_un address{};
   socklen_t length = sizeof address - 1;
   if (fcntl(socket_.get(), F_SETFL, O_NONBLOCK) != 0 ||
       getsockname(socket_.get(), reinterpret_cast<sockaddr*>(&address), &length) != 0) {
-    throw proto::system_failure("take the listening socket");
+    throw base::system_failure("take the listening socket");
   }
   path_ = address.sun_path;
 }
 
-bool Listener::has_callers() const { return proto::poll_for(socket_.get(), POLLIN) != 0; }
+bool Listener::has_callers() const { return base::poll_for(socket_.get(), POLLIN) != 0; }
 
 Fd Listener::accept() {
   const auto take_client = [this] { return Fd(accept4(socket_.get(), nullptr, nullptr, SOCK_CLOEXEC)); };
   Fd client = take_client();
   if (!client && errno == EMFILE) {
-    const Error reason = proto::error(
-        ErrorCode::unavailable, "the broker is out of file descriptors. Raise its limit on open files.");
+    const Error reason = base::error(ErrorCode::unavailable,
+                                     "the broker is out of file descriptors. Raise its limit on open files.");
     spare_ = Fd();
     const bool had_caller = turn_away(take_client(), reason);
     spare_ = Fd(fcntl(socket_.get(), F_DUPFD_CLOEXEC, 0));
@@ -55,8 +55,8 @@ Fd Listener::accept() {
   }
   if (!client || is_welcome(client)) return client;
   const Error reason =
-      proto::error(ErrorCode::permission_denied,
-                   "this user may not use the broker at {}. See tensorbusd --group.", proto::quote(path_));
+      base::error(ErrorCode::permission_denied,
+                  "this user may not use the broker at {}. See tensorbusd --group.", base::quote(path_));
   turn_away(client, reason);
   throw Error(reason);
 }

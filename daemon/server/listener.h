@@ -7,31 +7,31 @@
 
 #include <tensorbus/error.h>
 
-#include "proto/fd.h"
+#include "base/fd.h"
 
 namespace tensorbus::server {
 
 // Who may come in by the broker's socket.
 class Listener {
  public:
-  Listener(proto::Fd socket, std::optional<gid_t> group);
+  Listener(base::Fd socket, std::optional<gid_t> group);
 
   [[nodiscard]] int descriptor() const { return socket_.get(); }
   [[nodiscard]] const std::string& path() const { return path_; }
   [[nodiscard]] bool has_callers() const;
   // Empty if nobody is waiting. Throws the reason if the one who was has been turned away.
-  proto::Fd accept();
+  base::Fd accept();
 
  private:
-  [[nodiscard]] bool is_welcome(const proto::Fd& client) const;
+  [[nodiscard]] bool is_welcome(const base::Fd& client) const;
 
-  proto::Fd socket_;
+  base::Fd socket_;
   std::string path_;
   std::optional<gid_t> group_;
-  proto::Fd spare_;  // Given up at the descriptor limit, to accept a client and tell it so.
+  base::Fd spare_;  // Given up at the descriptor limit, to accept a client and tell it so.
 };
 
 // Says why, if there is a client, and returns whether there is.
-bool turn_away(const proto::Fd& client, const Error& reason);
+bool turn_away(const base::Fd& client, const Error& reason);
 
 }  // namespace tensorbus::server

@@ -1,9 +1,9 @@
 #include <algorithm>
 
+#include "base/errors.h"
+#include "base/system_limits.h"
 #include "daemon/server/handlers.h"
 #include "proto/bundle.h"
-#include "proto/errors.h"
-#include "proto/system_limits.h"
 
 namespace tensorbus::server {
 namespace {
@@ -18,11 +18,11 @@ void write_holders(google::protobuf::RepeatedPtrField<wire::Holder>& list,
   }
 }
 
-void reply_if_it_fits(const Context& context, wire::Event& event) {
+void reply_if_it_fits(const RequestContext& context, wire::Event& event) {
   if (event.ByteSizeLong() > proto::max_bundle_bytes) {
-    throw proto::error(ErrorCode::unavailable, "the listing is too large to send");
+    throw base::error(ErrorCode::unavailable, "the listing is too large to send");
   }
-  context.broker.mailroom.reply(context.call, event);
+  context.broker.events.reply(context.call, event);
 }
 
 }  // namespace
@@ -49,7 +49,7 @@ wire::Stats totals_of(core::Registry& registry) {
   return stats;
 }
 
-wire::Activity activity_of(const Broker& broker) {
+wire::Activity activity_of(const HandlerContext& broker) {
   constexpr std::size_t most_listed = 1000;
   wire::Activity activity;
   std::vector<core::Channels::Info> routes = broker.registry.channels().list();
@@ -68,11 +68,11 @@ wire::Activity activity_of(const Broker& broker) {
   }
   write_holders(*activity.mutable_clients(), broker.registry.largest_peers(most_listed));
   activity.set_crashes(broker.lineage.crashes);
-  activity.set_descriptor_limit(proto::descriptor_limit());
+  activity.set_descriptor_limit(base::descriptor_limit());
   return activity;
 }
 
-void report_stats(const Context& context) {
+void report_stats(const RequestContext& context) {
   constexpr std::size_t most_holders = 10;
   core::Registry& registry = context.registry();
   wire::Event event;
@@ -82,16 +82,16 @@ void report_stats(const Context& context) {
     write_holders(*entry.mutable_largest_holders(),
                   registry.largest_holders(proto::read_id(entry.device()), most_holders));
   }
-  context.broker.mailroom.reply(context.call, event);
+  context.broker.events.reply(context.call, event);
 }
 
-void report_activity(const Context& context) {
+void report_activity(const RequestContext& context) {
   wire::Event event;
   *event.mutable_reply()->mutable_activity() = activity_of(context.broker);
-  context.broker.mailroom.reply(context.call, event);
+  context.broker.events.reply(context.call, event);
 }
 
-void list_names(const Context& context) {
+void list_names(const RequestContext& context) {
   wire::Event event;
   for (const core::Names::Info& info : context.registry().names().list()) {
     wire::NameInfo& entry = *event.mutable_reply()->add_names();
@@ -105,7 +105,7 @@ void list_names(const Context& context) {
   reply_if_it_fits(context, event);
 }
 
-void list_holders(const Context& context, const std::string& storages) {
+void list_holders(const RequestContext& context, const std::string& storages) {
   wire::Event event;
   write_holders(*event.mutable_reply()->mutable_holders(),
                 context.registry().other_holders(context.call.peer, proto::read_storages(storages)));

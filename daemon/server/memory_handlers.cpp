@@ -1,8 +1,9 @@
 #include <sys/socket.h>
 
+#include "base/errors.h"
 #include "daemon/server/handlers.h"
 #include "proto/bundle.h"
-#include "proto/errors.h"
+#include "proto/protocol_error.h"
 
 namespace tensorbus::server {
 namespace {
@@ -10,14 +11,14 @@ namespace {
 using proto::ProtocolError;
 using proto::SegmentState;
 
-void check_has_descriptor(const Context& context) {
+void check_has_descriptor(const RequestContext& context) {
   if (context.descriptor) return;
-  throw proto::error(ErrorCode::unavailable,
-                     "the broker got no file descriptor with a new segment. If it has run out of them, "
-                     "raise its limit on open files.");
+  throw base::error(ErrorCode::unavailable,
+                    "the broker got no file descriptor with a new segment. If it has run out of them, "
+                    "raise its limit on open files.");
 }
 
-bool is_socket(const proto::Fd& file) {
+bool is_socket(const base::Fd& file) {
   int type = 0;
   socklen_t size = sizeof type;
   return getsockopt(file.get(), SOL_SOCKET, SO_TYPE, &type, &size) == 0;
@@ -25,7 +26,7 @@ bool is_socket(const proto::Fd& file) {
 
 }  // namespace
 
-core::SharedBundle admit(const Context& context, wire::Bundle& bundle) {
+core::SharedBundle admit(const RequestContext& context, wire::Bundle& bundle) {
   if (bundle.storages().size() + bundle.nodes().size() + bundle.metadata().size() > proto::max_bundle_bytes) {
     throw ProtocolError("a value is too large");
   }
@@ -36,21 +37,21 @@ core::SharedBundle admit(const Context& context, wire::Bundle& bundle) {
       std::move(*bundle.mutable_nodes()), bundle.metadata()});
 }
 
-void add_segment(const Context& context, const wire::AddSegment& segment) {
+void add_segment(const RequestContext& context, const wire::AddSegment& segment) {
   check_has_descriptor(context);
   const SegmentState state = segment.staged() ? SegmentState::staged : SegmentState::writable;
   const std::uint64_t bytes = proto::check_segment_file(*context.descriptor, state);
   context.answer(context.registry().segments().add(context.call.peer, {context.descriptor, bytes, state}));
 }
 
-void add_device_segment(const Context& context, const wire::AddDeviceSegment& segment) {
+void add_device_segment(const RequestContext& context, const wire::AddDeviceSegment& segment) {
   core::SegmentFile file{nullptr, segment.bytes(), SegmentState::writable, proto::read_id(segment.device()),
                          segment.ipc_handle()};
   const bool is_borrowed = !file.ipc_handle.empty();
   if (file.device == proto::host || file.bytes == 0 ||
       std::max({file.bytes, segment.roomy_bytes(), segment.device_bytes()}) > proto::max_segment_bytes ||
       (is_borrowed && file.ipc_handle.size() != proto::ipc_handle_bytes)) {
-    throw proto::invalid("a GPU's segment needs a device, possible sizes, and a whole handle or none");
+    throw base::invalid("a GPU's segment needs a device, possible sizes, and a whole handle or none");
   }
   core::Segments& segments = context.registry().segments();
   const core::Quota& quota = segments.add_device(file.device, segment.device_bytes());
@@ -61,29 +62,29 @@ void add_device_segment(const Context& context, const wire::AddDeviceSegment& se
   wire::Event event;
   event.mutable_reply()->set_segment_bytes(file.bytes);
   event.mutable_reply()->set_number(segments.add(context.call.peer, std::move(file)));
-  context.broker.mailroom.reply(context.call, event);
+  context.broker.events.reply(context.call, event);
 }
 
 // With no driver, the broker cannot tell what the descriptor is. It only keeps it and passes it on.
-void attach(const Context& context, proto::SegmentId segment) {
+void attach(const RequestContext& context, proto::SegmentId segment) {
   check_has_descriptor(context);
   // A client's own socket, kept open here, would hide its death.
-  if (is_socket(*context.descriptor)) throw proto::invalid("a socket is no GPU's memory");
+  if (is_socket(*context.descriptor)) throw base::invalid("a socket is no GPU's memory");
   context.registry().segments().owned(context.call.peer, segment)->attach(context.descriptor);
   context.answer();
 }
 
-void reserve(const Context& context, const wire::Pieces& pieces) {
+void reserve(const RequestContext& context, const wire::Pieces& pieces) {
   context.registry().segments().reserve(context.call, pieces.segment(), {pieces.first(), pieces.count()},
                                         context.now);
 }
 
-void surrender(const Context& context, const wire::Pieces& pieces) {
+void surrender(const RequestContext& context, const wire::Pieces& pieces) {
   const auto& segment = context.registry().segments().owned(context.call.peer, pieces.segment());
   segment->surrender({pieces.first(), pieces.count()});
 }
 
-void seal(const Context& context, const wire::Seal& seal) {
+void seal(const RequestContext& context, const wire::Seal& seal) {
   core::Registry& registry = context.registry();
   core::Segment& segment = *registry.segments().owned(context.call.peer, seal.segment());
   if (!segment.file().descriptor) throw ProtocolError("a sealed segment has no descriptor");
@@ -95,7 +96,7 @@ void seal(const Context& context, const wire::Seal& seal) {
   context.answer();
 }
 
-void bind(const Context& context, const wire::Bind& bind) {
+void bind(const RequestContext& context, const wire::Bind& bind) {
   const std::vector<proto::StorageSpec> specs = proto::read_storages(bind.storages());
   core::Storages& storages = context.registry().storages();
   // The sender counts its storages as registered whether or not the call is refused.
@@ -115,7 +116,7 @@ void bind(const Context& context, const wire::Bind& bind) {
   context.registry().bindings().bind(context.call, std::move(wants), context.now);
 }
 
-void release(const Context& context, const wire::Release& release) {
+void release(const RequestContext& context, const wire::Release& release) {
   if (release.id_high_size() != release.count_size() || release.id_low_size() != release.count_size()) {
     throw ProtocolError("the lists of a release differ in length");
   }

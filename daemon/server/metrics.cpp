@@ -7,9 +7,9 @@
 #include <prometheus/exposer.h>
 #include <prometheus/metric_family.h>
 
+#include "base/errors.h"
+#include "base/text.h"
 #include "proto/bundle.h"
-#include "proto/errors.h"
-#include "proto/text.h"
 
 namespace tensorbus::server {
 namespace {
@@ -20,7 +20,7 @@ using Labels = std::vector<prometheus::ClientMetric::Label>;
 
 // The text format lets control characters through, and a scrape is often read in a terminal.
 std::string escaped(std::string_view text) {
-  const std::string quoted = proto::quote(text);
+  const std::string quoted = base::quote(text);
   return quoted.substr(1, quoted.size() - 2);
 }
 
@@ -83,9 +83,9 @@ std::vector<MetricFamily> families_of(const Readings& readings) {
                  {{"device", uuid}});
   }
   for (const wire::RouteInfo& route : readings.activity.routes()) families.add_route(route);
-  for (std::size_t kind = 0; kind < trouble_names.size(); ++kind) {
+  for (std::size_t kind = 0; kind < warning_names.size(); ++kind) {
     families.add("warnings_total", "Warnings, logged or not.", readings.troubles.at(kind),
-                 {{"kind", trouble_names.at(kind)}});
+                 {{"kind", warning_names.at(kind)}});
   }
   return families.take();
 }
@@ -124,9 +124,9 @@ Metrics::Metrics(const std::string& address, Post post, std::function<Readings()
                        prometheus::Exposer(address)}) {
   parts_->exposer.RegisterCollectable(parts_->source);
 } catch (const std::runtime_error&) {
-  throw proto::error(ErrorCode::unavailable,
-                     "cannot serve metrics at {}: the port is taken, or the address is not this host's",
-                     proto::quote(address));
+  throw base::error(ErrorCode::unavailable,
+                    "cannot serve metrics at {}: the port is taken, or the address is not this host's",
+                    base::quote(address));
 }
 
 Metrics::~Metrics() { parts_->source->closing = true; }

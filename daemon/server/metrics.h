@@ -4,7 +4,7 @@
 #include <memory>
 #include <string>
 
-#include "daemon/server/complaints.h"
+#include "daemon/server/warning_log.h"
 #include "proto/tensorbus.pb.h"
 
 namespace tensorbus::server {
@@ -12,7 +12,7 @@ namespace tensorbus::server {
 struct Readings {
   wire::Stats stats;
   wire::Activity activity;
-  Complaints::Counts troubles{};
+  WarningLog::Counts troubles{};
   std::uint64_t connections = 0;
   std::uint64_t journal_bytes = 0;
 };

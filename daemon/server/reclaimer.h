@@ -3,7 +3,7 @@
 #include <cstdint>
 #include <memory>
 
-#include "proto/fd.h"
+#include "base/fd.h"
 
 namespace boost::asio {
 class thread_pool;
@@ -19,9 +19,9 @@ class Reclaimer {
   ~Reclaimer();
 
   // The result is closed on this thread. It must not outlive the reclaimer.
-  proto::SharedFd adopt(proto::Fd file);
+  base::SharedFd adopt(base::Fd file);
   void destroy(std::shared_ptr<void> object);
-  void punch(proto::SharedFd file, std::uint64_t offset, std::uint64_t bytes);
+  void punch(base::SharedFd file, std::uint64_t offset, std::uint64_t bytes);
   // Returns once all that it has been given is done.
   void finish();
 

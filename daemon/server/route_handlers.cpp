@@ -1,6 +1,6 @@
+#include "base/errors.h"
 #include "daemon/server/handlers.h"
-#include "proto/errors.h"
-#include "proto/text.h"
+#include "proto/names.h"
 
 namespace tensorbus::server {
 namespace {
@@ -18,7 +18,7 @@ std::optional<std::chrono::milliseconds> duration_of(bool present, std::uint64_t
 }
 
 // Whether the call took effect before a crash, and has now been answered.
-bool repeat_answer(const Context& context) {
+bool repeat_answer(const RequestContext& context) {
   const auto earlier = context.broker.earlier_answers.find(context.token);
   if (earlier == context.broker.earlier_answers.end()) return false;
   context.answer(earlier->second);
@@ -27,7 +27,7 @@ bool repeat_answer(const Context& context) {
 
 }  // namespace
 
-void put(const Context& context, wire::Put& put) {
+void put(const RequestContext& context, wire::Put& put) {
   // The sender counts its storages as registered whether or not the call is refused.
   core::SharedBundle bundle = admit(context, *put.mutable_bundle());
   if (repeat_answer(context)) return;
@@ -36,19 +36,19 @@ void put(const Context& context, wire::Put& put) {
                                  context.token);
 }
 
-void delete_name(const Context& context, const std::string& name) {
+void delete_name(const RequestContext& context, const std::string& name) {
   if (repeat_answer(context)) return;
   context.registry().names().remove(proto::checked_name(name), context.token);
   context.answer();
 }
 
-void get(const Context& context, const wire::Get& get) {
+void get(const RequestContext& context, const wire::Get& get) {
   context.registry().names().get(
       context.call, proto::checked_name(get.name()),
       {get.newer_than(), tag_of(get), get.create(), get.wait(), get.on_any_device()});
 }
 
-void open(const Context& context, const wire::Open& open) {
+void open(const RequestContext& context, const wire::Open& open) {
   const std::string name = proto::checked_name(open.name());
   core::Channels& channels = context.registry().channels();
   const core::HandleKey key = context.key(open.handle());
@@ -60,7 +60,7 @@ void open(const Context& context, const wire::Open& open) {
       wire::Event event;
       event.mutable_reply()->set_number(opened.capacity);
       event.mutable_reply()->set_serial(opened.serial);
-      return context.broker.mailroom.reply(context.call, event);
+      return context.broker.events.reply(context.call, event);
     }
     case wire::Open::PUBLISHER:
       channels.open_publisher(key, name);
@@ -69,18 +69,18 @@ void open(const Context& context, const wire::Open& open) {
       channels.subscribe(key, name, open.capacity(), open.drop_oldest());
       return context.answer(open.capacity());
     default:
-      throw proto::invalid("a handle cannot have role {}", static_cast<int>(open.role()));
+      throw base::invalid("a handle cannot have role {}", static_cast<int>(open.role()));
   }
 }
 
-void give_back(const Context& context, wire::GiveBack& values) {
+void give_back(const RequestContext& context, wire::GiveBack& values) {
   context.registry().channels().check_may_give_back(context.key(values.handle()));
   std::vector<core::SharedBundle> bundles;
   for (wire::Bundle& bundle : *values.mutable_bundles()) bundles.push_back(admit(context, bundle));
   context.registry().channels().give_back(context.key(values.handle()), bundles);
 }
 
-void issue(const Context& context, wire::Issue& issue) {
+void issue(const RequestContext& context, wire::Issue& issue) {
   const core::Tickets::Terms terms{issue.uses(), duration_of(issue.has_ttl_ms(), issue.ttl_ms()),
                                    duration_of(issue.has_linger_ms(), issue.linger_ms()),
                                    context.call.request != 0};
@@ -88,13 +88,13 @@ void issue(const Context& context, wire::Issue& issue) {
                                      admit(context, *issue.mutable_bundle()), terms, context.now);
 }
 
-void redeem(const Context& context, const wire::Token& token) {
+void redeem(const RequestContext& context, const wire::Token& token) {
   core::Tickets& tickets = context.registry().tickets();
   const proto::TicketToken id{token.high(), token.low()};
   if (token.has_broker_id() && context.broker.lineage.had_before_a_crash(token.broker_id()) &&
       !tickets.contains(id)) {
-    throw proto::error(ErrorCode::broker_lost,
-                       "the ticket is from before a crash of the broker, which lost its value");
+    throw base::error(ErrorCode::broker_lost,
+                      "the ticket is from before a crash of the broker, which lost its value");
   }
   tickets.redeem(context.call, id);
 }

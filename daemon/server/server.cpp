@@ -4,13 +4,13 @@
 #include <boost/asio/post.hpp>
 #include <boost/asio/steady_timer.hpp>
 
-#include "daemon/restart/succession.h"
+#include "base/text.h"
 #include "daemon/server/clients.h"
 #include "daemon/server/ghosts.h"
 #include "daemon/server/listener.h"
 #include "daemon/server/metrics.h"
-#include "daemon/signals.h"
-#include "proto/text.h"
+#include "daemon/server/succession.h"
+#include "daemon/store/signals.h"
 
 namespace tensorbus::server {
 namespace {
@@ -21,12 +21,11 @@ using core::PeerId;
 
 class Server {
  public:
-  Server(const Options& options, proto::Fd socket, restart::Inheritance inheritance,
-         restart::Program program);
+  Server(const Options& options, base::Fd socket, store::Inheritance inheritance, store::Program program);
   Server(const Server&) = delete;
   Server& operator=(const Server&) = delete;
   ~Server() {
-    mailroom_.shut_down();
+    events_.shut_down();
     succession_.journal().close();
   }
 
@@ -38,12 +37,12 @@ class Server {
   void handle_signal();
   void accept_client();
   void accept_rejoiners();
-  Session& add_client(const proto::SharedFd& socket);
+  Session& add_client(const base::SharedFd& socket);
   void read_ghosts();
-  void read_endings() { endings_.read(); }
+  void read_exits() { exits_.read(); }
 
   void start_metrics();
-  void resume(std::unique_ptr<restart::Restorer> restored);
+  void resume(std::unique_ptr<journal::Restorer> restored);
   void upgrade();
   void tidy_journal();
 
@@ -51,40 +50,40 @@ class Server {
   void wake_by(std::optional<core::Time> deadline);
 
   Options options_;
-  daemon::Signals signals_{SIGTERM, SIGINT, SIGHUP};
+  store::Signals signals_{SIGTERM, SIGINT, SIGHUP};
   Listener listener_;
   asio::io_context io_{1};
   asio::steady_timer timer_{io_, core::Time::max()};
-  Complaints complaints_;
+  WarningLog warnings_;
   Reclaimer reclaimer_;
-  restart::Succession succession_;
-  Mailroom mailroom_{reclaimer_, complaints_};
-  core::Registry registry_{options_.quota, options_.client_limits, mailroom_, succession_.journal()};
-  Broker broker_;
-  Endings endings_{registry_.departures()};
+  Succession succession_;
+  EventWriter events_{reclaimer_, warnings_};
+  core::Registry registry_{options_.quota, options_.client_limits, events_, succession_.journal()};
+  HandlerContext broker_;
+  ExitWatcher exits_{registry_.grace_holds()};
   Clients clients_{io_,        broker_,
                    reclaimer_, succession_.journal(),
-                   endings_,   {[this] { end_turn(); }, [this] { accept_rejoiners(); }}};
+                   exits_,     {[this] { end_turn(); }, [this] { accept_rejoiners(); }}};
   Ghosts ghosts_;
   Watch signal_watch_{io_, signals_.descriptor()};
   Watch door_watch_{io_, listener_.descriptor()};
   Watch ghost_watch_{io_, ghosts_.descriptor()};
-  Watch ending_watch_{io_, endings_.descriptor()};
+  Watch exit_watch_{io_, exits_.descriptor()};
   std::optional<core::Time> idle_deadline_;
   std::optional<Metrics> metrics_;
 };
 
-Server::Server(const Options& options, proto::Fd socket, restart::Inheritance inheritance,
-               restart::Program program)
+Server::Server(const Options& options, base::Fd socket, store::Inheritance inheritance,
+               store::Program program)
     : options_(options),
       listener_(std::move(socket), options.group),
       succession_(std::move(inheritance), std::move(program)),
       broker_{registry_,
-              mailroom_,
-              complaints_,
+              events_,
+              warnings_,
               succession_.lineage(),
               succession_.journal().answers(),
-              [this](const proto::SharedFd& childs) {
+              [this](const base::SharedFd& childs) {
                 Session& child = add_client(childs);
                 child.greeted = true;
                 child.is_from_fork = true;
@@ -94,21 +93,21 @@ Server::Server(const Options& options, proto::Fd socket, restart::Inheritance in
 void Server::run() {
   if (!options_.metrics_address.empty()) start_metrics();
   auto restored = succession_.take_over(registry_, reclaimer_);
-  mailroom_.open();
+  events_.open();
   if (restored) resume(std::move(restored));
   on_readable(signal_watch_, &Server::handle_signal);
   on_readable(door_watch_, &Server::accept_client);
   on_readable(ghost_watch_, &Server::read_ghosts);
-  on_readable(ending_watch_, &Server::read_endings);
+  on_readable(exit_watch_, &Server::read_exits);
 
-  std::string facts = fmt::format("with a quota of {}", proto::describe_bytes(options_.quota.host_bytes));
+  std::string facts = fmt::format("with a quota of {}", base::describe_bytes(options_.quota.host_bytes));
   if (metrics_) facts += fmt::format(", and metrics on port {}", metrics_->port());
   if (!succession_.is_first()) {
     facts += fmt::format(", and {} names from before {}", registry_.names().count(),
                          succession_.is_upgrade() ? "an upgrade" : "a restart");
   }
   succession_.report_ready();
-  spdlog::info("listening at {} as pid {}, {}", proto::quote(listener_.path()), getpid(), facts);
+  spdlog::info("listening at {} as pid {}, {}", base::quote(listener_.path()), getpid(), facts);
   end_turn();
   io_.run();
 }
@@ -129,13 +128,13 @@ void Server::handle_signal() {
 }
 
 void Server::accept_client() {
-  proto::SharedFd socket;
+  base::SharedFd socket;
   try {
     socket = reclaimer_.adopt(listener_.accept());
     if (socket) add_client(socket);
   } catch (const Error& reason) {
     if (socket) turn_away(*socket, reason);
-    complaints_.make(Trouble::turned_away, reason.what());
+    warnings_.add(WarningKind::turned_away, reason.what());
   }
 }
 
@@ -144,39 +143,39 @@ void Server::accept_rejoiners() {
   for (int caller = 0; caller < SOMAXCONN && listener_.has_callers(); ++caller) accept_client();
 }
 
-Session& Server::add_client(const proto::SharedFd& socket) {
+Session& Server::add_client(const base::SharedFd& socket) {
   idle_deadline_.reset();
   return clients_.add(++succession_.lineage().last_peer, socket);
 }
 
 void Server::read_ghosts() {
-  const std::vector<PeerId> gone = ghosts_.read([this](PeerId parent, proto::Fd childs_socket) {
+  const std::vector<PeerId> gone = ghosts_.read([this](PeerId parent, base::Fd childs_socket) {
     const PeerId child = ++succession_.lineage().last_peer;
-    const proto::SharedFd socket = reclaimer_.adopt(std::move(childs_socket));
+    const base::SharedFd socket = reclaimer_.adopt(std::move(childs_socket));
     try {
       succession_.journal().keep_socket(child, *socket);
       ghosts_.add(child, socket);
       registry_.fork_ghost(parent, child);
     } catch (const Error& failure) {
       succession_.journal().peer_gone(child);
-      complaints_.make(Trouble::lost_fork, failure.what());
+      warnings_.add(WarningKind::lost_fork, failure.what());
     }
   });
   if (gone.empty()) return;
   // One of them may have rejoined, sent a value and exited, and that value needs what its ghost keeps.
-  clients_.catch_up();
+  clients_.read_all_clients();
   for (const PeerId ghost : gone) {
     registry_.drop(ghost, Clock::now());
     succession_.journal().peer_gone(ghost);
   }
-  restart::measure_inherited(registry_);
+  measure_inherited(registry_);
 }
 
 void Server::start_metrics() try {
   metrics_.emplace(
       options_.metrics_address, [this](std::function<void()> task) { asio::post(io_, std::move(task)); },
       [this] {
-        return Readings{totals_of(registry_), activity_of(broker_), complaints_.totals(),
+        return Readings{totals_of(registry_), activity_of(broker_), warnings_.totals(),
                         succession_.lineage().last_peer, succession_.journal().bytes()};
       });
 } catch (const Error& failure) {
@@ -185,12 +184,12 @@ void Server::start_metrics() try {
   spdlog::error("{}", failure.what());
 }
 
-void Server::resume(std::unique_ptr<restart::Restorer> restored) {
+void Server::resume(std::unique_ptr<journal::Restorer> restored) {
   if (!restored->lost_names.empty()) {
     spdlog::error(
         "{} names are lost, {} among them, because the store lacks their memory. Raise "
         "FileDescriptorStoreMax.",
-        restored->lost_names.size(), proto::quote(restored->lost_names.front()));
+        restored->lost_names.size(), base::quote(restored->lost_names.front()));
   }
   for (const auto& [ghost, socket] : restored->ghosts) ghosts_.add(ghost, socket);
   for (Session& session : restored->sessions) clients_.resume(std::move(session));
@@ -212,14 +211,14 @@ void Server::upgrade() try {
 void Server::tidy_journal() try {
   if (succession_.journal().wants_rewrite()) succession_.rewrite_journal(registry_);
 } catch (const Error& failure) {
-  complaints_.make(Trouble::journal, failure.what());
+  warnings_.add(WarningKind::journal, failure.what());
 }
 
 void Server::end_turn() {
   clients_.answer_deferred();
   const core::Time now = Clock::now();
   registry_.advance(now);
-  complaints_.advance(now);
+  warnings_.advance(now);
   clients_.flush(now);
   tidy_journal();
 
@@ -231,8 +230,8 @@ void Server::end_turn() {
   if (clients_.has_deferred()) wake_by(now);
   wake_by(idle_deadline_);
   wake_by(registry_.next_deadline());
-  wake_by(mailroom_.next_deadline());
-  wake_by(complaints_.next_deadline());
+  wake_by(events_.next_deadline());
+  wake_by(warnings_.next_deadline());
 }
 
 void Server::wake_by(std::optional<core::Time> deadline) {
@@ -247,8 +246,8 @@ void Server::wake_by(std::optional<core::Time> deadline) {
 
 }  // namespace
 
-void serve(const Options& options, restart::Inheritance inheritance, restart::Program program) {
-  proto::Fd socket = inheritance.take(restart::listener_name);
+void serve(const Options& options, store::Inheritance inheritance, store::Program program) {
+  base::Fd socket = inheritance.take(store::listener_name);
   Server(options, std::move(socket), std::move(inheritance), std::move(program)).run();
 }
 

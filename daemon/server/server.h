@@ -5,7 +5,7 @@
 #include <string>
 
 #include "daemon/core/segments.h"
-#include "daemon/restart/inheritance.h"
+#include "daemon/store/inheritance.h"
 
 namespace tensorbus::server {
 
@@ -20,6 +20,6 @@ struct Options {
 
 // Goes on from what the inheritance has, until SIGTERM, SIGINT or the idle exit. On SIGHUP it becomes
 // `program`.
-void serve(const Options& options, restart::Inheritance inheritance, restart::Program program);
+void serve(const Options& options, store::Inheritance inheritance, store::Program program);
 
 }  // namespace tensorbus::server

@@ -1,6 +1,5 @@
 #include "daemon/server/session.h"
-
-#include "proto/errors.h"
+#include "proto/protocol_error.h"
 
 namespace tensorbus::server {
 
@@ -15,7 +14,7 @@ void Session::end_handling(wire::Request& request, core::Time now) {
     waiting_.emplace(id, WaitingCall{now, std::move(request)});
 }
 
-void Session::send(const wire::Event& event, proto::SharedFd descriptor) {
+void Session::send(const wire::Event& event, base::SharedFd descriptor) {
   if (!writer_) return;
   send_freed();
   writer_->append(event, std::move(descriptor));

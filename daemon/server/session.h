@@ -23,7 +23,7 @@ class Session {
     std::uint64_t reply_end;
   };
 
-  Session(core::PeerId peer, proto::SharedFd socket) : peer_(peer), socket_(std::move(socket)) {}
+  Session(core::PeerId peer, base::SharedFd socket) : peer_(peer), socket_(std::move(socket)) {}
 
   [[nodiscard]] core::PeerId peer() const { return peer_; }
   [[nodiscard]] int socket() const { return socket_->get(); }
@@ -38,7 +38,7 @@ class Session {
   [[nodiscard]] std::size_t open_calls() const { return open_calls_; }
 
   // These only queue.
-  void send(const wire::Event& event, proto::SharedFd descriptor = nullptr);
+  void send(const wire::Event& event, base::SharedFd descriptor = nullptr);
   void send_reply(const wire::Event& event, const core::Delivery& delivery = {});
   // Returns true once there is enough freed memory to be worth a wake-up.
   bool note_freed(const proto::StorageSpec& storage);
@@ -55,11 +55,11 @@ class Session {
   bool is_from_fork = false;
   // It broke the protocol. It keeps its holds until it hangs up, so its tensors stay whole.
   bool expelled = false;
-  std::vector<core::Hold> bequest;
+  std::vector<core::Hold> inherited;
 
  private:
-  friend class restart::Saver;
-  friend class restart::Restorer;
+  friend class journal::Saver;
+  friend class journal::Restorer;
 
   struct WaitingCall {
     core::Time since;
@@ -69,7 +69,7 @@ class Session {
   void send_freed();
 
   core::PeerId peer_;
-  proto::SharedFd socket_;
+  base::SharedFd socket_;
   proto::FrameReader reader_;
   std::optional<proto::FrameWriter> writer_{std::in_place};
   proto::RequestId last_call_ = 0;

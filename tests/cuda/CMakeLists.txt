@@ -11,9 +11,9 @@ add_subdirectory(stand_in)
 add_executable(cuda_tests
   api_test.cpp
   borrowed_test.cpp
-  departure_test.cpp
   devices_test.cpp
   fixture.cpp
+  grace_test.cpp
   owned_test.cpp
   pins_test.cpp
   restart_test.cpp

@@ -2,7 +2,7 @@ add_library(tensorbus_rig STATIC life.cpp rig.cpp)
 target_link_libraries(tensorbus_rig PUBLIC tensorbus_server)
 
 add_executable(fuzz_seeds seeds.cpp)
-target_link_libraries(fuzz_seeds PRIVATE tensorbus_rig tensorbus_allocator)
+target_link_libraries(fuzz_seeds PRIVATE tensorbus_rig tensorbus_client_parts)
 
 # Without Clang they are only compiled, so that they keep up with the code.
 foreach(target frames journal requests safetensors ticket)
@@ -12,5 +12,5 @@ foreach(target frames journal requests safetensors ticket)
   else()
     add_library(fuzz_${target} OBJECT ${target}.cpp)
   endif()
-  target_link_libraries(fuzz_${target} PRIVATE tensorbus_rig tensorbus_allocator tensorbus_files)
+  target_link_libraries(fuzz_${target} PRIVATE tensorbus_rig tensorbus_client_parts tensorbus_files)
 endforeach()

@@ -3,9 +3,9 @@
 
 #include <array>
 
-#include "proto/errors.h"
+#include "base/passing.h"
 #include "proto/frames.h"
-#include "proto/passing.h"
+#include "proto/protocol_error.h"
 #include "tests/fuzz/target.h"
 
 namespace tensorbus::fuzz {
@@ -15,9 +15,9 @@ namespace {
 std::vector<std::string> frames_of(std::string_view stream, std::size_t bytes_in_a_write, unsigned attached) {
   std::array<int, 2> ends{};
   require(socketpair(AF_UNIX, SOCK_STREAM, 0, ends.data()) == 0, "there is a socket pair");
-  const proto::Fd writing(ends[0]);
-  const proto::Fd reading(ends[1]);
-  const proto::Fd file(dup(STDERR_FILENO));
+  const base::Fd writing(ends[0]);
+  const base::Fd reading(ends[1]);
+  const base::Fd file(dup(STDERR_FILENO));
   std::vector<std::string> frames;
   proto::FrameReader reader;
   try {
@@ -25,7 +25,7 @@ std::vector<std::string> frames_of(std::string_view stream, std::size_t bytes_in
       const std::string_view part = stream.substr(0, bytes_in_a_write);
       stream.remove_prefix(part.size());
       require(
-          proto::send_with(writing.get(), part, attached % 2 == 1 ? &file : nullptr, 0) == std::ssize(part),
+          base::send_with(writing.get(), part, attached % 2 == 1 ? &file : nullptr, 0) == std::ssize(part),
           "the socket has room");
       while (reader.fill(reading.get(), bytes_in_a_write / 2 + 1) > 0U) {
         while (const auto frame = reader.next()) frames.emplace_back(frame->payload);

@@ -2,11 +2,12 @@
 
 #include <spdlog/spdlog.h>
 
-#include "daemon/restart/records.h"
-#include "daemon/restart/restorer.h"
-#include "daemon/restart/saver.h"
+#include "base/errors.h"
+#include "daemon/journal/records.h"
+#include "daemon/journal/restorer.h"
+#include "daemon/journal/saver.h"
 #include "proto/bundle.h"
-#include "proto/errors.h"
+#include "proto/protocol_error.h"
 
 namespace tensorbus::fuzz {
 
@@ -21,23 +22,23 @@ server::Reclaimer& reclaimer() {
 Life::Life() { spdlog::set_level(spdlog::level::off); }
 
 void Life::restore(std::string_view journal, bool is_upgrade) {
-  restart::Restorer restored(
-      registry, journal, [](const std::string& /*name*/) { return std::make_shared<proto::Fd>(); },
+  journal::Restorer restored(
+      registry, journal, [](const std::string& /*name*/) { return std::make_shared<base::Fd>(); },
       is_upgrade);
   lineage = restored.lineage;
   for (const auto& [ghost, socket] : restored.ghosts) ghosts.push_back(ghost);
   for (server::Session& session : restored.sessions) {
     const PeerId peer = session.peer();
-    mailroom.add(sessions.emplace(peer, std::move(session)).first->second);
+    events.add(sessions.emplace(peer, std::move(session)).first->second);
   }
   for (const core::HandleKey& handle : restored.watched) registry.channels().watch(handle);
   for (auto& [since, call] : restored.waiting_calls) handle(call.first, call.second, nullptr);
 }
 
 std::string Life::save() {
-  std::string journal = restart::journal_header();
-  restart::Saver saver(registry,
-                       [&](const journal::Record& record) { restart::append_framed(journal, record); });
+  std::string journal = journal::journal_header();
+  journal::Saver saver(registry,
+                       [&](const journal::Record& record) { journal::append_framed(journal, record); });
   saver.save_lasting(lineage);
   saver.save_rest();
   for (auto& [peer, session] : sessions) saver.save(session);
@@ -46,11 +47,11 @@ std::string Life::save() {
 
 PeerId Life::connect() {
   const PeerId peer = ++lineage.last_peer;
-  mailroom.add(sessions.try_emplace(peer, peer, std::make_shared<proto::Fd>()).first->second);
+  events.add(sessions.try_emplace(peer, peer, std::make_shared<base::Fd>()).first->second);
   return peer;
 }
 
-void Life::handle(PeerId peer, Request& request, const proto::SharedFd& descriptor) {
+void Life::handle(PeerId peer, Request& request, const base::SharedFd& descriptor) {
   const auto found = sessions.find(peer);
   if (found == sessions.end()) return;
   server::Session& session = found->second;
@@ -66,7 +67,7 @@ void Life::handle(PeerId peer, Request& request, const proto::SharedFd& descript
 }
 
 void Life::drop(PeerId peer) {
-  mailroom.remove(peer);
+  events.remove(peer);
   registry.drop(peer, now);
   sessions.erase(peer);
 }
@@ -74,13 +75,13 @@ void Life::drop(PeerId peer) {
 void Life::drop_everyone() {
   while (!sessions.empty()) drop(sessions.begin()->first);
   for (const PeerId ghost : std::exchange(ghosts, {})) drop(ghost);
-  registry.advance(now += core::longest_departure);
+  registry.advance(now += core::longest_grace);
 }
 
 std::string Life::describe_names() {
   std::string text;
   for (const core::Names::Info& info : registry.names().list()) {
-    text += restart::record_of(info.name, info.version, *info.stored).SerializeAsString();
+    text += journal::record_of(info.name, info.version, *info.stored).SerializeAsString();
   }
   return text;
 }

@@ -15,13 +15,13 @@ struct Life {
   Life();
   Life(const Life&) = delete;
   Life& operator=(const Life&) = delete;
-  ~Life() { mailroom.shut_down(); }
+  ~Life() { events.shut_down(); }
 
   void restore(std::string_view journal, bool is_upgrade);
   std::string save();
 
   core::PeerId connect();
-  void handle(core::PeerId peer, wire::Request& request, const proto::SharedFd& descriptor);
+  void handle(core::PeerId peer, wire::Request& request, const base::SharedFd& descriptor);
   void drop(core::PeerId peer);
   void drop_everyone();
 
@@ -29,23 +29,19 @@ struct Life {
   // It leaves out a GPU that has no segment, which an upgrade forgets.
   std::string describe_all();
 
-  server::Complaints complaints;
-  server::Mailroom mailroom{reclaimer(), complaints};
+  server::WarningLog warnings;
+  server::EventWriter events{reclaimer(), warnings};
   core::Recorder recorder;
   core::Registry registry{{8 * proto::piece_bytes, 4 * proto::piece_bytes},
                           {.memory_bytes = 8 << 10, .segments = 3},
-                          mailroom,
+                          events,
                           recorder};
-  restart::Lineage lineage{.first_broker_id = 1};
-  restart::Journal::Answers answers;
-  server::Broker broker{registry,
-                        mailroom,
-                        complaints,
-                        lineage,
-                        answers,
-                        [](const proto::SharedFd& /*socket*/) -> core::PeerId {
-                          throw std::logic_error("no socket was sent");
-                        }};
+  journal::Lineage lineage{.first_broker_id = 1};
+  journal::Journal::Answers answers;
+  server::HandlerContext broker{
+      registry, events, warnings, lineage, answers, [](const base::SharedFd& /*socket*/) -> core::PeerId {
+        throw std::logic_error("no socket was sent");
+      }};
   std::map<core::PeerId, server::Session> sessions;
   std::vector<core::PeerId> ghosts;
   core::Time now{};

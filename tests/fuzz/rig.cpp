@@ -4,7 +4,7 @@
 #include <array>
 
 #include "proto/bundle.h"
-#include "proto/errors.h"
+#include "proto/protocol_error.h"
 #include "tests/fuzz/life.h"
 
 namespace tensorbus::fuzz {
@@ -63,13 +63,13 @@ class Play {
   bool toss() { return pick(2) == 1; }
   std::string name() { return toss() ? "a" : "b"; }
 
-  void notify(const Client& client, Request request, const proto::SharedFd& descriptor = nullptr) {
+  void notify(const Client& client, Request request, const base::SharedFd& descriptor = nullptr) {
     if (request.has_issue())
       tickets_.push_back({request.issue().token().high(), request.issue().token().low()});
     life_->handle(client.peer, request, descriptor);
   }
 
-  void call(const Client& client, Request request, const proto::SharedFd& descriptor = nullptr) {
+  void call(const Client& client, Request request, const base::SharedFd& descriptor = nullptr) {
     if (!life_->sessions.contains(client.peer)) return;
     request.set_id(++last_call_);
     life_->sessions.at(client.peer).begin_call(request.id());
@@ -90,7 +90,7 @@ class Play {
       if (!life_->sessions.contains(client.peer)) return;
     }
     core::Segments& segments = life_->registry.segments();
-    client.segment = segments.add(client.peer, {std::make_shared<proto::Fd>(), segment_bytes});
+    client.segment = segments.add(client.peer, {std::make_shared<base::Fd>(), segment_bytes});
     segments.add_device(gpu, segment_bytes);
     client.lent =
         segments.add(client.peer, {nullptr, segment_bytes, proto::SegmentState::writable, gpu, "handle"});
@@ -167,7 +167,7 @@ class Play {
         return call(
             client, request,
             request.has_add_segment() || request.has_attach()
-                ? std::make_shared<proto::Fd>(proto::create_segment_file(
+                ? std::make_shared<base::Fd>(proto::create_segment_file(
                       segment_bytes, toss() ? proto::SegmentState::staged : proto::SegmentState::writable))
                 : nullptr);
       }

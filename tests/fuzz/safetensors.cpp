@@ -1,9 +1,9 @@
-#include "client/cli/safetensors.h"
+#include "client/src/files/safetensors.h"
 
 #include <sys/mman.h>
 
-#include "client/cli/saved_name.h"
-#include "daemon/restart/whole_file.h"
+#include "client/src/files/saved_name.h"
+#include "daemon/store/whole_file.h"
 #include "tests/fuzz/target.h"
 
 namespace tensorbus::fuzz {
@@ -24,32 +24,32 @@ std::vector<Storage> make_storages(const std::vector<std::uint64_t>& sizes,
 }
 
 // Called apart from from_checkpoint(), where the checksum would turn nearly every input away.
-void check_value_note(const cli::Checkpoint& checkpoint) {
-  const auto note = checkpoint.metadata.find(cli::value_key);
+void check_value_note(const files::Checkpoint& checkpoint) {
+  const auto note = checkpoint.metadata.find(files::value_key);
   if (note == checkpoint.metadata.end()) return;
-  cli::Flattened first;
+  files::Flattened first;
   try {
-    first = cli::flatten(cli::unflatten(checkpoint.tensors, note->second, Device::cpu()), "name");
+    first = files::flatten(files::unflatten(checkpoint.tensors, note->second, Device::cpu()), "name");
   } catch (const Error&) {
     return;
   }
   require(first.tensors.size() == checkpoint.tensors.size(), "a note that is followed loses no tensor");
-  const cli::Flattened second =
-      cli::flatten(cli::unflatten(first.tensors, first.note, Device::cpu()), "name");
+  const files::Flattened second =
+      files::flatten(files::unflatten(first.tensors, first.note, Device::cpu()), "name");
   require(second.note == first.note, "a value comes back from its note");
 }
 
 }  // namespace
 
 void try_input(std::string_view input) {
-  const proto::Fd file(memfd_create("input", 0));
-  restart::write_at(file, 0, input);
-  cli::Checkpoint checkpoint;
+  const base::Fd file(memfd_create("input", 0));
+  store::write_at(file, 0, input);
+  files::Checkpoint checkpoint;
   try {
-    checkpoint = cli::read_safetensors(fmt::format("/proc/self/fd/{}", file.get()));
-    std::ignore = cli::from_checkpoint(checkpoint, Device::cpu(), make_storages);
-    if (const auto note = checkpoint.metadata.extract(cli::views_key))
-      checkpoint.tensors = cli::restore_views(checkpoint.tensors, note.mapped(), make_storages);
+    checkpoint = files::read_safetensors(fmt::format("/proc/self/fd/{}", file.get()));
+    std::ignore = files::from_checkpoint(checkpoint, Device::cpu(), make_storages);
+    if (const auto note = checkpoint.metadata.extract(files::views_key))
+      checkpoint.tensors = files::restore_views(checkpoint.tensors, note.mapped(), make_storages);
   } catch (const Error&) {
     return;
   }

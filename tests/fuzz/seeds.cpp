@@ -4,7 +4,7 @@
 #include <iostream>
 #include <random>
 
-#include "client/src/ticket_text.h"
+#include "client/src/api/ticket_text.h"
 #include "proto/frames.h"
 #include "proto/tensorbus.pb.h"
 #include "tests/fuzz/rig.h"
@@ -30,7 +30,7 @@ int main(int argc, char** argv) try {
   wire::Request request;
   request.set_delete_name("name");
   frames.append(request);
-  frames.append(request, std::make_shared<proto::Fd>());
+  frames.append(request, std::make_shared<base::Fd>());
   write("frames", 0, "\5\1\1" + std::string(frames.unwritten()));
   write("ticket", 0, detail::ticket_text({1, {0xabcdef, 3}}));
   write("safetensors", 0,

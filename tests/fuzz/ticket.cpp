@@ -3,7 +3,7 @@
 
 #include <tensorbus/error.h>
 
-#include "client/src/ticket_text.h"
+#include "client/src/api/ticket_text.h"
 #include "tests/fuzz/target.h"
 
 namespace tensorbus::fuzz {

@@ -37,7 +37,7 @@ struct RecordingOutbox final : core::Outbox {
     frees.insert(storage.id.low);
   }
 
-  void punch(const proto::SharedFd& file, std::uint64_t offset, std::uint64_t bytes) override {
+  void punch(const base::SharedFd& file, std::uint64_t offset, std::uint64_t bytes) override {
     const auto pieces = proto::Pieces::covering(offset, bytes);
     for (auto piece = pieces.first; piece < pieces.end(); ++piece) backed.erase({segment_of.at(file), piece});
   }
@@ -58,7 +58,7 @@ struct RecordingOutbox final : core::Outbox {
   std::multiset<std::pair<core::PeerId, std::string>> deliveries;
   std::multiset<std::uint64_t> frees;
   std::set<std::pair<core::PeerId, proto::SegmentId>> shared;
-  std::map<proto::SharedFd, proto::SegmentId> segment_of;
+  std::map<base::SharedFd, proto::SegmentId> segment_of;
   std::set<Piece> backed;  // Reserved, and not punched since.
   int unmappable_deliveries = 0;
   int repeated_descriptors = 0;

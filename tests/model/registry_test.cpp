@@ -90,7 +90,7 @@ class Twins {
   static std::string name_for(std::size_t number) { return std::to_string(number % 3); }
 
   Client new_client() {
-    const auto file = std::make_shared<proto::Fd>();
+    const auto file = std::make_shared<base::Fd>();
     const PeerId peer = ++last_peer_;
     const proto::SegmentId segment = real_.segments().add(peer, {file, std::uint64_t{1} << 40});
     outbox_.segment_of[file] = segment;

@@ -4,8 +4,8 @@
 
 #include <gmock/gmock.h>
 
-#include "daemon/restart/records.h"
-#include "proto/errors.h"
+#include "base/errors.h"
+#include "daemon/journal/records.h"
 #include "tests/fuzz/life.h"
 #include "tests/fuzz/rig.h"
 
@@ -27,7 +27,7 @@ TEST(Succession, OnAnyHistoryAnUpgradeChangesNothingACrashKeepsTheNamesAndNothin
 TEST(Journal, OneThatACrashHasCutShortAnywhereStillOpens) {
   std::mt19937 random(2);
   const std::string journal = fuzz::play(random_script(random));
-  for (std::size_t length = restart::journal_header().size(); length <= journal.size(); ++length)
+  for (std::size_t length = journal::journal_header().size(); length <= journal.size(); ++length)
     ASSERT_TRUE(fuzz::can_restore(journal.substr(0, length), false)) << length;
 }
 
@@ -61,9 +61,9 @@ TEST(Journal, Version1StillOpens) {
 }
 
 TEST(Journal, ALaterVersionIsRefusedByNumber) {
-  EXPECT_EQ(restart::journal_header(), std::string("tensorbus journal\n\1\0\0\0", 22));
+  EXPECT_EQ(journal::journal_header(), std::string("tensorbus journal\n\1\0\0\0", 22));
   try {
-    const restart::Contents contents(std::string("tensorbus journal\n\2\0\0\0", 22));
+    const journal::Contents contents(std::string("tensorbus journal\n\2\0\0\0", 22));
     ADD_FAILURE() << "it was read";
   } catch (const Error& refusal) {
     EXPECT_STREQ(refusal.what(), "the journal is of version 2, and this tensorbusd reads version 1");

@@ -67,7 +67,7 @@ TEST_F(Access, TheKernelRefusesEveryWriteToAReadonlyName) {
   int checked = 0;
   for (const auto& entry : fs::directory_iterator("/proc/" + std::to_string(broker.pid()) + "/fd")) {
     if (!read_symlink(entry).native().starts_with("/memfd:tensorbus")) continue;
-    const proto::Fd file(open(entry.path().c_str(), O_RDWR | O_CLOEXEC));
+    const base::Fd file(open(entry.path().c_str(), O_RDWR | O_CLOEXEC));
     ASSERT_TRUE(file);
     EXPECT_EQ(write(file.get(), "x", 1), -1);
     EXPECT_EQ(mmap(nullptr, 4096, PROT_WRITE, MAP_SHARED, file.get(), 0), MAP_FAILED);

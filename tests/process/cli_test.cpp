@@ -216,9 +216,9 @@ TEST_F(Cli, ShowsProgressOnlyOnATerminal) {
   EXPECT_EQ(cli({"load", "model", file}).err, "");
   std::array<int, 2> ends{};
   ASSERT_EQ(openpty(ends.data(), &ends[1], nullptr, nullptr, nullptr), 0);
-  const proto::Fd screen(ends[0]);
+  const base::Fd screen(ends[0]);
   {
-    const proto::Fd terminal(ends[1]);
+    const base::Fd terminal(ends[1]);
     Process loader({program("tensorbus"), "load", "model", file},
                    {{STDOUT_FILENO, ends[1]}, {STDERR_FILENO, ends[1]}});
     EXPECT_EQ(loader.wait(), 0);

@@ -4,7 +4,7 @@
 #include <csignal>
 #include <set>
 
-#include "proto/unix_socket.h"
+#include "base/unix_socket.h"
 #include "tests/support/fixture.h"
 
 namespace tensorbus::testing {
@@ -33,9 +33,9 @@ class DefaultBroker : public ::testing::Test {
   static void end_broker_at(const fs::path& path, int signal) {
     ucred peer{};
     socklen_t size = sizeof peer;
-    if (getsockopt(proto::connect_if_listening(path).get(), SOL_SOCKET, SO_PEERCRED, &peer, &size) != 0)
+    if (getsockopt(base::connect_if_listening(path).get(), SOL_SOCKET, SO_PEERCRED, &peer, &size) != 0)
       return;
-    const proto::Fd process(static_cast<int>(syscall(SYS_pidfd_open, peer.pid, 0)));
+    const base::Fd process(static_cast<int>(syscall(SYS_pidfd_open, peer.pid, 0)));
     kill(peer.pid, signal);
     await_readable(process.get(), "the broker to end");
   }

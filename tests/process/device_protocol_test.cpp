@@ -35,7 +35,7 @@ Request attaching(proto::SegmentId segment) {
   return request;
 }
 
-proto::SharedFd some_file() { return std::make_shared<proto::Fd>(open("/dev/null", O_RDWR | O_CLOEXEC)); }
+base::SharedFd some_file() { return std::make_shared<base::Fd>(open("/dev/null", O_RDWR | O_CLOEXEC)); }
 
 class DeviceProtocol : public BusTest {
  protected:
@@ -119,7 +119,7 @@ TEST_F(DeviceProtocol, ASegmentMustBePossibleAndPaidForBeforeItIsAttached) {
   const proto::SegmentId too_large = client.call(adding(2048 * mib)).number();
   EXPECT_THAT(reserve(client, too_large).failure().message(), HasSubstr("--device-quota"));
   EXPECT_THAT(client.call(attaching(too_large)).failure().message(), HasSubstr("no file descriptor"));
-  const auto own_socket = std::make_shared<proto::Fd>(dup(client.socket()));
+  const auto own_socket = std::make_shared<base::Fd>(dup(client.socket()));
   EXPECT_THAT(client.call(attaching(too_large), own_socket).failure().message(), HasSubstr("a socket"));
   client.try_post(attaching(too_large), some_file());
   EXPECT_THAT(client.farewell(), HasSubstr("not reserved"));

@@ -179,7 +179,7 @@ TEST_F(Fork, WithNoDescriptorToSpareTheChildsTensorsStayWhole) {
     Bus own = connect();
     std::optional<Tensor> tensor = counting(own, 4 * mib, 7);
     limit_descriptors(64);
-    std::vector<proto::Fd> filler;
+    std::vector<base::Fd> filler;
     while (filler.emplace_back(dup(STDERR_FILENO))) continue;
     if (fork() == 0) {
       EXPECT_FAILS(own.stats(), broker_lost, "forked process has no connection");

@@ -48,8 +48,7 @@ class Protocol : public BusTest {
     });
   }
 
-  std::string fate_of_notice(const std::function<void(Request&)>& fill,
-                             proto::SharedFd descriptor = nullptr) {
+  std::string fate_of_notice(const std::function<void(Request&)>& fill, base::SharedFd descriptor = nullptr) {
     RawClient client(broker.socket());
     Request request;
     fill(request);
@@ -72,8 +71,8 @@ class Protocol : public BusTest {
   Channel jobs = bus.channel("jobs");
 };
 
-proto::SharedFd memfd_with(int seals) {
-  auto file = std::make_shared<proto::Fd>(memfd_create("odd", MFD_CLOEXEC | MFD_ALLOW_SEALING));
+base::SharedFd memfd_with(int seals) {
+  auto file = std::make_shared<base::Fd>(memfd_create("odd", MFD_CLOEXEC | MFD_ALLOW_SEALING));
   EXPECT_EQ(ftruncate(file->get(), 4096), 0);
   EXPECT_EQ(fcntl(file->get(), F_ADD_SEALS, seals), 0);
   return file;
@@ -156,7 +155,7 @@ TEST_F(Protocol, ADescriptorMustBeASealedMemfd) {
   for (const int seals : {0, sound & ~F_SEAL_SHRINK, sound & ~F_SEAL_SEAL, sound | F_SEAL_FUTURE_WRITE}) {
     EXPECT_THAT(client.call(request, memfd_with(seals)).failure().message(), HasSubstr("exactly the seals"));
   }
-  const auto device = std::make_shared<proto::Fd>(open("/dev/zero", O_RDWR | O_CLOEXEC));
+  const auto device = std::make_shared<base::Fd>(open("/dev/zero", O_RDWR | O_CLOEXEC));
   EXPECT_THAT(client.call(request, device).failure().message(), HasSubstr("must be a memfd"));
   EXPECT_THAT(client.call(request).failure().message(), HasSubstr("no file descriptor"));
 

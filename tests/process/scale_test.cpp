@@ -96,7 +96,7 @@ TEST_F(FewDescriptors, AReceiverThatRunsOutLosesNothing) {
     Bus own = connect();
     const std::string ticket = own.get("ticket").string();
     Channel jobs = connect().channel("jobs");
-    std::vector<proto::Fd> filler;
+    std::vector<base::Fd> filler;
     while (filler.emplace_back(dup(STDERR_FILENO))) continue;
     EXPECT_FAILS(jobs.recv(), unavailable, "Too many open files");
     EXPECT_FAILS(own.redeem(ticket), unavailable, "Too many open files");

@@ -5,7 +5,7 @@ import collections
 import torch
 from torch import nn
 
-from tensorbus.torch._slots import Slots
+from tensorbus.torch._models._slots import Slots
 
 Rotation = collections.namedtuple("Rotation", "cosines sines")
 

@@ -20,7 +20,8 @@ from torch.utils.data import DataLoader
 
 import tensorbus
 from support import PATIENCE, START_METHODS, on_bus, run_python
-from tensorbus import SharedList, _classes, _native, register
+from tensorbus import SharedList, _native, register
+from tensorbus._codec import _classes
 
 Row = collections.namedtuple("Row", "index count class", rename=True)
 Item = typing.TypeVar("Item")
@@ -273,10 +274,14 @@ def test_two_composites_over_the_same_tensors_stay_two(bus):
     composites = [_native.Composite(tag, parts | {"shape": shape}) for tag, shape in kinds]
 
     def converter_for(cls):
-        return (lambda same, _: same) if cls is _native.Composite else tensorbus._encode.converter_for(cls)
+        return (
+            (lambda same, _: same)
+            if cls is _native.Composite
+            else tensorbus._codec._encode.converter_for(cls)
+        )
 
     bus._native.put(
-        "name", tensorbus._encode.encode(bus._native, composites, None, converter_for), False, None
+        "name", tensorbus._codec._encode.encode(bus._native, composites, None, converter_for), False, None
     )
     dense = [tensor.to_dense().tolist() for tensor in bus.get("name")]
     assert dense == [[[1, 2], [0, 0]], [[1, 0], [2, 0]], [[1, 2, 0], [0, 0, 0]]]

@@ -91,7 +91,7 @@ def test_an_interrupt_while_values_are_converted_consumes_nothing(bus, monkeypat
 
 
 def test_a_handlers_exception_comes_out_of_send_unchanged(bus, monkeypatch):
-    fail_once(monkeypatch, tensorbus._numpy, "to_leaf", Alarm)
+    fail_once(monkeypatch, tensorbus._codec._numpy, "to_leaf", Alarm)
     with pytest.raises(Alarm):
         bus.channel("jobs").send(np.arange(2))
 

@@ -6,8 +6,8 @@
 #include <array>
 #include <atomic>
 
-#include "proto/errors.h"
-#include "proto/fd.h"
+#include "base/errors.h"
+#include "base/fd.h"
 
 namespace tensorbus::soak {
 
@@ -19,8 +19,8 @@ struct Board {
   using Word = std::atomic<std::int64_t>;
 
   static Board& at(const std::filesystem::path& path) {
-    const proto::Fd file(open(path.c_str(), O_RDWR | O_CREAT | O_CLOEXEC, 0600));
-    if (!file || ftruncate(file.get(), sizeof(Board)) != 0) throw proto::file_failure("open", path);
+    const base::Fd file(open(path.c_str(), O_RDWR | O_CREAT | O_CLOEXEC, 0600));
+    if (!file || ftruncate(file.get(), sizeof(Board)) != 0) throw base::file_failure("open", path);
     return *static_cast<Board*>(
         mmap(nullptr, sizeof(Board), PROT_READ | PROT_WRITE, MAP_SHARED, file.get(), 0));
   }

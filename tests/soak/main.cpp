@@ -7,7 +7,7 @@
 #include <random>
 #include <thread>
 
-#include "proto/text.h"
+#include "base/text.h"
 #include "tests/soak/board.h"
 #include "tests/soak/client.h"
 #include "tests/support/broker.h"
@@ -54,8 +54,8 @@ class Tormentor {
         at_start.counts[0], at_start.counts[1]);
     const Footprint at_end = footprint();
     fmt::print("Private memory went from {} to {} in the broker, and from {} to {} in its keeper.\n",
-               proto::describe_bytes(at_start.broker_heap), proto::describe_bytes(at_end.broker_heap),
-               proto::describe_bytes(at_start.keeper_heap), proto::describe_bytes(at_end.keeper_heap));
+               base::describe_bytes(at_start.broker_heap), base::describe_bytes(at_end.broker_heap),
+               base::describe_bytes(at_start.keeper_heap), base::describe_bytes(at_end.keeper_heap));
   }
 
  private:

@@ -9,8 +9,8 @@
 #include <cstdlib>
 #include <thread>
 
-#include "proto/errors.h"
-#include "proto/unix_socket.h"
+#include "base/errors.h"
+#include "base/unix_socket.h"
 
 namespace tensorbus::testing {
 
@@ -23,7 +23,7 @@ void Broker::start() {
     const TempFolder& home = program_folder_.emplace();
     std::filesystem::copy_file(options_.program, home / "tensorbusd");
     if (chown(folder_.path().c_str(), nobody, nobody) != 0)
-      throw proto::file_failure("give away", folder_.path());
+      throw base::file_failure("give away", folder_.path());
     command = {fmt::format("--reuid={}", nobody), fmt::format("--regid={}", nobody), "--clear-groups",
                home / "tensorbusd"};
   }
@@ -34,10 +34,10 @@ void Broker::start() {
   command.insert(command.end(), options_.arguments.begin(), options_.arguments.end());
 
   std::array<int, 2> ends{};
-  if (pipe2(ends.data(), O_CLOEXEC | O_NONBLOCK) != 0) throw proto::system_failure("make a pipe");
-  log_pipe_ = proto::Fd(ends[0]);
+  if (pipe2(ends.data(), O_CLOEXEC | O_NONBLOCK) != 0) throw base::system_failure("make a pipe");
+  log_pipe_ = base::Fd(ends[0]);
   {
-    const proto::Fd brokers_end(ends[1]);
+    const base::Fd brokers_end(ends[1]);
     keeper_.emplace(command, std::map<int, int>{{STDERR_FILENO, brokers_end.get()}});
   }
 
@@ -47,7 +47,7 @@ void Broker::start() {
 
 std::string Broker::take_line(std::string_view text) {
   while (true) {
-    const bool has_ended = (proto::poll_for(log_pipe_.get(), 0) & POLLHUP) != 0;
+    const bool has_ended = (base::poll_for(log_pipe_.get(), 0) & POLLHUP) != 0;
     const std::size_t found = log().find(text);
     if (const std::size_t end = log_.find('\n', found); end != std::string::npos) {
       const std::size_t begin = log_.rfind('\n', found) + 1;
@@ -76,7 +76,7 @@ void Broker::stop() const {
 void Broker::resume() const { ::kill(pid_, SIGCONT); }
 
 void Broker::kill() {
-  const proto::Fd child(static_cast<int>(syscall(SYS_pidfd_open, pid_, 0)));
+  const base::Fd child(static_cast<int>(syscall(SYS_pidfd_open, pid_, 0)));
   keeper_->kill();
   if (child) await_readable(child.get(), "the broker to end with its keeper");
 }
@@ -105,7 +105,7 @@ std::string Broker::log() {
 void set_environment(const char* variable, const std::optional<std::string>& value) {
   // NOLINTNEXTLINE(concurrency-mt-unsafe)
   if ((value ? setenv(variable, value->c_str(), 1) : unsetenv(variable)) != 0) {
-    throw proto::system_failure("change the environment");
+    throw base::system_failure("change the environment");
   }
 }
 

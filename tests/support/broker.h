@@ -55,7 +55,7 @@ class Broker {
   BrokerOptions options_;
   TempFolder folder_;
   std::optional<TempFolder> program_folder_;
-  proto::Fd log_pipe_;
+  base::Fd log_pipe_;
   std::string log_;
   std::string greeting_;
   pid_t pid_ = 0;

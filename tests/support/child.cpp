@@ -9,7 +9,7 @@
 #include <csignal>
 #include <iostream>
 
-#include "proto/errors.h"
+#include "base/errors.h"
 
 namespace tensorbus::testing {
 namespace {
@@ -22,15 +22,15 @@ bool (*failure_check)() = nullptr;
 // Two runs of one program are loaded at different addresses, so a function travels as its distance from this.
 std::uintptr_t landmark() { return reinterpret_cast<std::uintptr_t>(&landmark); }
 
-std::pair<proto::Fd, proto::Fd> make_link() {
+std::pair<base::Fd, base::Fd> make_link() {
   std::array<int, 2> ends{};
   if (socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0, ends.data()) != 0) {
-    throw proto::system_failure("make a link");
+    throw base::system_failure("make a link");
   }
-  return {proto::Fd(ends[0]), proto::Fd(ends[1])};
+  return {base::Fd(ends[0]), base::Fd(ends[1])};
 }
 
-int run_body(const std::function<void(Link&)>& body, proto::Fd socket) {
+int run_body(const std::function<void(Link&)>& body, base::Fd socket) {
   Link parent(std::move(socket));
   try {
     body(parent);
@@ -47,8 +47,7 @@ void Link::say(std::string_view message) const {
   // The first byte tells an empty message from the end. It also reports a failed check, in case this process
   // is killed.
   const std::string packet = (failure_check != nullptr && failure_check() ? "!" : ".") + std::string(message);
-  if (send(socket_.get(), packet.data(), packet.size(), MSG_NOSIGNAL) < 0)
-    throw proto::system_failure("talk");
+  if (send(socket_.get(), packet.data(), packet.size(), MSG_NOSIGNAL) < 0) throw base::system_failure("talk");
 }
 
 std::string Link::hear() const {
@@ -77,9 +76,9 @@ Child Child::fork(const std::function<void(Link&)>& body) {
   auto [ours, theirs] = make_link();
   std::ignore = std::fflush(nullptr);
   const pid_t pid = ::fork();
-  if (pid < 0) throw proto::system_failure("fork");
+  if (pid < 0) throw base::system_failure("fork");
   if (pid > 0) return {Process(pid), std::move(ours)};
-  ours = proto::Fd();
+  ours = base::Fd();
   const int status = run_body(body, std::move(theirs));
   std::ignore = std::fflush(nullptr);
   _exit(status);
@@ -89,12 +88,12 @@ std::optional<int> Child::run_if_spawned(int argc, char** argv, bool (*has_faile
   failure_check = has_failed;
   if (argc != 3 || argv[1] != child_flag) return std::nullopt;
   // NOLINTNEXTLINE(performance-no-int-to-ptr)
-  return run_body(reinterpret_cast<Body>(landmark() + std::stoull(argv[2])), proto::Fd(link_descriptor));
+  return run_body(reinterpret_cast<Body>(landmark() + std::stoull(argv[2])), base::Fd(link_descriptor));
 }
 
 void become(uid_t user, const std::vector<gid_t>& groups) {
   if (setgroups(groups.size() - 1, groups.data() + 1) != 0 || setgid(groups[0]) != 0 || setuid(user) != 0) {
-    throw proto::system_failure("change the user");
+    throw base::system_failure("change the user");
   }
   // A change of user resets both.
   prctl(PR_SET_DUMPABLE, 1);
@@ -103,7 +102,7 @@ void become(uid_t user, const std::vector<gid_t>& groups) {
 
 void limit_descriptors(std::uint64_t limit) {
   const rlimit both{limit, limit};
-  if (setrlimit(RLIMIT_NOFILE, &both) != 0) throw proto::system_failure("limit open files");
+  if (setrlimit(RLIMIT_NOFILE, &both) != 0) throw base::system_failure("limit open files");
   if (geteuid() == 0) become(nobody, {nobody});
 }
 

@@ -12,7 +12,7 @@ namespace tensorbus::testing {
 // Short messages between a test and its child, apart from the bus.
 class Link {
  public:
-  explicit Link(proto::Fd socket) : socket_(std::move(socket)) {}
+  explicit Link(base::Fd socket) : socket_(std::move(socket)) {}
 
   void say(std::string_view message = "done") const;
   void say(std::int64_t number) const { say(std::to_string(number)); }
@@ -24,7 +24,7 @@ class Link {
   [[nodiscard]] int descriptor() const { return socket_.get(); }
 
  private:
-  proto::Fd socket_;
+  base::Fd socket_;
 };
 
 class Child : public Process, public Link {
@@ -41,7 +41,7 @@ class Child : public Process, public Link {
   static std::optional<int> run_if_spawned(int argc, char** argv, bool (*has_failed)() = nullptr);
 
  private:
-  Child(Process process, proto::Fd socket) : Process(std::move(process)), Link(std::move(socket)) {}
+  Child(Process process, base::Fd socket) : Process(std::move(process)), Link(std::move(socket)) {}
 };
 
 // Makes this process that user, with these groups, the first of them its own. Needs root.

@@ -10,7 +10,7 @@
 #include <fstream>
 #include <sstream>
 
-#include "proto/errors.h"
+#include "base/errors.h"
 
 namespace tensorbus::testing {
 
@@ -33,7 +33,7 @@ Process::Process(const std::vector<std::string>& command, const std::map<int, in
   const int failure =
       posix_spawnp(&pid_, arguments[0], &files, nullptr, const_cast<char* const*>(arguments.data()), environ);
   posix_spawn_file_actions_destroy(&files);
-  if (failure != 0) throw proto::system_failure("start " + command[0], failure);
+  if (failure != 0) throw base::system_failure("start " + command[0], failure);
 }
 
 Process::~Process() {
@@ -44,7 +44,7 @@ Process::~Process() {
 
 int Process::wait() {
   if (pid_ <= 0) return status_;
-  await_readable(proto::Fd(static_cast<int>(syscall(SYS_pidfd_open, pid_, 0))).get(), "a process to end");
+  await_readable(base::Fd(static_cast<int>(syscall(SYS_pidfd_open, pid_, 0))).get(), "a process to end");
   int status = 0;
   waitpid(std::exchange(pid_, 0), &status, 0);
   status_ = WIFEXITED(status) ? WEXITSTATUS(status) : 128 + WTERMSIG(status);
@@ -74,10 +74,10 @@ std::string program(const std::string& name) {
 }
 
 Outcome run(const std::vector<std::string>& command) {
-  const proto::Fd out(memfd_create("stdout", MFD_CLOEXEC));
-  const proto::Fd err(memfd_create("stderr", MFD_CLOEXEC));
+  const base::Fd out(memfd_create("stdout", MFD_CLOEXEC));
+  const base::Fd err(memfd_create("stderr", MFD_CLOEXEC));
   const int status = Process(command, {{STDOUT_FILENO, out.get()}, {STDERR_FILENO, err.get()}}).wait();
-  const auto content = [](const proto::Fd& file) {
+  const auto content = [](const base::Fd& file) {
     return read_file(fmt::format("/proc/self/fd/{}", file.get()));
   };
   return {status, content(out), content(err)};
@@ -85,7 +85,7 @@ Outcome run(const std::vector<std::string>& command) {
 
 std::string read_file(const fs::path& path) {
   const std::ifstream file(path, std::ios::binary);
-  if (!file) throw proto::file_failure("read", path);
+  if (!file) throw base::file_failure("read", path);
   std::ostringstream content;
   content << file.rdbuf();
   return content.str();
@@ -94,13 +94,13 @@ std::string read_file(const fs::path& path) {
 void write_file(const fs::path& path, std::string_view content) {
   create_directories(path.parent_path());
   if (!(std::ofstream(path, std::ios::binary) << content << std::flush))
-    throw proto::file_failure("write", path);
+    throw base::file_failure("write", path);
 }
 
 // Not under $TMPDIR, which may be too deep for a socket's path, or closed to other users.
 TempFolder::TempFolder() {
   std::string pattern = "/tmp/tensorbus-test-XXXXXX";
-  if (mkdtemp(pattern.data()) == nullptr) throw proto::file_failure("make", pattern);
+  if (mkdtemp(pattern.data()) == nullptr) throw base::file_failure("make", pattern);
   path_ = pattern;
   permissions(path_, fs::perms::group_exec | fs::perms::others_exec, fs::perm_options::add);
 }

@@ -8,7 +8,7 @@
 #include <string>
 #include <vector>
 
-#include "proto/fd.h"
+#include "base/fd.h"
 
 namespace tensorbus::testing {
 

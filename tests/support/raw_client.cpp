@@ -5,10 +5,10 @@
 
 #include <tensorbus/dtype.h>
 
+#include "base/unix_socket.h"
 #include "proto/bundle.h"
 #include "proto/limits.h"
 #include "proto/segment_file.h"
-#include "proto/unix_socket.h"
 #include "tests/support/process.h"
 
 namespace tensorbus::testing {
@@ -16,7 +16,7 @@ namespace tensorbus::testing {
 using Status = proto::FrameWriter::Status;
 
 RawClient::RawClient(const std::filesystem::path& socket, bool greet)
-    : socket_(proto::connect_if_listening(socket)) {
+    : socket_(base::connect_if_listening(socket)) {
   wire::Request hello;
   hello.mutable_hello()->set_version(proto::protocol_version);
   if (greet) call(hello);
@@ -26,7 +26,7 @@ void RawClient::send_bytes(std::string_view bytes) const {
   send(socket(), bytes.data(), bytes.size(), MSG_NOSIGNAL);
 }
 
-void RawClient::notify(const wire::Request& request, proto::SharedFd descriptor) {
+void RawClient::notify(const wire::Request& request, base::SharedFd descriptor) {
   writer_.append(request, std::move(descriptor));
   flush();
 }
@@ -38,13 +38,13 @@ void RawClient::flush() {
   }
 }
 
-bool RawClient::try_post(wire::Request request, proto::SharedFd descriptor) {
+bool RawClient::try_post(wire::Request request, base::SharedFd descriptor) {
   request.set_id(++last_id_);
   writer_.append(request, std::move(descriptor));
   return writer_.flush(socket()) == Status::done;
 }
 
-wire::Reply RawClient::call(wire::Request request, proto::SharedFd descriptor) {
+wire::Reply RawClient::call(wire::Request request, base::SharedFd descriptor) {
   try_post(std::move(request), std::move(descriptor));
   flush();
   while (const auto event = next_event()) {
@@ -75,7 +75,7 @@ std::string RawClient::farewell() {
 proto::SegmentId RawClient::add_segment() {
   wire::Request request;
   request.mutable_add_segment();
-  auto file = std::make_shared<proto::Fd>(
+  auto file = std::make_shared<base::Fd>(
       proto::create_segment_file(2 * proto::piece_bytes, proto::SegmentState::writable));
   const proto::SegmentId id = call(request, std::move(file)).number();
   request.mutable_reserve()->set_segment(id);

@@ -15,10 +15,10 @@ class RawClient {
   explicit RawClient(const std::filesystem::path& socket, bool greet = true);
 
   void send_bytes(std::string_view bytes) const;
-  void notify(const wire::Request& request, proto::SharedFd descriptor = nullptr);
+  void notify(const wire::Request& request, base::SharedFd descriptor = nullptr);
   // Queues a call, and writes what the socket takes. False if that is not everything.
-  bool try_post(wire::Request request, proto::SharedFd descriptor = nullptr);
-  wire::Reply call(wire::Request request, proto::SharedFd descriptor = nullptr);
+  bool try_post(wire::Request request, base::SharedFd descriptor = nullptr);
+  wire::Reply call(wire::Request request, base::SharedFd descriptor = nullptr);
   // Nothing at the end of the stream.
   std::optional<wire::Event> next_event();
   // Reads to the end of the stream, and returns the reason that the broker gave.
@@ -34,7 +34,7 @@ class RawClient {
  private:
   void flush();
 
-  proto::Fd socket_;
+  base::Fd socket_;
   proto::FrameReader reader_;
   proto::FrameWriter writer_;
   proto::RequestId last_id_ = 0;

@@ -1,4 +1,4 @@
-#include "client/src/arena.h"
+#include "client/src/memory/arena.h"
 
 #include <algorithm>
 #include <map>
@@ -7,7 +7,7 @@
 #include <gtest/gtest.h>
 #include <rapidcheck/gtest.h>
 
-#include "client/src/mapping.h"
+#include "client/src/memory/mapping.h"
 
 namespace tensorbus::detail {
 namespace {

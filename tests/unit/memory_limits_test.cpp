@@ -1,4 +1,4 @@
-#include "proto/system_limits.h"
+#include "base/system_limits.h"
 
 #include <limits>
 
@@ -15,18 +15,18 @@ TEST(CgroupLimit, IsTheLowestAboveThisProcessUnderVersion2) {
   write_file(root / "sys/fs/cgroup/jobs/42/step:0/memory.max", "max\n");
   write_file(root / "sys/fs/cgroup/jobs/42/memory.max", "1000\n");
   write_file(root / "sys/fs/cgroup/jobs/memory.max", "5000\n");
-  EXPECT_EQ(proto::cgroup_memory_limit(root.path()), 1000);
+  EXPECT_EQ(base::cgroup_memory_limit(root.path()), 1000);
 }
 
 TEST(CgroupLimit, IsFoundInAVersion1ContainerThatSeesOnlyItsOwnGroup) {
   const TempFolder root;
   write_file(root / "proc/self/cgroup", "5:cpu,cpuacct:/docker/ab\n4:memory:/docker/ab\n0::/\n");
   write_file(root / "sys/fs/cgroup/memory/memory.limit_in_bytes", "2000\n");
-  EXPECT_EQ(proto::cgroup_memory_limit(root.path()), 2000);
+  EXPECT_EQ(base::cgroup_memory_limit(root.path()), 2000);
 }
 
 TEST(CgroupLimit, IsEndlessWithoutCgroups) {
-  EXPECT_EQ(proto::cgroup_memory_limit(TempFolder().path()), std::numeric_limits<std::uint64_t>::max());
+  EXPECT_EQ(base::cgroup_memory_limit(TempFolder().path()), std::numeric_limits<std::uint64_t>::max());
 }
 
 }  // namespace

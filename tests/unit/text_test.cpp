@@ -1,11 +1,11 @@
-#include "proto/text.h"
+#include "base/text.h"
 
 #include <gtest/gtest.h>
 
 namespace tensorbus::testing {
 namespace {
 
-using proto::quote;
+using base::quote;
 
 TEST(Quote, KeepsLettersAndEscapesTheRest) {
   EXPECT_EQ(quote("größe 名"), "\"größe 名\"");
@@ -21,7 +21,7 @@ TEST(Quote, ABrokenSequenceCostsOnlyItsOwnBytes) {
 TEST(Quote, AnyTwoLastBytesGiveText) {
   for (int pair = 0; pair < 1 << 16; ++pair) {
     const std::string text{'a', static_cast<char>(pair >> 8), static_cast<char>(pair)};
-    ASSERT_TRUE(proto::is_utf8(quote(text))) << pair;
+    ASSERT_TRUE(base::is_utf8(quote(text))) << pair;
   }
 }
 

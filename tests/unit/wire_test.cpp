@@ -6,10 +6,9 @@
 #include <rapidcheck/gtest.h>
 
 #include "proto/bundle.h"
-#include "proto/errors.h"
 #include "proto/frames.h"
+#include "proto/protocol_error.h"
 #include "proto/segment_file.h"
-#include "proto/text.h"
 #include "tests/support/raw_client.h"
 
 namespace tensorbus::proto {
@@ -20,14 +19,14 @@ using namespace std::string_literals;
 RC_GTEST_PROP(Frames, ArriveWholeAndEachWithItsOwnDescriptor, (const std::vector<std::uint16_t>& sizes)) {
   std::array<int, 2> ends{};
   RC_ASSERT(socketpair(AF_UNIX, SOCK_STREAM, 0, ends.data()) == 0);
-  const Fd near(ends[0]);
-  const Fd far(ends[1]);
+  const base::Fd near(ends[0]);
+  const base::Fd far(ends[1]);
   FrameWriter writer;
   wire::Request request;
   for (const std::size_t size : sizes) {
     request.set_delete_name(std::string(size, 'x'));
     writer.append(request, size % 3 == 1
-                               ? std::make_shared<Fd>(create_segment_file(size, SegmentState::staged))
+                               ? std::make_shared<base::Fd>(create_segment_file(size, SegmentState::staged))
                                : nullptr);
   }
   FrameReader reader;
@@ -87,17 +86,17 @@ TEST(Tree, CannotHideItsDepthInLastChildren) {
 }
 
 TEST(Text, SizesAreShort) {
-  EXPECT_EQ(describe_bytes(0), "0 B");
-  EXPECT_EQ(describe_bytes(1023), "1023 B");
-  EXPECT_EQ(describe_bytes(300 << 20), "300 MiB");
-  EXPECT_EQ(describe_bytes(std::uint64_t{3} << 29), "1.5 GiB");
-  EXPECT_EQ(describe_bytes(~std::uint64_t{0}), "16 EiB");
+  EXPECT_EQ(base::describe_bytes(0), "0 B");
+  EXPECT_EQ(base::describe_bytes(1023), "1023 B");
+  EXPECT_EQ(base::describe_bytes(300 << 20), "300 MiB");
+  EXPECT_EQ(base::describe_bytes(std::uint64_t{3} << 29), "1.5 GiB");
+  EXPECT_EQ(base::describe_bytes(~std::uint64_t{0}), "16 EiB");
 }
 
 TEST(Text, Utf8IsStrict) {
-  EXPECT_TRUE(is_utf8("naïve 模型 🙂"));
+  EXPECT_TRUE(base::is_utf8("naïve 模型 🙂"));
   for (const char* bad : {"\xff", "\xc3", "\xc0\x80", "\xed\xa0\x80", "\xf4\x90\x80\x80"})
-    EXPECT_FALSE(is_utf8(bad));
+    EXPECT_FALSE(base::is_utf8(bad));
 }
 
 }  // namespace

@@ -7,9 +7,9 @@
 #include <tensorbus/bus.h>
 #include <tensorbus/error.h>
 
-#include "client/python/native/dtypes.h"
-#include "client/python/native/tensors.h"
-#include "client/python/native/values.h"
+#include "client/python/native/codec/values.h"
+#include "client/python/native/value/dtypes.h"
+#include "client/python/native/value/tensors.h"
 #include "client/python/native/waits.h"
 
 namespace tensorbus::python {

@@ -2,7 +2,7 @@
 #include <nanobind/stl/vector.h>
 #include <tensorbus/channel.h>
 
-#include "client/python/native/values.h"
+#include "client/python/native/codec/values.h"
 #include "client/python/native/waits.h"
 
 namespace tensorbus::python {

@@ -2,7 +2,7 @@
 
 #include <tensorbus/error.h>
 
-#include "client/python/native/bindings.h"
+#include "client/python/native/support/bindings.h"
 
 namespace tensorbus::python {
 namespace {

@@ -1,6 +1,6 @@
 #include <tensorbus/value.h>
 
-#include "client/python/native/bindings.h"
+#include "client/python/native/support/bindings.h"
 
 // NOLINTNEXTLINE(performance-unnecessary-value-param): the macro's own signature.
 NB_MODULE(_native, module) {

@@ -8,7 +8,7 @@
 #include <tensorbus/error.h>
 #include <tensorbus/options.h>
 
-#include "client/python/native/gil.h"
+#include "client/python/native/support/gil.h"
 
 namespace tensorbus::python {
 

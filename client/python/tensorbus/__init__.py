@@ -1,9 +1,12 @@
 """Share tensors between processes without copying them. Start at `connect`."""
 
-from tensorbus import _native, _pickling, _torch_adapter
+from tensorbus import _native, _pickling
 from tensorbus._bus import Bus, connect
 from tensorbus._channel import Channel, Subscription
-from tensorbus._classes import register
+from tensorbus._codec import _torch_adapter
+from tensorbus._codec._classes import register
+from tensorbus._codec._frameworks import is_valid, storage_id
+from tensorbus._dataset._shared_list import SharedList
 from tensorbus._errors import (
     BrokerLost,
     Closed,
@@ -16,10 +19,8 @@ from tensorbus._errors import (
     Timeout,
     Unavailable,
 )
-from tensorbus._frameworks import is_valid, storage_id
 from tensorbus._meta import footprint, to_meta
 from tensorbus._native import Storage, Tensor
-from tensorbus._shared_list import SharedList
 
 __version__: str = _native.VERSION
 

@@ -7,7 +7,8 @@ import re
 from collections.abc import Iterable
 from typing import Any, Literal, SupportsIndex, get_args
 
-from tensorbus import _frameworks, _native, _numpy
+from tensorbus import _native
+from tensorbus._codec import _frameworks, _numpy
 from tensorbus._errors import InvalidArgument, MissingArgument
 
 Shape = SupportsIndex | Iterable[SupportsIndex]
@@ -64,12 +65,6 @@ def seconds(value: float | None, argument: str = "timeout") -> float:
     if math.isnan(value):
         raise InvalidArgument(f"{argument} is NaN")
     return float(value)
-
-
-def copy(value: bool | None) -> bool | None:
-    if value is None or isinstance(value, bool):
-        return value
-    raise TypeError(f"copy must be True, False or None, not {type(value).__name__}")
 
 
 def shape(value: Shape) -> list[int]:

@@ -7,11 +7,12 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Literal
 
-from tensorbus import _arguments, _classes, _meta, _native
+from tensorbus import _arguments, _meta, _native
 from tensorbus._arguments import FrameworkName, Shape, seconds, text
 from tensorbus._channel import Channel, Subscription
-from tensorbus._decode import decode
-from tensorbus._encode import encode, encode_with_classes
+from tensorbus._codec import _classes
+from tensorbus._codec._decode import decode
+from tensorbus._codec._encode import checked_copy, encode, encode_with_classes
 from tensorbus._errors import InvalidArgument, MissingArgument, NotFound
 from tensorbus._native import Tensor
 from tensorbus._waits import Helpers
@@ -59,7 +60,7 @@ class Bus:
         """A new value of the same structure, with every tensor on the bus. The caller's is left alone."""
         chosen = _arguments.framework(framework)
         encoded, classes = encode_with_classes(self._native, value, copy)
-        shared = self._native.share(encoded, _arguments.copy(copy))
+        shared = self._native.share(encoded, checked_copy(copy))
         return decode(shared, chosen, _classes.with_classes(classes))
 
     def materialize(self, value: Any, device: object = None) -> Any:
@@ -91,7 +92,7 @@ class Bus:
             text(name, "name"),
             encode(self._native, value, copy),
             bool(readonly),
-            _arguments.copy(copy),
+            checked_copy(copy),
             _arguments.tag(tag),
         )
 
@@ -203,7 +204,7 @@ class Bus:
     ) -> None:
         """Gives the value to every subscriber. It waits only for a full one that asked to block."""
         self._native.publish(
-            text(topic, "topic"), encode(self._native, value, copy), seconds(timeout), _arguments.copy(copy)
+            text(topic, "topic"), encode(self._native, value, copy), seconds(timeout), checked_copy(copy)
         )
 
     def ticket(
@@ -221,7 +222,7 @@ class Bus:
         has gone.
         """
         terms = _arguments.count(uses, "uses", 1), seconds(ttl, "ttl"), seconds(linger, "linger")
-        return self._native.ticket(encode(self._native, value, copy), *terms, _arguments.copy(copy))
+        return self._native.ticket(encode(self._native, value, copy), *terms, checked_copy(copy))
 
     def redeem(self, ticket: str, *, framework: FrameworkName | None = None) -> Any:
         """The ticket's value. Raises NotFound if it is used up, cancelled, expired or another broker's."""

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from tensorbus import _arguments, _native
 from tensorbus._arguments import FrameworkName
-from tensorbus._decode import decode
-from tensorbus._encode import encode
+from tensorbus._codec._decode import decode
+from tensorbus._codec._encode import checked_copy, encode
 from tensorbus._errors import BrokerLost, Closed, Error, LateRefusal, Timeout
 from tensorbus._waits import Helpers, Readiness
 
@@ -140,7 +140,7 @@ class Channel(Receiver):
 
         After Timeout it was not sent. If the channel ended meanwhile, this handle's next call raises Closed.
         """
-        seconds, policy = _arguments.seconds(timeout), _arguments.copy(copy)
+        seconds, policy = _arguments.seconds(timeout), checked_copy(copy)
         deadline = time.monotonic() + seconds
         # An encoded value has addresses, and torch may move a storage during a wait.
         self._sender.wait_for_room(seconds)

@@ -5,9 +5,10 @@ import warnings
 from collections.abc import Callable
 from typing import TypeVar
 
-from tensorbus import _native, _torch_adapter
+from tensorbus import _native
 from tensorbus._bus import Bus, connect
-from tensorbus._decode import decode
+from tensorbus._codec import _torch_adapter
+from tensorbus._codec._decode import decode
 from tensorbus._errors import BrokerLost, NotFound, OutOfMemory
 
 Result = TypeVar("Result")

@@ -9,12 +9,13 @@ from typing import Any, cast
 import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
-from tensorbus import _frameworks, _native, _numpy, _trees
-from tensorbus._decode import decode
-from tensorbus._encode import encode
+from tensorbus import _native
+from tensorbus._codec import _frameworks, _numpy, _trees
+from tensorbus._codec._decode import decode
+from tensorbus._codec._encode import encode
+from tensorbus._codec._torch_adapter import Use, torch_adapter
 from tensorbus._errors import InvalidArgument
 from tensorbus._native import Storage, Tensor
-from tensorbus._torch_adapter import Use, torch_adapter
 
 
 class _ThreadState(threading.local):

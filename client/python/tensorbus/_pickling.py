@@ -9,8 +9,9 @@ from collections.abc import Callable
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
-from tensorbus import _frameworks, _link, _native
-from tensorbus._encode import encode
+from tensorbus import _link, _native
+from tensorbus._codec import _frameworks
+from tensorbus._codec._encode import encode
 from tensorbus._errors import BrokerLost
 from tensorbus._link import Link
 from tensorbus._native import Storage, Tensor

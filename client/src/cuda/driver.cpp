@@ -5,7 +5,7 @@
 
 #include <atomic>
 
-#include "proto/errors.h"
+#include "base/errors.h"
 
 namespace tensorbus::cuda {
 namespace {
@@ -22,10 +22,9 @@ std::atomic<State> state = State::untouched;
 }
 
 Error forked() {
-  return proto::error(
-      ErrorCode::unavailable,
-      "this process was forked from one that had started CUDA, and so cannot use it. Start it "
-      "with spawn or forkserver.");
+  return base::error(ErrorCode::unavailable,
+                     "this process was forked from one that had started CUDA, and so cannot use it. Start it "
+                     "with spawn or forkserver.");
 }
 
 std::string describe(const api::Calls& calls, api::Result result) {
@@ -39,14 +38,14 @@ std::string describe(const api::Calls& calls, api::Result result) {
 
 void* find(void* library, const char* symbol) {
   if (void* found = dlsym(library, symbol)) return found;
-  throw proto::error(ErrorCode::unavailable, "the CUDA driver is too old: it lacks {}", symbol);
+  throw base::error(ErrorCode::unavailable, "the CUDA driver is too old: it lacks {}", symbol);
 }
 
 api::Calls load() {
   void* library = dlopen("libcuda.so.1", RTLD_NOW | RTLD_LOCAL);
   if (library == nullptr) {
     // NOLINTNEXTLINE(concurrency-mt-unsafe): glibc keeps the message for each thread.
-    throw proto::error(ErrorCode::unavailable, "there is no CUDA driver: {}", dlerror());
+    throw base::error(ErrorCode::unavailable, "there is no CUDA driver: {}", dlerror());
   }
   api::Calls calls;
 #define TENSORBUS_FIND(name, symbol, ...) \
@@ -56,7 +55,7 @@ api::Calls load() {
   const api::Result result = calls.init(0);
   if (result == api::not_initialized) throw forked();
   if (result != api::success) {
-    throw proto::error(ErrorCode::unavailable, "the CUDA driver does not start: {}", describe(calls, result));
+    throw base::error(ErrorCode::unavailable, "the CUDA driver does not start: {}", describe(calls, result));
   }
   return calls;
 }
@@ -84,8 +83,8 @@ bool is_started() { return state == State::started; }
 
 void check(api::Result result, std::string_view action) {
   if (result == api::success) return;
-  throw proto::error(result == api::out_of_memory ? ErrorCode::out_of_memory : ErrorCode::unavailable,
-                     "cannot {}: {}", action, describe(driver(), result));
+  throw base::error(result == api::out_of_memory ? ErrorCode::out_of_memory : ErrorCode::unavailable,
+                    "cannot {}: {}", action, describe(driver(), result));
 }
 
 }  // namespace tensorbus::cuda

@@ -4,8 +4,9 @@
 #include <cstdlib>
 #include <vector>
 
+#include "base/threads.h"
 #include "client/src/cuda/gpu.h"
-#include "client/src/threads.h"
+#include "client/src/link/lock.h"
 
 namespace tensorbus::cuda {
 namespace {
@@ -27,7 +28,7 @@ class Finisher {
   void start() {
     const Lock lock(mutex_);
     if (thread_ != std::thread::id()) return;
-    std::thread thread = detail::start_thread("tensorbus cuda", [this] { run(); });
+    std::thread thread = base::start_thread("tensorbus cuda", [this] { run(); });
     thread_ = thread.get_id();
     thread.detach();
   }

@@ -4,8 +4,8 @@
 
 #include <boost/endian/conversion.hpp>
 
+#include "base/errors.h"
 #include "client/src/cuda/finisher.h"
-#include "proto/errors.h"
 
 namespace tensorbus::cuda {
 namespace {
@@ -15,7 +15,7 @@ using api::to_pointer;
 std::deque<Gpu>& all_in_order_to_use(std::string_view wanted) try {
   return Gpu::all();
 } catch (const Error& reason) {
-  throw proto::error(ErrorCode::unavailable, "cannot use {}: {}", wanted, reason.what());
+  throw base::error(ErrorCode::unavailable, "cannot use {}: {}", wanted, reason.what());
 }
 
 Error not_among(const std::deque<Gpu>& gpus, std::string_view wanted) {
@@ -24,8 +24,8 @@ Error not_among(const std::deque<Gpu>& gpus, std::string_view wanted) {
     seen += fmt::format("{}cuda:{} ({})", seen.empty() ? "" : ", ", gpu.index(),
                         proto::describe_device(gpu.uuid()));
   }
-  return proto::error(ErrorCode::unavailable,
-                      "cannot use {}: this process sees only {}. Check CUDA_VISIBLE_DEVICES.", wanted, seen);
+  return base::error(ErrorCode::unavailable,
+                     "cannot use {}: this process sees only {}. Check CUDA_VISIBLE_DEVICES.", wanted, seen);
 }
 
 }  // namespace

@@ -2,8 +2,8 @@
 
 #include <fcntl.h>
 
-#include "proto/errors.h"
-#include "proto/text.h"
+#include "base/errors.h"
+#include "base/text.h"
 
 namespace tensorbus::cuda {
 namespace {
@@ -56,8 +56,8 @@ std::uint64_t granularity(const Gpu& gpu) {
     int supported = 0;
     check(driver().device_attribute(&supported, attribute, gpu.device()), "examine a GPU");
     if (supported == 0) {
-      throw proto::error(ErrorCode::unavailable, "cuda:{} cannot export memory as a file descriptor",
-                         gpu.index());
+      throw base::error(ErrorCode::unavailable, "cuda:{} cannot export memory as a file descriptor",
+                        gpu.index());
     }
   }
   const api::AllocationProperties properties = properties_for(gpu);
@@ -71,17 +71,17 @@ NewAllocation create_allocation(Gpu& gpu, std::uint64_t bytes) {
   const api::AllocationProperties properties = properties_for(gpu);
   Handle handle;
   check(driver().create_allocation(&handle.allocation, bytes, &properties, 0),
-        fmt::format("allocate {} on cuda:{}", proto::describe_bytes(bytes), gpu.index()));
+        fmt::format("allocate {} on cuda:{}", base::describe_bytes(bytes), gpu.index()));
   int exported = -1;
   check(driver().export_allocation(&exported, handle.allocation, api::handle_descriptor, 0),
         "export GPU memory");
-  proto::Fd descriptor(exported);
+  base::Fd descriptor(exported);
   // A descriptor that leaks into another program keeps the memory.
   fcntl(exported, F_SETFD, FD_CLOEXEC);
   return {std::move(descriptor), map(gpu, handle, bytes, false)};
 }
 
-Mapped import_allocation(Gpu& gpu, const proto::Fd& descriptor, std::uint64_t bytes, bool readonly) {
+Mapped import_allocation(Gpu& gpu, const base::Fd& descriptor, std::uint64_t bytes, bool readonly) {
   const Gpu::Current current(gpu);
   Handle handle;
   // The descriptor itself goes in the pointer.
@@ -114,7 +114,7 @@ Block block_around(const void* address) {
   Gpu& gpu = Gpu::at(static_cast<int>(attribute_of(address, api::pointer_device_ordinal)));
   const Gpu::Current current(gpu);
   if (attribute_of(address, api::pointer_is_ipc_capable) == 0) {
-    throw proto::error(
+    throw base::error(
         ErrorCode::unavailable,
         "cannot borrow memory that is not from cudaMalloc, such as that of expandable segments or "
         "cudaMallocAsync. Sending it makes a copy instead.");

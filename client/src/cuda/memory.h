@@ -4,8 +4,8 @@
 #include <memory>
 #include <string>
 
+#include "base/fd.h"
 #include "client/src/cuda/gpu.h"
-#include "proto/fd.h"
 
 // The driver's two ways of sharing memory between processes.
 namespace tensorbus::cuda {
@@ -19,11 +19,11 @@ using Mapped = std::shared_ptr<std::byte>;
 std::uint64_t granularity(const Gpu& gpu);
 
 struct NewAllocation {
-  proto::Fd descriptor;
+  base::Fd descriptor;
   Mapped mapped;
 };
 NewAllocation create_allocation(Gpu& gpu, std::uint64_t bytes);
-Mapped import_allocation(Gpu& gpu, const proto::Fd& descriptor, std::uint64_t bytes, bool readonly);
+Mapped import_allocation(Gpu& gpu, const base::Fd& descriptor, std::uint64_t bytes, bool readonly);
 void set_access(Gpu& gpu, const Mapped& mapped, std::uint64_t bytes, bool readonly);
 
 // ---- Blocks from cudaMalloc, which live as long as their process lets them ----

@@ -4,8 +4,9 @@
 
 #include <map>
 
+#include "base/threads.h"
 #include "client/src/cuda/finisher.h"
-#include "client/src/threads.h"
+#include "client/src/link/lock.h"
 
 namespace tensorbus::cuda {
 namespace {

@@ -4,7 +4,7 @@
 #include <span>
 
 #include "client/src/cuda/gpu.h"
-#include "client/src/mapping.h"
+#include "client/src/memory/mapping.h"
 
 // The parts of host segments that this process has page-locked. Locking costs about as much as a copy, so a
 // pin outlasts its storage, and serves the next one that lies in just the same pages.

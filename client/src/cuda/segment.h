@@ -22,7 +22,7 @@ class Segment {
   // This process's own.
   Segment(const Facts& facts, Mapped mapped) : facts_(facts), kept_(std::move(mapped)) {}
   // Another's, with a descriptor or else a handle.
-  Segment(const Facts& facts, proto::Fd descriptor, std::string ipc_handle)
+  Segment(const Facts& facts, base::Fd descriptor, std::string ipc_handle)
       : facts_(facts), descriptor_(std::move(descriptor)), ipc_handle_(std::move(ipc_handle)) {}
   Segment(const Segment&) = delete;
   Segment& operator=(const Segment&) = delete;
@@ -45,7 +45,7 @@ class Segment {
   std::atomic<bool> owner_gone_ = false;
 
   std::mutex mutex_;
-  proto::Fd descriptor_;  // Until it is mapped.
+  base::Fd descriptor_;  // Until it is mapped.
   std::string ipc_handle_;
   Mapped kept_;
   std::weak_ptr<std::byte> opened_;

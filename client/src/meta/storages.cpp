@@ -4,8 +4,8 @@
 
 #include <algorithm>
 
-#include "client/src/allocation.h"
-#include "client/src/connection.h"
+#include "client/src/memory/allocation.h"
+#include "client/src/session/connection.h"
 
 namespace tensorbus::detail {
 namespace {

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "client/src/state.h"
+#include "client/src/value/state.h"
 
 // A meta storage is never copied. One that is private, or another broker's, travels as a proxy: a meta
 // storage of the broker at hand, which it keeps for as long as it lives.

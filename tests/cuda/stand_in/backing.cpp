@@ -10,7 +10,7 @@ namespace stand_in {
 namespace {
 
 namespace fs = std::filesystem;
-using tensorbus::proto::Fd;
+using tensorbus::base::Fd;
 
 std::string prefix_of(Gpu gpu) { return "gpu" + std::to_string(gpu) + "-"; }
 

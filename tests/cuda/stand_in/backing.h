@@ -3,7 +3,7 @@
 #include <memory>
 #include <string>
 
-#include "proto/fd.h"
+#include "base/fd.h"
 #include "tests/cuda/stand_in/driver.h"
 
 namespace stand_in {
@@ -16,8 +16,8 @@ class Backing {
   enum class Role : std::uint8_t { creator, importer };
 
   // Both give a descriptor that has the role's lock. The first refuses if the GPU is full.
-  static tensorbus::proto::Fd create(Gpu gpu, std::size_t bytes);
-  static tensorbus::proto::Fd import(const std::string& name);
+  static tensorbus::base::Fd create(Gpu gpu, std::size_t bytes);
+  static tensorbus::base::Fd import(const std::string& name);
   static bool is_held(const std::string& name, Role role);
   static std::size_t used_bytes(Gpu gpu);
 

@@ -12,7 +12,7 @@
 namespace stand_in {
 namespace {
 
-using tensorbus::proto::Fd;
+using tensorbus::base::Fd;
 
 constexpr std::size_t granularity = 2 << 20;
 

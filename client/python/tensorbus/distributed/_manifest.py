@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from tensorbus import _arguments, _native
-from tensorbus._encode import encode
+from tensorbus._codec._encode import encode
 from tensorbus._native import Composite, Storage, Tensor
 
 _TENSOR = "tensor"

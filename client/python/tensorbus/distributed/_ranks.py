@@ -12,7 +12,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from tensorbus import _errors, _records
+from tensorbus import _errors
+from tensorbus._dataset import _records
 from tensorbus._errors import Error, InvalidArgument, Unavailable
 
 # Gloo then keeps these messages apart from the program's own.

@@ -1,6 +1,6 @@
 """The `TorchAdapter` of the package."""
 
-from tensorbus.torch._feeding import is_loader_worker
+from tensorbus.torch._install._feeding import is_loader_worker
 from tensorbus.torch._plans import check_is_not_split
 from tensorbus.torch._twins import is_meta, twin_in_bus, twin_of, uses_of
 from tensorbus.torch._values import (

@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
-from tensorbus import _meta, _trees
+from tensorbus import _meta
+from tensorbus._codec import _trees
 from tensorbus.torch import _fake, _plans, _private
 
 

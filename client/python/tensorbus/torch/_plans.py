@@ -11,8 +11,9 @@ import weakref
 import torch
 from torch import UntypedStorage
 
-from tensorbus import _bus, _link, _native, _trees
-from tensorbus._encode import encode
+from tensorbus import _bus, _link, _native
+from tensorbus._codec import _trees
+from tensorbus._codec._encode import encode
 from tensorbus._errors import Error, InvalidArgument
 from tensorbus.torch import _private
 

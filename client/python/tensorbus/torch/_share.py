@@ -6,8 +6,9 @@ from typing import TypeVar
 import torch
 from torch import UntypedStorage
 
-from tensorbus import _link, _native, _trees
+from tensorbus import _link, _native
 from tensorbus._bus import Bus
+from tensorbus._codec import _trees
 from tensorbus._errors import Unavailable
 from tensorbus._link import Link
 from tensorbus._native import Storage

@@ -12,8 +12,8 @@ import torch
 from torch import UntypedStorage
 
 from tensorbus import _native
-from tensorbus._decode import decode
-from tensorbus._encode import encode
+from tensorbus._codec._decode import decode
+from tensorbus._codec._encode import encode
 from tensorbus._errors import Unavailable
 from tensorbus._native import PrivateView, Storage, Tensor
 from tensorbus.torch import _fake, _lending, _private

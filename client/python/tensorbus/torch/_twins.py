@@ -8,8 +8,8 @@ from torch import TypedStorage, UntypedStorage
 from torch.nn import Parameter
 
 from tensorbus import _native
+from tensorbus._codec._torch_adapter import Use
 from tensorbus._errors import InvalidArgument
-from tensorbus._torch_adapter import Use
 from tensorbus.torch import _fake, _layouts, _plans, _private, _storages, _values
 from tensorbus.torch._private import FakeTensor
 

@@ -7,7 +7,7 @@ import torch
 from torch.nn import Parameter
 
 from tensorbus import _native
-from tensorbus._decode import TORCH_STORAGE
+from tensorbus._codec._decode import TORCH_STORAGE
 from tensorbus._errors import InvalidArgument, Unavailable
 from tensorbus._native import Composite, PrivateView, Storage, Tensor
 from tensorbus.torch import _fake, _layouts, _private, _storages

@@ -1,0 +1,19 @@
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+
+namespace tensorbus::base {
+
+// On this process's open files.
+std::uint64_t descriptor_limit();
+// As far as it may.
+void raise_descriptor_limit();
+
+std::uint64_t physical_memory_bytes();
+
+// The lowest memory limit on this process's cgroup and those above it, under cgroup v1 or v2.
+// With no limit, the largest number. `root` is where /proc and /sys are.
+std::uint64_t cgroup_memory_limit(const std::filesystem::path& root = "/");
+
+}  // namespace tensorbus::base

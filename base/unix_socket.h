@@ -1,0 +1,41 @@
+#pragma once
+
+#include <sys/un.h>
+
+#include <chrono>
+#include <filesystem>
+
+#include "base/fd.h"
+
+namespace tensorbus::base {
+
+// Throws invalid_argument for a path that a socket cannot have.
+sockaddr_un socket_address(const std::filesystem::path& path);
+
+// Close-on-exec, as every descriptor of tensorbus is.
+Fd stream_socket();
+
+// Empty if nothing listens there. Throws for any other failure.
+Fd connect_if_listening(const std::filesystem::path& path);
+
+// Whether this is a socket whose SOL_SOCKET option has that value.
+bool has_option(const Fd& file, int option, int value);
+bool is_unix_stream(const Fd& file);
+
+// Those of `events` that poll reports within the time, and any hang-up or error.
+int poll_for(int descriptor, short events, std::chrono::milliseconds patience = {});
+
+// Empty if the variable is not set.
+std::string environment(const char* variable);
+
+// $TENSORBUS_SOCKET. Empty if that is not set.
+std::filesystem::path configured_socket_path();
+
+// This user's, or this Slurm job's. Makes its directory, and throws permission_denied if anyone else can
+// enter that.
+std::filesystem::path default_socket_path();
+
+// What tensorbusd exits with when another broker has the socket.
+inline constexpr int exit_socket_taken = 3;
+
+}  // namespace tensorbus::base

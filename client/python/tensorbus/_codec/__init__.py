@@ -1,0 +1,1 @@
+"""Turns Python's values into native ones, and back."""

@@ -1,0 +1,100 @@
+"""Turns what a caller sends into a native value. The native walk asks here about types it does not know."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from tensorbus import _native
+from tensorbus._codec import _classes, _composites, _frameworks, _numpy
+from tensorbus._codec._paths import locate_fault
+from tensorbus._codec._torch_adapter import torch_adapter
+from tensorbus._native import Composite
+
+# It takes the bus that gives new meta storages their identity. Its result is walked in turn.
+Converter = Callable[[Any, _native.Bus], object]
+
+
+def checked_copy(value: bool | None) -> bool | None:
+    if value is None or isinstance(value, bool):
+        return value
+    raise TypeError(f"copy must be True, False or None, not {type(value).__name__}")
+
+
+def _plain_key(key: object) -> object:
+    if isinstance(key, (np.integer, np.str_)):
+        return key.item()
+    raise TypeError(f"a key must be a str or an int, not {type(key).__name__}")
+
+
+def _composite_converter(tag: str) -> Converter:
+    return lambda instance, _: Composite(*_composites.take_apart(instance, tag))
+
+
+@functools.lru_cache(maxsize=256)
+def converter_for(cls: type) -> Converter:
+    tag = _composites.tag_of(cls)
+    if tag and _classes.has_codec(cls):
+        return _composite_converter(tag)
+    if _frameworks.is_torch(cls):
+        return torch_adapter().to_node
+    if _frameworks.is_torch_storage(cls):
+        return torch_adapter().storage_node
+    if issubclass(cls, np.ndarray):
+        return lambda array, _: _numpy.to_leaf(array)
+    if issubclass(cls, np.str_):
+        return lambda text, _: str.__str__(text)
+    if issubclass(cls, np.bytes_):
+        return lambda data, _: bytes(memoryview(data))
+    if issubclass(cls, np.generic):
+        return lambda scalar, _: Composite(_numpy.SCALAR, _numpy.scalar_fields(scalar))
+    if hasattr(cls, "__dlpack__"):
+        return lambda producer, _: _frameworks.leaf_from_dlpack(producer)
+    if tag:
+        return _composite_converter(tag)
+    if _frameworks.is_torch_name(cls):
+        return lambda name, _: Composite(*_frameworks.take_name_apart(name))
+    if issubclass(cls, (list, tuple)):
+        return lambda items, _: _composites.plain_sequence(items)
+    raise TypeError(
+        f"the bus does not take the type {cls.__qualname__}. Give tensorbus.register its encode= and decode=."
+    )
+
+
+_classes.on_change.append(converter_for.cache_clear)
+
+
+def encode(
+    bus: _native.Bus,
+    value: object,
+    copy: bool | None = None,
+    converters: Callable[[type], Converter] = converter_for,
+) -> _native.Value:
+    """The result has private copy-on-write bytes in place of a readonly storage that a framework has written.
+
+    With `copy`, it has them whether written or not. It returns once the writes that torch has queued on its
+    current streams are done.
+    """
+    walk = functools.partial(_native.encode, value, bus, converters, _plain_key, checked_copy(copy))
+    try:
+        encoded = walk([])
+    except Exception as error:
+        raise locate_fault("send", walk) or error  # noqa: B904
+    for gpu in encoded.gpus:
+        if cuda := _frameworks.started_torch_cuda():
+            cuda.current_stream(gpu).synchronize()
+    return encoded
+
+
+def encode_with_classes(
+    bus: _native.Bus, value: object, copy: bool | None
+) -> tuple[_native.Value, set[type]]:
+    """Also gives the classes in it that are not built in."""
+    met: set[type] = set()
+
+    def noting(cls: type) -> Converter:
+        met.add(cls)
+        return converter_for(cls)
+
+    return encode(bus, value, copy, noting), met

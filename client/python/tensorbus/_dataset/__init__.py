@@ -1,0 +1,1 @@
+"""`SharedList`, and the records that it keeps."""

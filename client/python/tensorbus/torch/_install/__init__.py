@@ -1,0 +1,1 @@
+"""The changes to torch and `multiprocessing` that make them use the bus."""

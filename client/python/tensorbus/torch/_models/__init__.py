@@ -1,0 +1,1 @@
+"""A module as the value of a name."""

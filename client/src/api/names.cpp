@@ -1,0 +1,127 @@
+#include <tensorbus/bus.h>
+
+#include "base/text.h"
+#include "client/src/api/bus_state.h"
+#include "client/src/codec/pack.h"
+#include "client/src/session/incoming_values.h"
+#include "proto/names.h"
+
+namespace tensorbus {
+namespace {
+
+using detail::BusState;
+using detail::IncomingValues;
+using proto::checked_name;
+
+// Nothing if the reply is the right to make the name.
+template <typename Call>
+std::optional<Versioned> fetch(const BusState& bus, const Call& call,
+                               IncomingValues::Gpus gpus = IncomingValues::Gpus::open) {
+  IncomingValues incoming(*bus.connection);
+  std::vector<Value> values;
+  detail::Lock lock = bus.lock_for_call();
+  incoming.fetch(
+      lock, [&] { return call(lock); }, gpus);
+  incoming.unpack_into(lock, values);
+  lock.unlock();
+  if (values.empty()) return std::nullopt;
+  const wire::Reply& reply = incoming.reply();
+  return Versioned{reply.number(), std::move(values.front()), reply.bundles(0).metadata(),
+                   reply.has_tag() ? std::optional(reply.tag()) : std::nullopt};
+}
+
+std::vector<detail::SharedStorage> write_put(const BusState& bus, wire::Put& put, std::string_view name,
+                                             const Value& value, const PutOptions& options) {
+  put.set_name(checked_name(name));
+  put.set_readonly(options.readonly);
+  if (options.tag) put.set_tag(proto::checked_tag(*options.tag));
+  bus.check_open();
+  return detail::pack(*bus.connection, value, options, *put.mutable_bundle());
+}
+
+Value put_claimed(const BusState& bus, const wire::Request& claim, const Value& value,
+                  const CreateOptions& options) {
+  wire::Request request;
+  wire::Put& put = *request.mutable_put();
+  const auto storages =
+      write_put(bus, put, claim.get().name(), value,
+                {.readonly = options.readonly, .stream = options.stream, .tag = options.tag});
+  put.set_claim(claim.id());
+  return fetch(bus, [&](detail::Lock& lock) { return bus.connection->call(lock, request, storages); })
+      .value()
+      .value;
+}
+
+}  // namespace
+
+std::uint64_t Bus::put(std::string_view name, const Value& value, const PutOptions& options) {
+  wire::Request request;
+  const auto storages = write_put(*state_, *request.mutable_put(), name, value, options);
+  return state_->call(request, storages).number();
+}
+
+Value Bus::get(std::string_view name, Timeout timeout) { return get_versioned(name, 0, timeout).value; }
+
+Versioned Bus::get_versioned(std::string_view name, std::uint64_t newer_than, Timeout timeout) {
+  detail::Wait wait(timeout, state_->closed);
+  wire::Request request;
+  request.mutable_get()->set_name(checked_name(name));
+  request.mutable_get()->set_newer_than(newer_than);
+  request.mutable_get()->set_wait(wait.blocks);
+  return fetch(*state_, [&](detail::Lock& lock) { return state_->connection->call(lock, request, wait); })
+      .value();
+}
+
+Versioned Bus::inspect(std::string_view name) {
+  wire::Request request;
+  request.mutable_get()->set_name(checked_name(name));
+  request.mutable_get()->set_on_any_device(true);
+  return fetch(
+             *state_, [&](detail::Lock& lock) { return state_->connection->call(lock, request); },
+             IncomingValues::Gpus::leave_unopened)
+      .value();
+}
+
+Value Bus::get_or_create(std::string_view name, const std::function<Value()>& make,
+                         const CreateOptions& options) {
+  detail::Connection& connection = *state_->connection;
+  detail::Wait wait(options.timeout, state_->closed);
+  wire::Request request;
+  wire::Get& get = *request.mutable_get();
+  get.set_name(checked_name(name));
+  get.set_wait(wait.blocks);
+  get.set_create(true);
+  if (options.tag) get.set_tag(proto::checked_tag(*options.tag));
+  if (auto found = fetch(*state_, [&](detail::Lock& lock) { return connection.call(lock, request, wait); })) {
+    return std::move(found->value);
+  }
+  // The right to make the name crossed this call's cancellation, which has passed it on.
+  if (wait.cancelled) throw base::error(ErrorCode::timeout, "nobody made {} in time", base::quote(name));
+  try {
+    return put_claimed(*state_, request, make(), options);
+  } catch (...) {
+    const detail::Lock lock = connection.lock();
+    connection.cancel(request.id());
+    throw;
+  }
+}
+
+void Bus::delete_name(std::string_view name) {
+  wire::Request request;
+  request.set_delete_name(checked_name(name));
+  state_->call(request);
+}
+
+std::vector<NameInfo> Bus::names() {
+  wire::Request request;
+  request.mutable_list_names();
+  const wire::Reply reply = state_->call(request);
+  std::vector<NameInfo> names;
+  for (const wire::NameInfo& info : reply.names()) {
+    names.push_back(
+        {info.name(), info.version(), info.storages(), info.bytes(), info.readonly(), info.device_bytes()});
+  }
+  return names;
+}
+
+}  // namespace tensorbus

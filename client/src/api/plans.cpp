@@ -1,0 +1,145 @@
+// What a value with meta storages needs, and getting it.
+#include <unordered_map>
+
+#include <tensorbus/meta.h>
+
+#include "client/src/api/bus_state.h"
+#include "client/src/memory/gpu_allocation.h"
+#include "client/src/meta/storages.h"
+#include "client/src/session/incoming_values.h"
+#include "client/src/value/rebuild.h"
+#include "proto/bundle.h"
+
+namespace tensorbus {
+namespace {
+
+using detail::Access;
+using detail::BusState;
+using detail::SharedStorage;
+
+// A value's storages, each once, with the device that its first view to name one stands for.
+struct Plan {
+  explicit Plan(const Value& value) {
+    detail::visit_storages(value, [this](const Storage& storage, std::optional<Device> stands_for) {
+      const auto [index, is_new] = indexes.try_emplace(storage, items.size());
+      Item& item = is_new ? items.emplace_back(Item{storage}) : items[index->second];
+      if (!stands_for || stands_for == Device::meta()) return;
+      item.is_disputed = item.is_disputed || item.stands_for.value_or(*stands_for) != stands_for;
+      item.stands_for = item.stands_for.value_or(*stands_for);
+    });
+  }
+
+  struct Item {
+    Storage storage;
+    std::optional<Device> stands_for{};
+    bool is_disputed = false;
+  };
+
+  std::vector<Item> items;
+  std::unordered_map<Storage, std::size_t> indexes;
+};
+
+// Binds meta storages in at most two calls. The first finds what is bound already, and wins the right to
+// allocate the rest, so that processes which race need the quota only once. The second binds all of that.
+class Binder {
+ public:
+  explicit Binder(const BusState& bus) : bus_(bus), connection_(*bus.connection) {}
+
+  void add(const Storage& meta, Device device) {
+    cuda::Gpu* const gpu = device.kind() == StorageKind::cuda ? &cuda::Gpu::at(device.index()) : nullptr;
+    const proto::DeviceId uuid = gpu != nullptr ? gpu->uuid() : proto::host;
+    gpus_.push_back(gpu);
+    mentioned_.push_back(detail::meta_at(connection_, *Access::state(meta)));
+    wire::Bind& bind = *request_.mutable_bind();
+    proto::append_storage(*bind.mutable_storages(), mentioned_.back()->spec_now());
+    bind.add_device_high(uuid.high);
+    bind.add_device_low(uuid.low);
+  }
+
+  // The real storages, in the order of add().
+  std::vector<SharedStorage> bind() {
+    if (gpus_.empty()) return {};
+    proto::RequestId claim = 0;
+    const auto give_up_claim = [&](void* /*this*/) {
+      const detail::Lock lock = connection_.lock();
+      if (claim != 0) connection_.cancel(claim);
+    };
+    const std::unique_ptr<void, decltype(give_up_claim)> at_last(this, give_up_claim);
+    std::vector<SharedStorage> storages = call(claim);
+    if (std::ranges::none_of(storages, is_meta)) return storages;
+
+    for (std::size_t index = 0; index < storages.size(); ++index) {
+      if (is_meta(storages[index])) storages[index] = zeros(gpus_[index], storages[index]->bytes);
+      proto::append_storage(*request_.mutable_bind()->mutable_offers(), storages[index]->spec);
+      mentioned_.push_back(storages[index]);
+    }
+    proto::RequestId unused = 0;
+    return call(unused);
+  }
+
+ private:
+  static bool is_meta(const SharedStorage& storage) { return storage->spec.kind == StorageKind::meta; }
+
+  SharedStorage zeros(cuda::Gpu* gpu, std::uint64_t bytes) {
+    return gpu != nullptr ? cuda::allocate(connection_, *gpu, bytes, detail::Fill::zeros)
+                          : detail::allocate(connection_, StorageKind::cpu, bytes, detail::Fill::zeros);
+  }
+
+  // Sets `answered` even if what came cannot be used.
+  std::vector<SharedStorage> call(proto::RequestId& answered) {
+    if (request_.ByteSizeLong() > proto::max_bundle_bytes || gpus_.size() > proto::max_nodes) {
+      throw base::invalid("cannot materialize {} storages at once", gpus_.size());
+    }
+    detail::IncomingValues incoming(connection_);
+    detail::Lock lock = bus_.lock_for_call();
+    incoming.fetch(lock, [&] {
+      wire::Reply reply = connection_.call(lock, request_, mentioned_);
+      answered = request_.id();
+      return reply;
+    });
+    return incoming.storages();
+  }
+
+  const BusState& bus_;
+  detail::Connection& connection_;
+  std::vector<cuda::Gpu*> gpus_;  // Null for the host.
+  std::vector<SharedStorage> mentioned_;
+  wire::Request request_;
+};
+
+}  // namespace
+
+std::map<Device, std::uint64_t> footprint(const Value& value) {
+  std::map<Device, std::uint64_t> bytes;
+  for (const Plan::Item& item : Plan(value).items) {
+    std::uint64_t& total = bytes[item.stands_for.value_or(item.storage.device())];
+    if (__builtin_add_overflow(total, item.storage.size_bytes(), &total)) {
+      throw base::invalid("the value's footprint overflows 64 bits");
+    }
+  }
+  return bytes;
+}
+
+Value Bus::materialize(const Value& value, std::optional<Device> device) {
+  if (device == Device::meta()) throw base::invalid("cannot materialize on meta, which has no memory");
+  state_->check_open();
+  if (!state_->connection->has_feature(proto::feature_meta)) {
+    throw base::error(ErrorCode::unavailable, "this broker is too old to materialize. Upgrade tensorbusd.");
+  }
+  Binder binder(*state_);
+  std::unordered_map<Storage, std::size_t> indexes;
+  for (const Plan::Item& item : Plan(value).items) {
+    if (item.storage.kind() != StorageKind::meta) continue;
+    if (item.is_disputed && !device) {
+      throw base::invalid("views of one meta storage stand for different devices. Name the one to use.");
+    }
+    indexes.emplace(item.storage, indexes.size());
+    binder.add(item.storage, device.value_or(item.stands_for.value_or(Device::cpu())));
+  }
+  const std::vector<SharedStorage> real = binder.bind();
+  return detail::with_storages(value, [&](const Storage& storage) {
+    return storage.kind() == StorageKind::meta ? Access::storage(real.at(indexes.at(storage))) : storage;
+  });
+}
+
+}  // namespace tensorbus

@@ -1,0 +1,86 @@
+#include <tensorbus/bus.h>
+
+#include <sys/eventfd.h>
+
+#include "client/src/api/bus_state.h"
+#include "client/src/api/ticket_text.h"
+#include "client/src/codec/pack.h"
+#include "client/src/session/incoming_values.h"
+
+namespace tensorbus {
+namespace {
+
+void read_ticket(std::string_view ticket, const detail::Connection& connection, wire::Token& token) {
+  const detail::TicketParts parts = detail::parse_ticket(ticket);
+  if (parts.broker_id - connection.first_broker_id() >= proto::max_crashes) {
+    throw base::error(ErrorCode::not_found,
+                      "the ticket is from another broker, or from one that has stopped");
+  }
+  token.set_high(parts.token.high);
+  token.set_low(parts.token.low);
+  token.set_broker_id(parts.broker_id);
+}
+
+std::uint64_t milliseconds_in(std::chrono::nanoseconds duration) {
+  return static_cast<std::uint64_t>(std::chrono::ceil<std::chrono::milliseconds>(duration).count());
+}
+
+// Returns the storages that the request mentions.
+std::vector<detail::SharedStorage> write_issue(const detail::BusState& bus, const ReservedTicket& ticket,
+                                               const Value& value, const TicketOptions& options,
+                                               wire::Issue& issue) {
+  if (options.uses == 0) throw base::invalid("a ticket needs at least one use");
+  read_ticket(ticket.text(), *bus.connection, *issue.mutable_token());
+  issue.set_uses(options.uses);
+  if (const auto ttl = options.ttl.duration()) issue.set_ttl_ms(milliseconds_in(*ttl));
+  if (const auto linger = options.linger.duration()) issue.set_linger_ms(milliseconds_in(*linger));
+  bus.check_open();
+  return detail::pack(*bus.connection, value, {.copy = options.copy, .stream = options.stream},
+                      *issue.mutable_bundle());
+}
+
+}  // namespace
+
+ReservedTicket Bus::reserve_ticket() const {
+  return ReservedTicket(
+      detail::ticket_text({state_->connection->broker_id(), {proto::random_word(), proto::random_word()}}));
+}
+
+std::string Bus::ticket(const Value& value, const TicketOptions& options) {
+  const ReservedTicket ticket = reserve_ticket();
+  wire::Request request;
+  state_->call(request, write_issue(*state_, ticket, value, options, *request.mutable_issue()));
+  return ticket.text();
+}
+
+// NOLINTNEXTLINE(performance-unnecessary-value-param): the caller must give it up.
+void Bus::issue(ReservedTicket ticket, const Value& value, const TicketOptions& options) {
+  wire::Request request;
+  const auto storages = write_issue(*state_, ticket, value, options, *request.mutable_issue());
+  detail::Lock lock = state_->lock_for_call();
+  // If the broker has gone, the sender can still report that. A receiver might have no way to.
+  state_->connection->read_events();
+  state_->connection->send(lock, request, storages, detail::Wait(forever, state_->closed));
+}
+
+Value Bus::redeem(std::string_view ticket) {
+  detail::Connection& connection = *state_->connection;
+  wire::Request request;
+  read_ticket(ticket, connection, *request.mutable_redeem());
+  // A use of a ticket cannot be given back, so first make sure of room for a segment's descriptor.
+  if (!base::Fd(eventfd(0, EFD_CLOEXEC))) throw base::system_failure("receive shared memory");
+  detail::IncomingValues incoming(connection);
+  std::vector<Value> values;
+  detail::Lock lock = state_->lock_for_call();
+  incoming.fetch(lock, [&] { return connection.call(lock, request); });
+  incoming.unpack_into(lock, values);
+  return std::move(values.at(0));
+}
+
+bool Bus::cancel(std::string_view ticket) {
+  wire::Request request;
+  read_ticket(ticket, *state_->connection, *request.mutable_revoke());
+  return state_->call(request).number() != 0;
+}
+
+}  // namespace tensorbus

@@ -1,0 +1,51 @@
+#pragma once
+
+#include <linux/futex.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#include <atomic>
+#include <cerrno>
+#include <chrono>
+#include <climits>
+#include <mutex>
+
+namespace tensorbus::detail {
+
+inline timespec to_timespec(std::chrono::nanoseconds span) {
+  constexpr std::chrono::seconds second(1);
+  return {.tv_sec = span / second, .tv_nsec = (span % second).count()};
+}
+
+// A condition variable, except that a signal handler ends a wait. The connection's lock guards it.
+class InterruptibleCondition {
+ public:
+  void announce() {
+    if (sleepers_ == 0) return;
+    ++count_;
+    syscall(SYS_futex, &count_, FUTEX_WAKE_PRIVATE, INT_MAX);
+  }
+
+  // Returns whether a signal ended the wait.
+  bool wait(std::unique_lock<std::mutex>& lock, std::chrono::steady_clock::time_point deadline) {
+    const timespec until = to_timespec(deadline.time_since_epoch());
+    const std::uint32_t seen = count_;
+    ++sleepers_;
+    lock.unlock();
+    const bool signalled = syscall(SYS_futex, &count_, FUTEX_WAIT_BITSET_PRIVATE, seen, &until, nullptr,
+                                   FUTEX_BITSET_MATCH_ANY) != 0 &&
+                           errno == EINTR;
+    lock.lock();
+    --sleepers_;
+    return signalled;
+  }
+
+  // After a fork.
+  void forget_sleepers() { sleepers_ = 0; }
+
+ private:
+  std::atomic<std::uint32_t> count_ = 0;
+  std::size_t sleepers_ = 0;
+};
+
+}  // namespace tensorbus::detail

@@ -1,0 +1,50 @@
+#pragma once
+
+#include <poll.h>
+
+#include <functional>
+
+#include "proto/frames.h"
+#include "proto/tensorbus.pb.h"
+
+namespace tensorbus::detail {
+
+// All that a connection knows of how messages travel. Nothing here blocks.
+class Transport {
+ public:
+  using EventHandler = std::function<void(wire::Event& event, base::Fd descriptor)>;
+
+  explicit Transport(base::Fd socket) : socket_(std::move(socket)) {}
+
+  // Returns the position that has_sent() must reach.
+  std::uint64_t queue(const wire::Request& request, base::SharedFd descriptor = nullptr);
+  // A broker that has hung up is reported by receive(), after its last words.
+  void send_queued();
+  [[nodiscard]] bool has_sent(std::uint64_t position) const { return writer_.written() >= position; }
+  [[nodiscard]] bool has_backlog() const { return writer_.backlog() > 0; }
+
+  // Handles what one read brings. Returns its bytes, or nothing at the end of the stream. Throws
+  // ProtocolError.
+  std::optional<std::size_t> receive(const EventHandler& handle);
+
+  // The other end is closed. A broker that has taken over from a crashed one only stops writing.
+  [[nodiscard]] bool is_hung_up() const;
+  [[nodiscard]] bool has_received() const { return received_ > 0; }
+  base::Fd take_socket() { return std::move(socket_); }
+
+  // Changes whenever a byte moves either way.
+  [[nodiscard]] std::uint64_t progress() const { return writer_.written() + received_; }
+  // What to poll for until more can move.
+  [[nodiscard]] pollfd interest() const;
+  // The backlog waits for something that poll cannot report.
+  [[nodiscard]] bool must_retry() const { return status_ == proto::FrameWriter::Status::postponed; }
+
+ private:
+  base::Fd socket_;
+  proto::FrameReader reader_;
+  proto::FrameWriter writer_;
+  proto::FrameWriter::Status status_ = proto::FrameWriter::Status::done;
+  std::uint64_t received_ = 0;
+};
+
+}  // namespace tensorbus::detail
