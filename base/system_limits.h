@@ -11,6 +11,7 @@ std::uint64_t descriptor_limit();
 void raise_descriptor_limit();
 
 std::uint64_t physical_memory_bytes();
+std::uint64_t page_bytes();
 
 // The lowest memory limit on this process's cgroup and those above it, under cgroup v1 or v2.
 // With no limit, the largest number. `root` is where /proc and /sys are.

@@ -1,5 +1,6 @@
 #include "base/unix_socket.h"
 
+#include <fcntl.h>
 #include <poll.h>
 #include <sys/socket.h>
 #include <sys/stat.h>
@@ -38,6 +39,15 @@ void make_private_directory(const std::filesystem::path& path) {
   }
 }
 
+std::optional<Fd> connect_with(Fd socket, const std::filesystem::path& path) {
+  const sockaddr_un address = socket_address(path);
+  const auto* generic = reinterpret_cast<const sockaddr*>(&address);
+  if (TEMP_FAILURE_RETRY(connect(socket.get(), generic, sizeof address)) == 0) return socket;
+  if (errno == ENOENT || errno == ECONNREFUSED) return Fd();
+  if (errno == EAGAIN) return std::nullopt;
+  throw file_failure("connect to", path);
+}
+
 }  // namespace
 
 sockaddr_un socket_address(const std::filesystem::path& path) {
@@ -59,15 +69,17 @@ Fd stream_socket() {
 }
 
 Fd connect_if_listening(const std::filesystem::path& path) {
-  const sockaddr_un address = socket_address(path);
-  Fd connection = stream_socket();
-  // Without a limit, connect waits for ever on a stopped listener whose backlog is full.
-  const timeval patience{.tv_sec = 10, .tv_usec = 0};
-  setsockopt(connection.get(), SOL_SOCKET, SO_SNDTIMEO, &patience, sizeof patience);
-  const auto* generic = reinterpret_cast<const sockaddr*>(&address);
-  if (TEMP_FAILURE_RETRY(connect(connection.get(), generic, sizeof address)) == 0) return connection;
-  if (errno == ENOENT || errno == ECONNREFUSED) return {};
-  throw file_failure("connect to", path);
+  Fd socket = stream_socket();
+  const timeval patience{.tv_sec = connect_patience.count(), .tv_usec = 0};
+  setsockopt(socket.get(), SOL_SOCKET, SO_SNDTIMEO, &patience, sizeof patience);
+  if (std::optional<Fd> connected = connect_with(std::move(socket), path)) return std::move(*connected);
+  throw system_failure("connect to " + quote(path.native()), EAGAIN);
+}
+
+std::optional<Fd> connect_without_waiting(const std::filesystem::path& path) {
+  Fd socket = stream_socket();
+  fcntl(socket.get(), F_SETFL, O_NONBLOCK);
+  return connect_with(std::move(socket), path);
 }
 
 bool has_option(const Fd& file, int option, int value) {

@@ -4,6 +4,8 @@
 
 #include <chrono>
 #include <filesystem>
+#include <optional>
+#include <string>
 
 #include "base/fd.h"
 
@@ -15,8 +17,13 @@ sockaddr_un socket_address(const std::filesystem::path& path);
 // Close-on-exec, as every descriptor of tensorbus is.
 Fd stream_socket();
 
+// How long to wait for a listener whose backlog is full, as that of a stopped one may be for ever.
+inline constexpr std::chrono::seconds connect_patience{10};
+
 // Empty if nothing listens there. Throws for any other failure.
 Fd connect_if_listening(const std::filesystem::path& path);
+// The same, but nothing if the backlog is full.
+std::optional<Fd> connect_without_waiting(const std::filesystem::path& path);
 
 // Whether this is a socket whose SOL_SOCKET option has that value.
 bool has_option(const Fd& file, int option, int value);

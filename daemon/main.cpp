@@ -8,7 +8,7 @@
 #include "base/unix_socket.h"
 #include "daemon/arguments.h"
 #include "daemon/background.h"
-#include "daemon/journal/records.h"
+#include "daemon/journal/format.h"
 #include "daemon/server/server.h"
 #include "daemon/socket_file.h"
 #include "daemon/store/keeper.h"

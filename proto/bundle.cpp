@@ -81,7 +81,7 @@ std::vector<StorageSpec> read_storages(std::string_view table) {
   std::vector<StorageSpec> storages;
   wire::StorageRecord record;
   while (!table.empty()) {
-    if (storages.size() == max_nodes) throw ProtocolError("a value has too many storages");
+    if (storages.size() == max_value_items) throw ProtocolError("a value has too many storages");
     take_record(table, record);
     storages.push_back(check_storage(record));
   }
@@ -92,12 +92,13 @@ TreeReader::TreeReader(std::string_view nodes, std::span<const StorageSpec> stor
     : rest_(nodes), storages_(storages) {}
 
 const wire::Node& TreeReader::next() {
-  if (++count_ > max_nodes) throw ProtocolError("a value has too many nodes");
-  if (open_.size() > max_depth) throw ProtocolError("a value is nested too deeply");
+  if (++count_ > max_value_items) throw ProtocolError("a value has too many nodes");
+  if (open_.size() > max_value_depth) throw ProtocolError("a value is nested too deeply");
   take_record(rest_, node_);
   take_place_in_parent();
   if (const std::size_t children = check_node(); children > 0) {
-    if (children > std::min(rest_.size(), max_nodes)) throw ProtocolError("a container lacks its items");
+    if (children > std::min(rest_.size(), max_value_items))
+      throw ProtocolError("a container lacks its items");
     open_.push_back({children, node_.kind() == wire::Node::DICT || node_.kind() == wire::Node::COMPOSITE});
   }
   while (!open_.empty() && open_.back().missing == 0) open_.pop_back();

@@ -58,7 +58,8 @@ Extent check_view(DType dtype, std::span<const std::int64_t> shape, std::span<co
     (strides[dim] < 0 ? lowest : highest) += static_cast<__int128_t>(shape[dim] - 1) * strides[dim];
   }
   const std::size_t item = item_size(dtype);
-  if (lowest < 0 || highest >= storage_bytes / item) {
+  const __int128_t elements = storage_bytes / item;
+  if (lowest < 0 || highest >= elements) {
     throw base::invalid(
         "a {} view with shape [{}], strides [{}] and offset {} reaches outside its storage of {} bytes",
         to_string(dtype), fmt::join(shape, ", "), fmt::join(strides, ", "), offset, storage_bytes);

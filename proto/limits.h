@@ -3,21 +3,22 @@
 #include <cstddef>
 #include <cstdint>
 
+#include <tensorbus/limits.h>
+
 // docs/guarantees.md states these for users.
 namespace tensorbus::proto {
 
 inline constexpr std::uint32_t protocol_version = 1;
-inline constexpr std::uint64_t feature_cuda = 1;
-inline constexpr std::uint64_t feature_meta = 2;
-inline constexpr std::uint64_t feature_rejoin = 4;
-inline constexpr std::uint64_t all_features = feature_cuda | feature_meta | feature_rejoin;
+// The feature bits that both sides must have. Each refuses a peer that lacks one.
+inline constexpr std::uint64_t required_features = 0b111;
+
+constexpr bool has_required_features(std::uint64_t bits) {
+  return (bits & required_features) == required_features;
+}
 
 inline constexpr std::size_t max_rank = 64;
-inline constexpr std::size_t max_depth = 128;
-inline constexpr std::size_t max_nodes = std::size_t{1} << 23;
 inline constexpr std::size_t max_name_bytes = 1024;
-inline constexpr std::size_t max_bundle_bytes = std::size_t{256} << 20;
-inline constexpr std::size_t max_frame_bytes = max_bundle_bytes + (std::size_t{4} << 20);
+inline constexpr std::size_t max_frame_bytes = max_value_bytes + (std::size_t{4} << 20);
 inline constexpr std::size_t max_devices = 1024;
 inline constexpr std::size_t ipc_handle_bytes = 64;
 

@@ -25,9 +25,9 @@ add_test_program(unit_tests
   unit/wire_test.cpp)
 target_link_libraries(unit_tests PRIVATE tensorbus_client_parts tensorbus_server)
 
-add_test_program(model_tests model/registry_test.cpp model/succession_test.cpp)
+add_test_program(model_tests model/calls_test.cpp model/holds_test.cpp model/registry_test.cpp model/succession_test.cpp)
 target_compile_definitions(model_tests PRIVATE MODEL_FOLDER="${CMAKE_CURRENT_SOURCE_DIR}/model")
-target_link_libraries(model_tests PRIVATE tensorbus_rig)
+target_link_libraries(model_tests PRIVATE tensorbus_client_parts tensorbus_rig)
 
 add_test_program(process_tests
   process/access_test.cpp

@@ -34,18 +34,19 @@ struct ClientLimit {
 
   [[nodiscard]] bool is_spent() const { return used >= limit; }
   // For bytes. Values that were on their way when the limit was reached cannot take it this far.
-  [[nodiscard]] bool is_overdrawn() const { return used >= limit + 4 * proto::max_bundle_bytes; }
+  [[nodiscard]] bool is_overdrawn() const { return used >= limit + 4 * max_value_bytes; }
   // Says which limit is reached, and what to do.
   [[nodiscard]] Error refusal() const;
 };
 
 using SharedLimit = std::shared_ptr<ClientLimit>;
 
-// A part of a meter's reading, given back when this is destroyed. It may outlive the connection.
+// An amount that counts against a client's limit, and is given back when this is destroyed. It may outlive
+// the connection.
 class LimitCharge {
  public:
   LimitCharge() = default;
-  // With no meter, nobody pays.
+  // With no limit, nobody pays.
   LimitCharge(SharedLimit limit, std::uint64_t amount) : limit_(std::move(limit)), amount_(amount) {
     if (limit_) limit_->used += amount_;
   }
@@ -72,7 +73,7 @@ class Accounts {
   explicit Accounts(ClientLimits limits) : limits_(limits) {}
 
   SharedLimit limit(PeerId peer, Resource resource);
-  // Throws the meter's refusal if it is spent already.
+  // Throws the limit's refusal if it is spent already.
   LimitCharge charge(PeerId peer, Resource resource, std::uint64_t amount = 1);
   void forget(PeerId peer) { accounts_.erase(peer); }
 

@@ -42,7 +42,7 @@ void Bindings::bind(Call call, std::vector<Want> wants, Time now) {
     if (want.meta->spec().kind != StorageKind::meta || offers_meta)
       throw base::invalid("only a meta storage can be bound, and only to a real one");
   }
-  if (!try_bind(call, wants, now)) waiting_.emplace(call, std::move(wants));
+  if (!try_bind(call, wants, now)) state_.waiting.emplace(call, std::move(wants));
 }
 
 bool Bindings::try_bind(Call call, const std::vector<Want>& wants, Time now) {
@@ -55,7 +55,8 @@ bool Bindings::try_bind(Call call, const std::vector<Want>& wants, Time now) {
   }
   const std::uint64_t bytes = checked_total(unbound);
   if (storages_.refuse_unless_taken(call, *bundle)) return true;
-  if (std::ranges::any_of(unbound, [&](const Want* want) { return claimed_.contains(want->meta.get()); }))
+  if (std::ranges::any_of(unbound,
+                          [&](const Want* want) { return state_.claimed.contains(want->meta.get()); }))
     return false;
 
   if (unbound.empty()) {
@@ -96,31 +97,32 @@ std::uint64_t Bindings::checked_total(const std::vector<const Want*>& unbound) c
 }
 
 void Bindings::claim(Call call, const std::vector<const Want*>& unbound, Time expiry) {
-  Claim& claim = claims_[call] = {{}, expiry};
-  for (const Want* want : unbound) claimed_.insert(claim.storages.emplace_back(want->meta).get());
-  expiries_.emplace(expiry, call);
+  Claim& claim = state_.claims[call] = {{}, expiry};
+  for (const Want* want : unbound) state_.claimed.insert(claim.storages.emplace_back(want->meta).get());
+  state_.expiries.emplace(expiry, call);
 }
 
 void Bindings::cancel(Call call) {
-  const auto ended = claims_.extract(call);
+  const auto ended = state_.claims.extract(call);
   if (ended.empty()) return;
-  for (const Hold& storage : ended.mapped().storages) claimed_.erase(storage.get());
-  expiries_.erase({ended.mapped().expiry, call});
-  a_claim_has_ended_ = true;
+  for (const Hold& storage : ended.mapped().storages) state_.claimed.erase(storage.get());
+  state_.expiries.erase({ended.mapped().expiry, call});
+  state_.a_claim_has_ended = true;
 }
 
 void Bindings::forget(PeerId peer) {
   const Call first{peer, 0};
   const Call end{peer + 1, 0};
-  waiting_.erase(waiting_.lower_bound(first), waiting_.lower_bound(end));
-  for (auto next = claims_.lower_bound(first); next != claims_.end() && next->first < end;)
+  state_.waiting.erase(state_.waiting.lower_bound(first), state_.waiting.lower_bound(end));
+  for (auto next = state_.claims.lower_bound(first); next != state_.claims.end() && next->first < end;)
     cancel(next++->first);
 }
 
 void Bindings::advance(Time now) {
-  while (!expiries_.empty() && expiries_.begin()->first <= now) cancel(expiries_.begin()->second);
-  if (!std::exchange(a_claim_has_ended_, false)) return;
-  std::erase_if(waiting_, [&](const auto& waiter) {
+  while (!state_.expiries.empty() && state_.expiries.begin()->first <= now)
+    cancel(state_.expiries.begin()->second);
+  if (!std::exchange(state_.a_claim_has_ended, false)) return;
+  std::erase_if(state_.waiting, [&](const auto& waiter) {
     try {
       return try_bind(waiter.first, waiter.second, now);
     } catch (const Error& refusal) {
@@ -131,8 +133,14 @@ void Bindings::advance(Time now) {
 }
 
 std::optional<Time> Bindings::next_deadline() const {
-  if (a_claim_has_ended_ && !waiting_.empty()) return Time();
-  return expiries_.empty() ? std::nullopt : std::optional(expiries_.begin()->first);
+  if (state_.a_claim_has_ended && !state_.waiting.empty()) return Time();
+  return state_.expiries.empty() ? std::nullopt : std::optional(state_.expiries.begin()->first);
+}
+
+// It writes nothing. A meta storage saves its own binding, and the claims may end, since nothing rests on
+// them.
+void Bindings::save(Saver& /*saver*/) const {
+  [[maybe_unused]] const auto& [claims, claimed, expiries, waiting, a_claim_has_ended] = state_;
 }
 
 }  // namespace tensorbus::core

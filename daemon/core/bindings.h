@@ -33,6 +33,8 @@ class Bindings {
   void advance(Time now);
   [[nodiscard]] std::optional<Time> next_deadline() const;
 
+  void save(Saver& saver) const;
+
  private:
   struct Claim {
     std::vector<Hold> storages;
@@ -46,15 +48,19 @@ class Bindings {
   void take_offers(const std::vector<Want>& wants);
   void claim(Call call, const std::vector<const Want*>& unbound, Time expiry);
 
+  struct State {
+    std::map<Call, Claim> claims;
+    std::set<const Storage*> claimed;
+    std::set<std::pair<Time, Call>> expiries;
+    std::map<Call, std::vector<Want>> waiting;
+    bool a_claim_has_ended = false;
+  };
+
   const Segments& segments_;
   Storages& storages_;
   Outbox& outbox_;
   Recorder& recorder_;
-  std::map<Call, Claim> claims_;
-  std::set<const Storage*> claimed_;
-  std::set<std::pair<Time, Call>> expiries_;
-  std::map<Call, std::vector<Want>> waiting_;
-  bool a_claim_has_ended_ = false;
+  State state_;
 };
 
 }  // namespace tensorbus::core

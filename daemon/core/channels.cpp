@@ -26,7 +26,7 @@ std::string Channels::Route::describe() const {
 
 Error Channels::Route::ended() const {
   return base::error(ErrorCode::closed, "{} {}", describe(),
-                     state == State::deleted ? "was deleted" : "is finished");
+                     state == ChannelState::deleted ? "was deleted" : "is finished");
 }
 
 Channels::Opened Channels::open_channel(HandleKey key, const std::string& name,
@@ -54,7 +54,7 @@ Channels::Opened Channels::open_channel(HandleKey key, const std::string& name,
   Handle& handle = add_handle(key, std::move(charge), route, &queue);
   if (capacity) route->has_default_capacity = false;
   const bool stands_for_an_older_handle =
-      rejoin && *rejoin / serials_in_a_life < last_serial_ / serials_in_a_life;
+      rejoin && *rejoin / serials_in_a_life < state_.last_serial / serials_in_a_life;
   handle.must_hear_of_loss = !again && (route->lost_values || stands_for_an_older_handle);
   top_up(handle);
   return {queue.capacity(), route->serial};
@@ -69,9 +69,9 @@ void Channels::subscribe(HandleKey key, const std::string& topic, std::uint64_t 
   LimitCharge charge = admit(key);
   check_capacity(capacity);
   const auto route = route_named(Kind::topic, topic);
-  SharedLimit meter = accounts_.limit(key.first, Resource::subscribed_bytes);
+  SharedLimit limit = accounts_.limit(key.first, Resource::subscribed_bytes);
   add_handle(key, std::move(charge), route,
-             &route->queues.emplace_back(capacity, drop_oldest, std::move(meter), storages_, outbox_));
+             &route->queues.emplace_back(capacity, drop_oldest, std::move(limit), storages_, outbox_));
   cut_credit(*route);
 }
 
@@ -102,12 +102,12 @@ void Channels::close(HandleKey key) {
     unblock_senders(*route);
   }
   route->handles.erase(&handle);
-  handles_.erase(key);
+  state_.handles.erase(key);
   drop_if_unused(*route);
 }
 
 void Channels::forget(PeerId peer) {
-  for (const HandleKey& key : keys_of_peer(handles_, peer)) close(key);
+  for (const HandleKey& key : keys_of_peer(state_.handles, peer)) close(key);
 }
 
 void Channels::receive(Call call, HandleId handle_id, std::uint64_t most, bool wait) {
@@ -117,12 +117,12 @@ void Channels::receive(Call call, HandleId handle_id, std::uint64_t most, bool w
   if (std::exchange(handle.must_hear_of_loss, false)) {
     outbox_.refuse(call, base::error(ErrorCode::broker_lost,
                                      "the broker crashed, and lost what was queued in {}", route.describe()));
-  } else if (route.state == State::open || !handle.queue->values().empty()) {
+  } else if (route.state == ChannelState::open || !handle.queue->values().empty()) {
     handle.queue->receive({call, handle_id, most});
     if (!wait) handle.queue->dismiss(call);
     unblock_senders(route);
   } else {
-    if (route.state == State::finished) set_state(route, State::end_seen);
+    if (route.state == ChannelState::finished) set_state(route, ChannelState::end_seen);
     outbox_.refuse(call, route.ended());
   }
   if (handle.watched) watch(handle.key);
@@ -131,26 +131,26 @@ void Channels::receive(Call call, HandleId handle_id, std::uint64_t most, bool w
 void Channels::check_may_give_back(HandleKey key) const {
   const Queue* queue = find_queue(key);
   if (queue == nullptr) return;
-  // Senders can overdraw a meter, but not by as much again.
-  ClientLimit half = *queue->payer(handles_.at(key).queued);
+  // Senders can overdraw a limit, but not by as much again.
+  ClientLimit half = *queue->payer(state_.handles.at(key).queued);
   half.used /= 2;
   if (half.is_overdrawn()) throw ProtocolError("it gives back more than it can have received");
 }
 
 void Channels::give_back(HandleKey key, std::span<const SharedBundle> bundles) {
-  if (Queue* queue = find_queue(key)) queue->push_front(bundles, handles_.at(key).queued);
+  if (Queue* queue = find_queue(key)) queue->push_front(bundles, state_.handles.at(key).queued);
 }
 
 void Channels::watch(HandleKey key) {
   Handle& handle = receiver_at(key);
   handle.watched = true;
   handle.queue->arm(key);
-  if (handle.route->state != State::open) handle.queue->wake_watchers();
+  if (handle.route->state != ChannelState::open) handle.queue->wake_watchers();
 }
 
 void Channels::cancel(Call call) {
   const auto is_cancelled = [&](const auto& waiter) { return waiter.call == call; };
-  for (auto& [key, handle] : of_peer(handles_, call.peer)) {
+  for (auto& [key, handle] : of_peer(state_.handles, call.peer)) {
     Route& route = *handle.route;
     if (handle.queue != nullptr) handle.queue->dismiss(call);
     if (std::ranges::none_of(route.blocked, is_cancelled)) continue;
@@ -165,19 +165,19 @@ void Channels::cancel(Call call) {
 void Channels::finish(HandleKey key) {
   Route& route = *sender_at(key).route;
   if (route.kind != Kind::channel) throw base::invalid("{} cannot be finished", route.describe());
-  if (route.state == State::deleted) throw route.ended();
-  if (route.state != State::open) return;
+  if (route.state == ChannelState::deleted) throw route.ended();
+  if (route.state != ChannelState::open) return;
   route.end_charge = accounts_.charge(key.first, Resource::kept_bytes, Bundle().weight());
-  end(route, State::finished);
+  end(route, ChannelState::finished);
 }
 
 void Channels::remove(const std::string& name) {
-  const auto found = routes_.find({Kind::channel, name});
-  if (found == routes_.end())
+  const auto found = state_.routes.find({Kind::channel, name});
+  if (found == state_.routes.end())
     throw base::error(ErrorCode::not_found, "there is no channel {}", base::quote(name));
   Route& route = *found->second;
   route.queues.front().clear();
-  end(route, State::deleted);
+  end(route, ChannelState::deleted);
   drop(route);
 }
 
@@ -188,7 +188,7 @@ bool Channels::has_values(HandleKey key) const {
 
 std::vector<Channels::Info> Channels::list() const {
   std::vector<Info> routes;
-  for (const auto& [key, route] : routes_) {
+  for (const auto& [key, route] : state_.routes) {
     const auto deepest =
         std::ranges::max_element(route->queues, {}, [](const Queue& queue) { return queue.values().size(); });
     const bool has_queue = deepest != route->queues.end();
@@ -200,7 +200,7 @@ std::vector<Channels::Info> Channels::list() const {
 }
 
 void Channels::visit(const BundleVisitor& visitor) const {
-  for (const auto& [key, route] : routes_) {
+  for (const auto& [key, route] : state_.routes) {
     const std::string keeper = route->describe();
     for (const Queue& queue : route->queues) {
       for (const Queue::Entry& value : queue.values()) visitor(keeper, *value.bundle);
@@ -209,41 +209,44 @@ void Channels::visit(const BundleVisitor& visitor) const {
 }
 
 std::shared_ptr<Channels::Route> Channels::route_named(Kind kind, const std::string& name) {
-  auto& route = routes_[{kind, name}];
-  if (!route) route = std::make_shared<Route>(Route{kind, name, ++last_serial_});
+  auto& route = state_.routes[{kind, name}];
+  if (!route) route = std::make_shared<Route>(Route{kind, name, ++state_.last_serial});
   return route;
 }
 
 std::shared_ptr<Channels::Route> Channels::ended_since(std::uint64_t serial, const std::string& name) const {
-  const auto found = std::ranges::find_if(
-      recent_ends_, [&](const ChannelEnd& ended) { return ended.serial >= serial && ended.name == name; });
-  if (found == recent_ends_.end()) return nullptr;
+  const auto found = std::ranges::find_if(state_.recent_ends, [&](const ChannelEnd& ended) {
+    return ended.serial >= serial && ended.name == name;
+  });
+  if (found == state_.recent_ends.end()) return nullptr;
   return std::make_shared<Route>(Route{Kind::channel, name, found->serial, found->state});
 }
 
 LimitCharge Channels::admit(HandleKey key) {
-  if (key.second == 0 || handles_.contains(key)) throw ProtocolError("a handle's number is 0, or in use");
+  if (key.second == 0 || state_.handles.contains(key))
+    throw ProtocolError("a handle's number is 0, or in use");
   return accounts_.charge(key.first, Resource::handles);
 }
 
 Channels::Handle& Channels::add_handle(HandleKey key, LimitCharge charge, std::shared_ptr<Route> route,
                                        Queue* queue) {
   Handle& handle =
-      handles_.emplace(key, Handle{key, std::move(route), queue, std::move(charge)}).first->second;
+      state_.handles.emplace(key, Handle{key, std::move(route), queue, std::move(charge)}).first->second;
   handle.queued = accounts_.limit(key.first, Resource::queued_bytes);
   handle.route->handles.insert(&handle);
   return handle;
 }
 
 Queue* Channels::find_queue(HandleKey key) const {
-  const auto found = handles_.find(key);
-  return found == handles_.end() || found->second.route->state == State::deleted ? nullptr
-                                                                                 : found->second.queue;
+  const auto found = state_.handles.find(key);
+  return found == state_.handles.end() || found->second.route->state == ChannelState::deleted
+             ? nullptr
+             : found->second.queue;
 }
 
 Channels::Handle& Channels::handle_at(HandleKey key) {
-  const auto found = handles_.find(key);
-  if (found == handles_.end()) throw ProtocolError("a request names a handle that is not open");
+  const auto found = state_.handles.find(key);
+  if (found == state_.handles.end()) throw ProtocolError("a request names a handle that is not open");
   return found->second;
 }
 
@@ -259,34 +262,36 @@ Channels::Handle& Channels::receiver_at(HandleKey key) {
   return handle;
 }
 
-void Channels::end(Route& route, State state) {
+void Channels::end(Route& route, ChannelState state) {
   set_state(route, state);
   cut_credit(route);
   refuse_senders(route, everyone, route.ended());
   Queue& queue = route.queues.front();
   const bool seen = queue.refuse_receivers(everyone, route.ended()) > 0;
-  if (seen && state == State::finished) set_state(route, State::end_seen);
+  if (seen && state == ChannelState::finished) set_state(route, ChannelState::end_seen);
   queue.wake_watchers();
 }
 
-void Channels::set_state(Route& route, State state) {
+void Channels::set_state(Route& route, ChannelState state) {
   route.state = state;
   recorder_.channel_ended(route.as_end());
 }
 
 void Channels::drop_if_unused(const Route& route) {
-  if (!route.handles.empty() || route.state == State::finished) return;
+  if (!route.handles.empty() || route.state == ChannelState::finished) return;
   if (route.queues.empty() || route.queues.front().values().empty()) drop(route);
 }
 
 void Channels::drop(const Route& route) {
-  const auto found = routes_.find({route.kind, route.name});
-  if (found == routes_.end() || found->second.get() != &route) return;
-  if (route.state != State::open) {
-    if (recent_ends_.size() == proto::max_remembered_ends) recent_ends_.pop_front();
-    recent_ends_.push_back(route.as_end());
-  }
-  routes_.erase(found);
+  const auto found = state_.routes.find({route.kind, route.name});
+  if (found == state_.routes.end() || found->second.get() != &route) return;
+  if (route.state != ChannelState::open) remember(route.as_end());
+  state_.routes.erase(found);
+}
+
+void Channels::remember(const ChannelEnd& end) {
+  if (state_.recent_ends.size() == proto::max_remembered_ends) state_.recent_ends.pop_front();
+  state_.recent_ends.push_back(end);
 }
 
 }  // namespace tensorbus::core

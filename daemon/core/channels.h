@@ -69,16 +69,15 @@ class Channels {
   void remove(const std::string& name);
 
   [[nodiscard]] bool has_values(HandleKey key) const;
-  [[nodiscard]] bool empty() const { return routes_.empty(); }
+  [[nodiscard]] bool empty() const { return state_.routes.empty(); }
   [[nodiscard]] std::vector<Info> list() const;
   void visit(const BundleVisitor& visitor) const;
 
- private:
-  friend class journal::Saver;
-  friend class journal::Restorer;
+  void save(Saver& saver) const;
+  void restore(Restorer& restorer);
 
+ private:
   enum class Kind : std::uint8_t { channel, topic };
-  using State = ChannelState;
   struct Handle;
 
   struct BlockedSender {
@@ -89,7 +88,7 @@ class Channels {
     Kind kind;
     std::string name;
     std::uint64_t serial;
-    State state = State::open;
+    ChannelState state = ChannelState::open;
     std::list<Queue> queues{};
     std::set<Handle*> handles{};
     std::list<BlockedSender> blocked{};
@@ -123,7 +122,7 @@ class Channels {
   };
 
   std::shared_ptr<Route> route_named(Kind kind, const std::string& name);
-  // Null unless such a channel has ended and gone. The result is not in routes_.
+  // Null unless such a channel has ended and gone. The result is not in state_.routes.
   [[nodiscard]] std::shared_ptr<Route> ended_since(std::uint64_t serial, const std::string& name) const;
   // Throws unless the peer may open this handle.
   LimitCharge admit(HandleKey key);
@@ -139,20 +138,29 @@ class Channels {
   void cut_credit(Route& route);
   void refuse_senders(Route& route, const std::function<bool(const BlockedSender&)>& which,
                       const Error& reason);
-  void end(Route& route, State state);
-  void set_state(Route& route, State state);
+  void end(Route& route, ChannelState state);
+  void set_state(Route& route, ChannelState state);
   void drop_if_unused(const Route& route);
   void drop(const Route& route);
+  void remember(const ChannelEnd& end);
+
+  static void save_route(Saver& saver, const Route& route, bool is_listed);
+  void restore_route(Restorer& restorer, const journal::Route& saved);
+  void restore_end(const ChannelEnd& end);
+
+  struct State {
+    std::map<std::pair<Kind, std::string>, std::shared_ptr<Route>> routes;
+    std::map<HandleKey, Handle> handles;
+    std::set<HandleKey> braked;
+    std::deque<ChannelEnd> recent_ends;
+    std::uint64_t last_serial = 0;
+  };
 
   Storages& storages_;
   Accounts& accounts_;
   Outbox& outbox_;
   Recorder& recorder_;
-  std::map<std::pair<Kind, std::string>, std::shared_ptr<Route>> routes_;
-  std::map<HandleKey, Handle> handles_;
-  std::set<HandleKey> braked_;
-  std::deque<ChannelEnd> recent_ends_;
-  std::uint64_t last_serial_ = 0;
+  State state_;
 };
 
 }  // namespace tensorbus::core

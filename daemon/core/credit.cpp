@@ -7,7 +7,7 @@
 namespace tensorbus::core {
 
 std::uint64_t Channels::Handle::window() const {
-  if (route->state != State::open) return 0;
+  if (route->state != ChannelState::open) return 0;
   std::uint64_t room = route->kind == Kind::topic ? proto::max_publish_window : proto::max_send_window;
   for (const Queue& target : route->queues) room = std::min(room, target.room(queued));
   return room;
@@ -25,7 +25,7 @@ void Channels::send(HandleKey key, const SharedBundle& bundle) {
   if (sender.sent == sender.highest_limit) throw proto::ProtocolError("a send has no credit");
   ++sender.sent;
   Route& route = *sender.route;
-  if (route.state != State::open) return outbox_.refuse_send(key.first, key.second, route.ended());
+  if (route.state != ChannelState::open) return outbox_.refuse_send(key.first, key.second, route.ended());
   for (const Queue& queue : route.queues) {
     const ClientLimit* spent = queue.brake(sender.queued);
     if (spent != nullptr && spent->is_overdrawn())
@@ -40,16 +40,16 @@ void Channels::send(HandleKey key, const SharedBundle& bundle) {
 void Channels::await_room(Call call, HandleId handle_id, bool wait) {
   Handle& sender = sender_at({call.peer, handle_id});
   Route& route = *sender.route;
-  if (route.state != State::open) throw route.ended();
+  if (route.state != ChannelState::open) throw route.ended();
   route.blocked.push_back({call, &sender});
   unblock_senders(route);
   if (!wait && sender.credit() == 0) cancel(call);
 }
 
 void Channels::advance() {
-  if (braked_.empty()) return;
-  for (const HandleKey& key : std::exchange(braked_, {})) {
-    if (const auto sender = handles_.find(key); sender != handles_.end())
+  if (state_.braked.empty()) return;
+  for (const HandleKey& key : std::exchange(state_.braked, {})) {
+    if (const auto sender = state_.handles.find(key); sender != state_.handles.end())
       unblock_senders(*sender->second.route);
   }
 }
@@ -67,7 +67,7 @@ void Channels::unblock_senders(Route& route) {
   route.blocked.remove_if([&](const BlockedSender& sender) {
     top_up(*sender.handle);
     if (sender.handle->credit() == 0) {
-      if (sender.handle->brake() != nullptr) braked_.insert(sender.handle->key);
+      if (sender.handle->brake() != nullptr) state_.braked.insert(sender.handle->key);
       return false;
     }
     outbox_.answer(sender.call, 0);

@@ -16,10 +16,8 @@ class GpuGraceHolds {
  public:
   // Does nothing if there are no holds.
   void add(PeerId peer, std::string description, std::vector<Hold> holds, Time deadline);
-  [[nodiscard]] bool contains(PeerId peer) const { return all_.contains(peer); }
-  // Keeps the descriptor with which the server watches the process, for as long as that matters.
-  void attach(PeerId peer, base::Fd process) { all_.at(peer).process = std::move(process); }
-  void end(PeerId peer) { all_.erase(peer); }
+  [[nodiscard]] bool contains(PeerId peer) const { return state_.all.contains(peer); }
+  void end(PeerId peer) { state_.all.erase(peer); }
 
   void advance(Time now);
   [[nodiscard]] std::optional<Time> next_deadline() const;
@@ -28,18 +26,22 @@ class GpuGraceHolds {
   [[nodiscard]] std::set<DeviceId> devices() const;
   void visit(const BundleVisitor& visitor) const;
 
- private:
-  friend class journal::Saver;
+  void save(Saver& saver) const;
+  void restore(Restorer& restorer);
 
+ private:
   struct GraceHold {
     std::string description;
     Bundle held;
     Time deadline;
     std::set<DeviceId> devices{};
-    base::Fd process{};
   };
 
-  std::map<PeerId, GraceHold> all_;
+  struct State {
+    std::map<PeerId, GraceHold> all;
+  };
+
+  State state_;
 };
 
 }  // namespace tensorbus::core

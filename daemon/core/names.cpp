@@ -5,6 +5,8 @@
 #include "base/errors.h"
 #include "base/text.h"
 #include "daemon/core/by_peer.h"
+#include "daemon/core/restorer.h"
+#include "daemon/core/saver.h"
 
 namespace tensorbus::core {
 namespace {
@@ -34,14 +36,14 @@ void Names::put(Call call, const std::string& name, Stored stored, proto::Reques
   }
   if (claim != 0 && yields(call, name, stored, claim)) return;
   LimitCharge charge = accounts_.charge(call.peer, Resource::kept_bytes, stored.bundle->weight());
-  recorder_.name_put(name, last_version_ + 1, stored, token);
-  const auto named = entries_.try_emplace(name).first;
+  recorder_.name_put(name, state_.last_version + 1, stored, token);
+  const auto named = state_.entries.try_emplace(name).first;
   Entry& entry = named->second;
-  if (!entry.stored.bundle) ++count_;
+  if (!entry.stored.bundle) ++state_.count;
   entry.stored = std::move(stored);
-  entry.version = ++last_version_;
+  entry.version = ++state_.last_version;
   entry.charge = std::move(charge);
-  if (claim != 0 && entry.maker) open_calls_.erase(*std::exchange(entry.maker, std::nullopt));
+  if (claim != 0 && entry.maker) state_.open_calls.erase(*std::exchange(entry.maker, std::nullopt));
   if (claim == 0) {
     outbox_.answer(call, entry.version);
   } else {
@@ -51,34 +53,34 @@ void Names::put(Call call, const std::string& name, Stored stored, proto::Reques
 }
 
 bool Names::yields(Call call, const std::string& name, const Stored& stored, proto::RequestId claim) {
-  const auto named = entries_.find(name);
-  if (named == entries_.end() || named->second.maker == Call{call.peer, claim}) return false;
+  const auto named = state_.entries.find(name);
+  if (named == state_.entries.end() || named->second.maker == Call{call.peer, claim}) return false;
   return try_answer(named->second, {call, {.tag = stored.tag}});
 }
 
 void Names::get(Call call, const std::string& name, GetOptions options) {
   LimitCharge charge = options.create ? accounts_.charge(call.peer, Resource::handles) : LimitCharge();
-  const auto named = entries_.try_emplace(name).first;
+  const auto named = state_.entries.try_emplace(name).first;
   const bool wait = options.wait;
   Waiter waiter{call, std::move(options)};
-  open_calls_.emplace(call, OpenCall{named, std::move(charge)});
+  state_.open_calls.emplace(call, OpenCall{named, std::move(charge)});
   if (try_answer(named->second, waiter)) return;
   named->second.waiters.push_back(std::move(waiter));
   if (!wait) cancel(call);
 }
 
 void Names::remove(const std::string& name, proto::Id128 token) {
-  const auto named = entries_.find(name);
-  if (named == entries_.end() || !named->second.stored.bundle) throw no_such_name(name);
+  const auto named = state_.entries.find(name);
+  if (named == state_.entries.end() || !named->second.stored.bundle) throw no_such_name(name);
   recorder_.name_deleted(name, token);
   named->second.stored = {};
   named->second.charge = {};
-  --count_;
+  --state_.count;
   serve(named);
 }
 
 void Names::cancel(Call call) {
-  const auto open = open_calls_.extract(call);
+  const auto open = state_.open_calls.extract(call);
   if (open.empty()) return;
   auto& [name, entry] = *open.mapped().named;
   if (entry.maker == call) {
@@ -93,20 +95,20 @@ void Names::cancel(Call call) {
 
 void Names::forget(PeerId peer) {
   // A waiter that takes over from a maker of the same peer is among these too, and is cancelled in its turn.
-  while (!of_peer(open_calls_, peer).empty()) cancel(of_peer(open_calls_, peer).begin()->first);
+  while (!of_peer(state_.open_calls, peer).empty()) cancel(of_peer(state_.open_calls, peer).begin()->first);
 }
 
 void Names::serve(Entries::iterator named) {
   Entry& entry = named->second;
   entry.waiters.remove_if([&](const Waiter& waiter) { return try_answer(entry, waiter); });
-  if (!entry.stored.bundle && !entry.maker && entry.waiters.empty()) entries_.erase(named);
+  if (!entry.stored.bundle && !entry.maker && entry.waiters.empty()) state_.entries.erase(named);
 }
 
 bool Names::try_answer(Entry& entry, const Waiter& waiter) {
   const GetOptions& options = waiter.options;
   if (entry.stored.bundle && entry.version > options.newer_than &&
       (!options.tag || options.tag == entry.stored.tag)) {
-    open_calls_.erase(waiter.call);
+    state_.open_calls.erase(waiter.call);
     if (options.on_any_device || !storages_.refuse_unless_taken(waiter.call, *entry.stored.bundle)) {
       storages_.deliver(
           waiter.call,
@@ -122,7 +124,7 @@ bool Names::try_answer(Entry& entry, const Waiter& waiter) {
 
 std::vector<Names::Info> Names::list() const {
   std::vector<Info> names;
-  for (const auto& [name, entry] : entries_) {
+  for (const auto& [name, entry] : state_.entries) {
     if (entry.stored.bundle) names.push_back({name, entry.version, &entry.stored});
   }
   return names;
@@ -131,6 +133,47 @@ std::vector<Names::Info> Names::list() const {
 void Names::visit(const BundleVisitor& visitor) const {
   for (const Info& info : list())
     visitor(fmt::format("name {}", base::quote(info.name)), *info.stored->bundle);
+}
+
+void Names::save(Saver& saver) const {
+  // The entries give `open_calls` and `count` again.
+  const auto& [entries, open_calls, last_version, count] = state_;
+  saver.counters().set_last_version(last_version);
+  for (const auto& [name, entry] : entries) {
+    const auto& [stored, version, charge, maker, waiters] = entry;
+    journal::Record record = record_of(name, version, stored);
+    record.mutable_name()->set_payer(charge.payer());
+    if (stored.bundle) saver.write(record);
+    if (!maker || !saver.is_upgrade()) continue;
+    record.mutable_claim()->set_name(name);
+    record.mutable_claim()->set_peer(maker->peer);
+    record.mutable_claim()->set_request(maker->request);
+    saver.write(record);
+  }
+}
+
+void Names::restore(Restorer& restorer) {
+  state_.last_version = restorer.saved.counters.last_version();
+  for (const journal::Record& record : restorer.handed_over(journal::Record::kClaim)) {
+    const Call maker{record.claim().peer(), record.claim().request()};
+    const auto [named, is_new] = state_.entries.try_emplace(record.claim().name());
+    check_record(is_new && !state_.open_calls.contains(maker), "claim");
+    named->second.maker = maker;
+    state_.open_calls.emplace(maker, OpenCall{named, {restorer.limit_of(maker.peer, Resource::handles), 1}});
+  }
+  for (auto& [name, saved] : restorer.saved.names) {
+    SharedBundle bundle = restorer.bundle_of(*saved.mutable_bundle());
+    if (!bundle) {
+      restorer.lost_names.push_back(name);
+      continue;
+    }
+    Entry& entry = state_.entries[name];
+    entry.charge = {restorer.limit_of(saved.payer(), Resource::kept_bytes), bundle->weight()};
+    entry.stored = {std::move(bundle), saved.readonly(),
+                    saved.has_tag() ? std::optional(saved.tag()) : std::nullopt};
+    entry.version = saved.version();
+    ++state_.count;
+  }
 }
 
 }  // namespace tensorbus::core

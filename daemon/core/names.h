@@ -43,13 +43,13 @@ class Names {
 
   // In order of name.
   [[nodiscard]] std::vector<Info> list() const;
-  [[nodiscard]] std::size_t count() const { return count_; }
+  [[nodiscard]] std::size_t count() const { return state_.count; }
   void visit(const BundleVisitor& visitor) const;
 
- private:
-  friend class journal::Saver;
-  friend class journal::Restorer;
+  void save(Saver& saver) const;
+  void restore(Restorer& restorer);
 
+ private:
   struct Waiter {
     Call call;
     GetOptions options;
@@ -74,14 +74,18 @@ class Names {
   void serve(Entries::iterator named);
   bool try_answer(Entry& entry, const Waiter& waiter);
 
+  struct State {
+    Entries entries;
+    std::map<Call, OpenCall> open_calls;  // Waiters and makers.
+    std::uint64_t last_version = 0;       // One counter for all names, so deletion forgets nothing.
+    std::size_t count = 0;
+  };
+
   Storages& storages_;
   Accounts& accounts_;
   Outbox& outbox_;
   Recorder& recorder_;
-  Entries entries_;
-  std::map<Call, OpenCall> open_calls_;  // Waiters and makers.
-  std::uint64_t last_version_ = 0;       // One counter for all names, so deletion forgets nothing.
-  std::size_t count_ = 0;
+  State state_;
 };
 
 }  // namespace tensorbus::core

@@ -5,6 +5,7 @@
 #include <set>
 #include <utility>
 
+#include "daemon/core/records.pb.h"
 #include "daemon/core/storages.h"
 
 namespace tensorbus::core {
@@ -38,8 +39,8 @@ class Queue {
   void push_front(std::span<const SharedBundle> bundles, const SharedLimit& sender);
   // Receivers are served in the order in which they came.
   void receive(const Receiver& receiver);
-  void set_capacity(std::uint64_t capacity) { capacity_ = capacity; }
-  void clear() { values_.clear(); }
+  void set_capacity(std::uint64_t capacity) { state_.capacity = capacity; }
+  void clear() { state_.values.clear(); }
 
   // If this call is waiting, answers it with no values.
   void dismiss(Call call);
@@ -48,33 +49,39 @@ class Queue {
 
   // Reports the handle as readable once, as soon as there is a value.
   void arm(HandleKey watcher);
-  void disarm(HandleKey watcher) { armed_.erase(watcher); }
+  void disarm(HandleKey watcher) { state_.armed.erase(watcher); }
+  [[nodiscard]] bool is_armed(HandleKey watcher) const { return state_.armed.contains(watcher); }
   void wake_watchers();
 
-  [[nodiscard]] const std::deque<Entry>& values() const { return values_; }
-  [[nodiscard]] std::uint64_t capacity() const { return capacity_; }
+  [[nodiscard]] const std::deque<Entry>& values() const { return state_.values; }
+  [[nodiscard]] std::uint64_t capacity() const { return state_.capacity; }
   [[nodiscard]] std::uint64_t room(const SharedLimit& sender) const;
-  [[nodiscard]] const SharedLimit& payer(const SharedLimit& sender) const {
-    return subscriber_ ? subscriber_ : sender;
+  [[nodiscard]] SharedLimit payer(const SharedLimit& sender) const {
+    return state_.subscriber ? state_.subscriber : sender;
   }
-  // The meter whose limit makes this sender wait, or null.
+  // The limit that makes this sender wait, or null.
   [[nodiscard]] const ClientLimit* brake(const SharedLimit& sender) const;
 
- private:
-  friend class journal::Saver;
-  friend class journal::Restorer;
+  void save(Saver& saver, journal::Route::Queue& saved) const;
+  // For a queue that has been made with the saved capacity, overflow and subscriber.
+  void restore(Restorer& restorer, const journal::Route::Queue& saved);
 
+ private:
   void serve();
 
-  std::uint64_t capacity_;
-  bool drops_oldest_;
-  SharedLimit subscriber_;
+  struct State {
+    std::uint64_t capacity;
+    bool drops_oldest;
+    SharedLimit subscriber;
+    std::deque<Entry> values{};
+    std::deque<Receiver> receivers{};
+    std::set<HandleKey> armed{};
+    std::uint64_t dropped = 0;
+  };
+
   Storages& storages_;
   Outbox& outbox_;
-  std::deque<Entry> values_;
-  std::deque<Receiver> receivers_;
-  std::set<HandleKey> armed_;
-  std::uint64_t dropped_ = 0;
+  State state_;
 };
 
 }  // namespace tensorbus::core

@@ -6,16 +6,11 @@
 
 #include "daemon/core/outbox.h"
 
-// These two reach into the core, to write it down and to build it again. A new member of a core class needs
-// a line in each.
-namespace tensorbus::journal {
-class Saver;
-class Restorer;
-}  // namespace tensorbus::journal
-
 namespace tensorbus::core {
 
+class Saver;
 class Segment;
+struct Restorer;
 
 // What a name stands for.
 struct Stored {

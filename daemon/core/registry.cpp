@@ -5,9 +5,13 @@
 #include <unordered_set>
 
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include "base/errors.h"
 #include "base/text.h"
+#include "daemon/core/restorer.h"
+#include "daemon/core/saver.h"
+#include "proto/bundle.h"
 
 namespace tensorbus::core {
 
@@ -34,19 +38,19 @@ Registry::Registry(QuotaLimits quota, ClientLimits client_limits, Outbox& outbox
 
 void Registry::introduce(PeerId peer, std::string description) {
   recorder_.peer_named(peer, description);
-  peers_[peer] = std::move(description);
+  state_.peers[peer] = std::move(description);
 }
 
 void Registry::fork(PeerId parent, PeerId child, std::span<const Hold> storages,
                     std::span<const HandleId> handles) {
-  const std::string& parents = peers_.at(parent);
+  const std::string& parents = state_.peers.at(parent);
   introduce(child, parents.starts_with("a child of ") ? parents : "a child of " + parents);
-  storages_.inherit(parent, child, storages);
+  storages_.inherit(child, storages);
   for (const HandleId handle : handles) channels_.inherit({parent, handle}, child);
 }
 
 void Registry::fork_ghost(PeerId parent, PeerId child) {
-  ghosts_.insert(child);
+  state_.ghosts.insert(child);
   fork(parent, child, {}, {});
   segments_.keep_for(child, parent);
 }
@@ -57,7 +61,7 @@ void Registry::rejoin(PeerId peer, std::span<const proto::StorageSpec> specs) {
     if (!storage->is_borrowed()) continue;
     // Its lender reuses the bytes when the last hold goes, and any ghost that had the block may have this.
     for (const PeerId user : storage->segment()->users()) {
-      if (ghosts_.contains(user)) storages_.lend_hold(user, storage);
+      if (state_.ghosts.contains(user)) storages_.lend_hold(user, storage);
     }
   }
 }
@@ -69,16 +73,16 @@ void Registry::dismiss(PeerId peer) {
 }
 
 void Registry::drop(PeerId peer, Time now) {
-  if (const auto known = peers_.find(peer); known != peers_.end())
+  if (const auto known = state_.peers.find(peer); known != state_.peers.end())
     grace_holds_.add(peer, known->second, storages_.in_reach_of_gpus(peer), now + longest_grace);
   dismiss(peer);
   tickets_.forget(peer, now);
   segments_.forget(peer);
   storages_.forget(peer);
   accounts_.forget(peer);
-  peers_.erase(peer);
-  ghosts_.erase(peer);
-  if (ghosts_.empty()) kept_for_ghosts_.clear();
+  state_.peers.erase(peer);
+  state_.ghosts.erase(peer);
+  if (state_.ghosts.empty()) state_.kept_for_ghosts.clear();
 }
 
 void Registry::cancel(Call call) {
@@ -106,7 +110,7 @@ bool Registry::keeps_nothing() const {
   return names_.count() == 0 && channels_.empty() && tickets_.count() == 0;
 }
 
-// Shows a storage once for each name, channel, topic or departure that keeps it, and once for all tickets.
+// Shows a storage once for each name, channel, topic or grace hold that keeps it, and once for all tickets.
 void Registry::visit_kept_storages(const HoldVisitor& visitor) const {
   std::string current_keeper;
   std::unordered_set<const Storage*> seen;
@@ -131,7 +135,8 @@ std::vector<Registry::Holder> Registry::largest_holders(DeviceId device, std::si
     if (holders.empty() || holders.back().description != keeper) holders.push_back({keeper});
     if (storage.device == device) holders.back().bytes += storage.real_bytes();
   });
-  for (const auto& [peer, description] : peers_) holders.push_back({describe(peer), bytes_of(peer, device)});
+  for (const auto& [peer, description] : state_.peers)
+    holders.push_back({describe(peer), bytes_of(peer, device)});
   holders.push_back({"materialized meta storages", storages_.usage(device).bound_bytes});
   std::erase_if(holders, [](const Holder& holder) { return holder.bytes == 0; });
   keep_largest(holders, most);
@@ -140,7 +145,7 @@ std::vector<Registry::Holder> Registry::largest_holders(DeviceId device, std::si
 
 std::vector<Registry::Holder> Registry::largest_peers(std::size_t most) const {
   std::vector<Holder> holders;
-  for (const auto& [peer, description] : peers_) {
+  for (const auto& [peer, description] : state_.peers) {
     Holder& holder = holders.emplace_back(Holder{describe(peer)});
     for (const auto& [device, quota] : segments_.quotas()) holder.bytes += bytes_of(peer, device);
   }
@@ -153,7 +158,7 @@ std::uint64_t Registry::bytes_of(PeerId peer, DeviceId device) const {
 }
 
 std::string Registry::describe(PeerId peer) const {
-  return peers_.at(peer) + (ghosts_.contains(peer) ? " (not back since a crash)" : "");
+  return state_.peers.at(peer) + (state_.ghosts.contains(peer) ? " (not back since a crash)" : "");
 }
 
 std::vector<Registry::Holder> Registry::other_holders(PeerId asker,
@@ -164,7 +169,7 @@ std::vector<Registry::Holder> Registry::other_holders(PeerId asker,
   std::vector<Holder> holders;
   std::size_t entries = 0;
   const auto note = [&](const std::string& keeper, std::uint32_t index) {
-    if (++entries > proto::max_nodes)
+    if (++entries > max_value_items)
       throw base::error(ErrorCode::unavailable, "there are too many holders to list");
     if (holders.empty() || holders.back().description != keeper) holders.push_back({keeper});
     holders.back().storages.push_back(index);
@@ -173,7 +178,7 @@ std::vector<Registry::Holder> Registry::other_holders(PeerId asker,
     for (auto [asked, end] = indexes_of.equal_range(storage.id); asked != end; ++asked)
       note(keeper, asked->second);
   });
-  for (const auto& [peer, description] : peers_) {
+  for (const auto& [peer, description] : state_.peers) {
     for (const auto& [id, index] : indexes_of) {
       if (peer != asker && storages_.is_held_by(peer, id)) note(describe(peer), index);
     }
@@ -188,6 +193,59 @@ std::string Registry::describe_largest_holders(DeviceId device) const {
     parts.push_back(fmt::format("{}: {}", holder.description, base::describe_bytes(holder.bytes)));
   }
   return fmt::format("{}", fmt::join(parts, "; "));
+}
+
+void Registry::save(Saver& saver) const {
+  // Whatever is charged to a peer saves who pays, which gives the `accounts` again.
+  const auto& [recorder, accounts, segments, storages, names, channels, tickets, bindings, grace_holds,
+               state] = *this;
+  const auto& [peers, ghosts, kept_for_ghosts] = state;
+  for (const auto& [peer, description] : peers) {
+    journal::Record record = peer_record(peer, description);
+    record.mutable_peer()->set_is_ghost(ghosts.contains(peer));
+    saver.write(record);
+  }
+  segments.save(saver);
+  storages.save(saver);
+  names.save(saver);
+  channels.save(saver);
+  tickets.save(saver);
+  bindings.save(saver);
+  grace_holds.save(saver);
+  for (const Hold& meta : saver.is_upgrade() ? std::span(kept_for_ghosts) : std::span<const Hold>()) {
+    journal::Record record;
+    record.mutable_storages()->set_kept_for_ghosts(true);
+    proto::append_storage(*record.mutable_storages()->mutable_storages(), meta->spec());
+    saver.write(record);
+  }
+}
+
+void Registry::restore(Restorer& restorer) {
+  for (const auto& [peer, saved] : restorer.saved.peers) {
+    const bool is_ghost = !restorer.is_upgrade || saved.is_ghost();
+    if (is_ghost && !restorer.has_socket(peer)) continue;
+    (is_ghost ? restorer.ghosts : restorer.connected).insert(peer);
+    state_.peers.emplace(peer, saved.description());
+  }
+  state_.ghosts = restorer.ghosts;
+  segments_.restore(restorer);
+  storages_.restore(restorer);
+  for (journal::Record& record : restorer.handed_over(journal::Record::kBundle))
+    check_record(restorer.bundles.emplace_back(restorer.bundle_of(*record.mutable_bundle())) != nullptr,
+                 "value");
+  names_.restore(restorer);
+  channels_.restore(restorer);
+  tickets_.restore(restorer);
+  grace_holds_.restore(restorer);
+
+  for (const journal::Record& record : restorer.handed_over(journal::Record::kStorages)) {
+    if (!record.storages().kept_for_ghosts()) continue;
+    for (const Hold& meta : restorer.storages_in(record.storages().storages()))
+      state_.kept_for_ghosts.push_back(meta);
+  }
+  if (restorer.is_upgrade || state_.ghosts.empty()) return;
+  std::ranges::copy_if(restorer.storages, std::back_inserter(state_.kept_for_ghosts),
+                       [](const Hold& storage) { return storage->binding() != nullptr; });
 }
 
 }  // namespace tensorbus::core

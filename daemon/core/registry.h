@@ -48,7 +48,7 @@ class Registry {
   void rejoin(PeerId peer, std::span<const proto::StorageSpec> specs);
   // Ends the peer's waits and handles. It keeps its holds, because it may still be using the bytes.
   void dismiss(PeerId peer);
-  // The one way out, whatever became of the peer. Its holds on what a GPU can touch become a departure.
+  // The one way out, whatever became of the peer. Its holds on what a GPU can touch become a grace hold.
   void drop(PeerId peer, Time now);
   void cancel(Call call);
 
@@ -56,8 +56,8 @@ class Registry {
   void advance(Time now);
   [[nodiscard]] std::optional<Time> next_deadline() const;
 
-  [[nodiscard]] std::size_t peer_count() const { return peers_.size() - ghosts_.size(); }
-  [[nodiscard]] bool has_ghosts() const { return !ghosts_.empty(); }
+  [[nodiscard]] std::size_t peer_count() const { return state_.peers.size() - state_.ghosts.size(); }
+  [[nodiscard]] bool has_ghosts() const { return !state_.ghosts.empty(); }
   [[nodiscard]] bool keeps_nothing() const;
   // Of one device's memory, largest first. A storage counts once for each of its holders.
   [[nodiscard]] std::vector<Holder> largest_holders(DeviceId device, std::size_t most) const;
@@ -67,16 +67,23 @@ class Registry {
   [[nodiscard]] std::vector<Holder> other_holders(PeerId asker,
                                                   std::span<const proto::StorageSpec> specs) const;
 
- private:
-  friend class journal::Saver;
-  friend class journal::Restorer;
+  void save(Saver& saver) const;
+  // For an empty registry.
+  void restore(Restorer& restorer);
 
+ private:
   using HoldVisitor = std::function<void(const std::string& keeper, const proto::StorageSpec& storage)>;
 
   void visit_kept_storages(const HoldVisitor& visitor) const;
   [[nodiscard]] std::uint64_t bytes_of(PeerId peer, DeviceId device) const;
   [[nodiscard]] std::string describe(PeerId peer) const;
   [[nodiscard]] std::string describe_largest_holders(DeviceId device) const;
+
+  struct State {
+    std::map<PeerId, std::string> peers;
+    std::set<PeerId> ghosts;
+    std::vector<Hold> kept_for_ghosts;  // Bound meta storages, since any ghost may have any of them.
+  };
 
   Recorder& recorder_;
   // A part holds things of the parts above it, so it is destroyed before them.
@@ -88,9 +95,7 @@ class Registry {
   Tickets tickets_;
   Bindings bindings_;
   GpuGraceHolds grace_holds_;
-  std::map<PeerId, std::string> peers_;
-  std::set<PeerId> ghosts_;
-  std::vector<Hold> kept_for_ghosts_;  // Bound meta storages, since any ghost may have any of them.
+  State state_;
 };
 
 }  // namespace tensorbus::core

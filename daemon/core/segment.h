@@ -9,6 +9,7 @@
 #include "daemon/core/accounts.h"
 #include "daemon/core/quota.h"
 #include "daemon/core/recorder.h"
+#include "daemon/core/records.pb.h"
 
 namespace tensorbus::core {
 
@@ -39,7 +40,7 @@ class Segment {
   void occupy(const proto::StorageSpec& storage);
   void vacate(const proto::StorageSpec& storage);
   // For a storage that has gone, whose bytes stay occupied for good.
-  void strand(const proto::StorageSpec& storage) { stranded_.push_back(storage); }
+  void strand(const proto::StorageSpec& storage) { state_.stranded.push_back(storage); }
 
   // Makes a GPU's reserved segment ready for storages.
   void attach(base::SharedFd descriptor);
@@ -47,54 +48,60 @@ class Segment {
   void disown();
   // For an inherited segment: its lender has come back, or its memory has been measured.
   void return_to(PeerId lender);
-  void recharge(std::uint64_t bytes) { quota_charge_.resize(bytes); }
+  void recharge(std::uint64_t bytes) { state_.quota_charge.resize(bytes); }
 
   // Sends the descriptor, unless the peer has had it.
   void share_with(PeerId peer);
   // For a peer that has the memory from a fork, or from before a crash.
   void note_user(PeerId peer);
-  void note_mapped_by(PeerId peer) { informed_.insert(peer); }
+  void note_mapped_by(PeerId peer) { state_.informed.insert(peer); }
   void unshare(PeerId peer);
   void forget(PeerId peer);
   // For a peer that page-locks parts of it, and so would go on seeing the old pages.
-  void report_punches_to(PeerId peer) { pinners_.insert(peer); }
+  void report_punches_to(PeerId peer) { state_.pinners.insert(peer); }
 
   [[nodiscard]] SegmentId id() const { return id_; }
-  [[nodiscard]] bool is_inherited() const { return inherited_; }
-  [[nodiscard]] const std::set<PeerId>& users() const { return users_; }
-  [[nodiscard]] const SegmentFile& file() const { return file_; }
-  [[nodiscard]] const Quota& quota() const { return quota_charge_.quota(); }
-  [[nodiscard]] bool is_on_device() const { return file_.device != proto::host; }
-  [[nodiscard]] bool is_pinned_by(PeerId peer) const { return pinners_.contains(peer); }
-  [[nodiscard]] bool is_borrowed() const { return !file_.ipc_handle.empty(); }
-  [[nodiscard]] bool is_sealed() const { return file_.state == proto::SegmentState::sealed; }
-  [[nodiscard]] std::optional<PeerId> owner() const { return owner_; }
+  [[nodiscard]] bool is_inherited() const { return state_.inherited; }
+  [[nodiscard]] const std::set<PeerId>& users() const { return state_.users; }
+  [[nodiscard]] const SegmentFile& file() const { return state_.file; }
+  [[nodiscard]] const Quota& quota() const { return state_.quota_charge.quota(); }
+  [[nodiscard]] bool is_on_device() const { return state_.file.device != proto::host; }
+  [[nodiscard]] bool is_pinned_by(PeerId peer) const { return state_.pinners.contains(peer); }
+  [[nodiscard]] bool is_borrowed() const { return !state_.file.ipc_handle.empty(); }
+  [[nodiscard]] bool is_sealed() const { return state_.file.state == proto::SegmentState::sealed; }
+  [[nodiscard]] std::optional<PeerId> owner() const { return state_.owner; }
   // Reserved, but in no storage that the broker knows.
   [[nodiscard]] std::uint64_t unregistered_bytes() const;
 
- private:
-  friend class journal::Saver;
-  friend class journal::Restorer;
+  void save(Saver& saver) const;
+  // A restored segment counts as inherited, unless an upgrade has handed over the rest of its state.
+  void restore_as_inherited();
+  void restore(Restorer& restorer, const journal::SegmentState& saved);
 
+ private:
   void become(proto::SegmentState state);
   void occupy_pieces(const proto::StorageSpec& storage);
   void vacate_pieces(const proto::StorageSpec& storage);
   void reclaim_empty(proto::Pieces pieces);
 
+  struct State {
+    std::optional<PeerId> owner;
+    SegmentFile file;
+    QuotaCharge quota_charge;
+    LimitCharge limit_charge;
+    bool inherited = false;
+    std::map<std::uint64_t, std::uint64_t> storages_in_piece{};  // Has every reserved piece.
+    std::uint64_t occupied_bytes = 0;
+    std::vector<proto::StorageSpec> stranded{};
+    std::set<PeerId> users{};     // They may have storages in it.
+    std::set<PeerId> informed{};  // They have it mapped.
+    std::set<PeerId> pinners{};
+  };
+
   SegmentId id_;
-  std::optional<PeerId> owner_;
-  SegmentFile file_;
   Outbox& outbox_;
   Recorder& recorder_;
-  QuotaCharge quota_charge_;
-  LimitCharge limit_charge_;
-  bool inherited_ = false;
-  std::map<std::uint64_t, std::uint64_t> storages_in_piece_;  // Has every reserved piece.
-  std::uint64_t occupied_bytes_ = 0;
-  std::vector<proto::StorageSpec> stranded_;
-  std::set<PeerId> users_;     // They may have storages in it.
-  std::set<PeerId> informed_;  // They have it mapped.
-  std::set<PeerId> pinners_;
+  State state_;
 };
 
 }  // namespace tensorbus::core

@@ -5,6 +5,9 @@
 #include "base/errors.h"
 #include "base/text.h"
 #include "daemon/core/by_peer.h"
+#include "daemon/core/restorer.h"
+#include "daemon/core/saver.h"
+#include "proto/bundle.h"
 #include "proto/protocol_error.h"
 
 namespace tensorbus::core {
@@ -17,22 +20,23 @@ constexpr std::chrono::milliseconds trim_patience{200};
 
 Segments::Segments(QuotaLimits limits, std::function<std::string(DeviceId)> describe_holders,
                    Accounts& accounts, Outbox& outbox, Recorder& recorder)
-    : quotas_{{proto::host, {.limit = limits.host_bytes}}},
-      device_limit_(limits.device_bytes),
+    : device_limit_(limits.device_bytes),
       describe_holders_(std::move(describe_holders)),
       accounts_(accounts),
       outbox_(outbox),
-      recorder_(recorder) {}
+      recorder_(recorder) {
+  state_.quotas[proto::host].limit = limits.host_bytes;
+}
 
 const Quota& Segments::add_device(DeviceId device, std::uint64_t total_bytes) {
   const auto is_unused = [](const auto& entry) {
     return entry.first != proto::host && entry.second.charges == 0;
   };
-  if (quotas_.size() > proto::max_devices && !quotas_.contains(device) &&
-      std::erase_if(quotas_, is_unused) == 0) {
+  if (state_.quotas.size() > proto::max_devices && !state_.quotas.contains(device) &&
+      std::erase_if(state_.quotas, is_unused) == 0) {
     throw base::error(ErrorCode::unavailable, "a broker serves at most {} GPUs", proto::max_devices);
   }
-  Quota& quota = quotas_[device];
+  Quota& quota = state_.quotas[device];
   // So no client's wrong figure can stand in another's way.
   quota.limit = device_limit_.value_or(std::max(quota.limit, total_bytes));
   return quota;
@@ -41,30 +45,30 @@ const Quota& Segments::add_device(DeviceId device, std::uint64_t total_bytes) {
 SegmentId Segments::add(PeerId owner, SegmentFile file) {
   LimitCharge charge =
       accounts_.charge(owner, file.ipc_handle.empty() ? Resource::segments : Resource::handles);
-  std::shared_ptr<Segment> segment = make(++last_id_, owner, std::move(file), std::move(charge));
+  std::shared_ptr<Segment> segment = make(++state_.last_id, owner, std::move(file), std::move(charge));
   if (segment->file().state != proto::SegmentState::staged) recorder_.segment_ready(*segment);
   segment->note_user(owner);
   segment->note_mapped_by(owner);
-  owned_.emplace(OwnedKey{owner, last_id_}, std::move(segment));
-  return last_id_;
+  state_.owned.emplace(OwnedKey{owner, state_.last_id}, std::move(segment));
+  return state_.last_id;
 }
 
 std::shared_ptr<Segment> Segments::make(SegmentId id, std::optional<PeerId> owner, SegmentFile file,
                                         LimitCharge charge) {
-  Quota& charged = quotas_.at(file.device);
+  Quota& charged = state_.quotas.at(file.device);
   const auto remove = [this, id](const Segment* segment) {
-    all_.erase(id);
+    state_.all.erase(id);
     delete segment;
   };
   std::shared_ptr<Segment> segment(
       new Segment(id, owner, std::move(file), charged, std::move(charge), outbox_, recorder_), remove);
-  all_.emplace(id, segment);
+  state_.all.emplace(id, segment);
   return segment;
 }
 
 std::shared_ptr<Segment> Segments::inherited(SegmentId segment) const {
-  const auto found = all_.find(segment);
-  if (found == all_.end() || !found->second.lock()->is_inherited()) {
+  const auto found = state_.all.find(segment);
+  if (found == state_.all.end() || !found->second.lock()->is_inherited()) {
     throw proto::ProtocolError("it has memory from before a crash that the broker no longer has");
   }
   return found->second.lock();
@@ -73,32 +77,31 @@ std::shared_ptr<Segment> Segments::inherited(SegmentId segment) const {
 void Segments::return_to(PeerId lender, SegmentId segment) {
   const std::shared_ptr<Segment> lent = inherited(segment);
   const std::optional<PeerId> ghost = lent->owner();
-  if (!ghost || !kept_for_ghosts_.contains({*ghost, segment})) {
+  if (!ghost || !state_.kept_for_ghosts.contains({*ghost, segment})) {
     throw proto::ProtocolError("it claims a segment whose lender is not expected back");
   }
-  owned_.erase({*ghost, segment});
-  owned_.emplace(OwnedKey{lender, segment}, lent);
+  state_.owned.erase({*ghost, segment});
+  state_.owned.emplace(OwnedKey{lender, segment}, lent);
   lent->return_to(lender);
 }
 
 void Segments::keep_for(PeerId ghost, PeerId like) {
-  for (const OwnedKey& key : keys_of_peer(kept_for_ghosts_, like)) {
-    const std::shared_ptr<Segment>& segment = kept_for_ghosts_.at(key);
+  for (const OwnedKey& key : keys_of_peer(state_.kept_for_ghosts, like)) {
+    const std::shared_ptr<Segment>& segment = state_.kept_for_ghosts.at(key);
     if (segment->is_on_device()) continue;
     segment->note_user(ghost);
-    kept_for_ghosts_.emplace(OwnedKey{ghost, key.second}, segment);
+    state_.kept_for_ghosts.emplace(OwnedKey{ghost, key.second}, segment);
   }
 }
 
-void Segments::visit_inherited(const std::function<void(Segment&)>& visitor) const {
-  for (const auto& [id, known] : all_) {
-    if (const auto segment = known.lock(); segment->is_inherited()) visitor(*segment);
-  }
+void Segments::visit(const std::function<void(Segment&)>& visitor) const {
+  for (const auto& [id, segment] : state_.all) visitor(*segment.lock());
 }
 
 const std::shared_ptr<Segment>& Segments::owned(PeerId peer, SegmentId segment) const {
-  const auto found = owned_.find({peer, segment});
-  if (found == owned_.end()) throw proto::ProtocolError("a request names a segment that is not its sender's");
+  const auto found = state_.owned.find({peer, segment});
+  if (found == state_.owned.end())
+    throw proto::ProtocolError("a request names a segment that is not its sender's");
   return found->second;
 }
 
@@ -107,25 +110,27 @@ void Segments::reserve(Call call, SegmentId segment, proto::Pieces pieces, Time 
   if (target.bytes_in(pieces) > target.quota().limit) throw out_of_quota(target, pieces);
   if (target.try_reserve(pieces)) return outbox_.answer(call, 0);
 
-  waiting_.push_back({call, segment, pieces, now + trim_patience, now + longest_grace + 2 * trim_patience});
+  state_.waiting.push_back(
+      {call, segment, pieces, now + trim_patience, now + longest_grace + 2 * trim_patience});
   ask_owners_to_trim();
 }
 
 void Segments::report_full_device(Time now) {
-  if (now < next_report_) return;
-  next_report_ = now + trim_patience / 2;
+  if (now < state_.next_report) return;
+  state_.next_report = now + trim_patience / 2;
   ask_owners_to_trim();
 }
 
 void Segments::ask_owners_to_trim() {
-  for (auto next = owned_.begin(); next != owned_.end(); next = of_peer(owned_, next->first.first).end()) {
+  for (auto next = state_.owned.begin(); next != state_.owned.end();
+       next = of_peer(state_.owned, next->first.first).end()) {
     outbox_.ask_to_trim(next->first.first, trim_patience);
   }
 }
 
 void Segments::advance(Time now, const std::set<DeviceId>& in_grace) {
   bool has_renewed = false;
-  waiting_.remove_if([&](Reservation& waiter) {
+  state_.waiting.remove_if([&](Reservation& waiter) {
     Segment& target = *owned(waiter.call.peer, waiter.segment);
     if (target.try_reserve(waiter.pieces)) {
       outbox_.answer(waiter.call, 0);
@@ -133,7 +138,7 @@ void Segments::advance(Time now, const std::set<DeviceId>& in_grace) {
     }
     waiter.saw_grace_holds = waiter.saw_grace_holds || in_grace.contains(target.file().device);
     if (now < waiter.deadline) return false;
-    // What a departure gives back may go to an owner, which then has to be asked for it.
+    // What a grace hold gives back may go to an owner, which then has to be asked for it.
     if (std::exchange(waiter.saw_grace_holds, false) && now < waiter.last_renewal) {
       waiter.deadline = now + trim_patience;
       has_renewed = true;
@@ -146,38 +151,39 @@ void Segments::advance(Time now, const std::set<DeviceId>& in_grace) {
 }
 
 std::optional<Time> Segments::next_deadline() const {
-  if (waiting_.empty()) return std::nullopt;
-  return std::ranges::min(waiting_, {}, &Reservation::deadline).deadline;
+  if (state_.waiting.empty()) return std::nullopt;
+  return std::ranges::min(state_.waiting, {}, &Reservation::deadline).deadline;
 }
 
 void Segments::disown(PeerId peer, SegmentId segment) {
   owned(peer, segment)->disown();
-  waiting_.remove_if([&](const Reservation& waiter) {
+  state_.waiting.remove_if([&](const Reservation& waiter) {
     if (waiter.segment != segment) return false;
     outbox_.refuse(waiter.call, base::error(ErrorCode::closed, "the segment was given up"));
     return true;
   });
-  owned_.erase({peer, segment});
+  state_.owned.erase({peer, segment});
 }
 
 void Segments::unshare(PeerId peer, SegmentId segment) {
-  if (const auto found = all_.find(segment); found != all_.end()) found->second.lock()->unshare(peer);
+  if (const auto found = state_.all.find(segment); found != state_.all.end())
+    found->second.lock()->unshare(peer);
 }
 
 void Segments::report_punches(PeerId peer, SegmentId segment) {
-  if (const auto found = all_.find(segment); found != all_.end())
+  if (const auto found = state_.all.find(segment); found != state_.all.end())
     found->second.lock()->report_punches_to(peer);
 }
 
 void Segments::forget(PeerId peer) {
-  for (const auto& [id, segment] : all_) segment.lock()->forget(peer);
-  for (const OwnedKey& key : keys_of_peer(owned_, peer)) disown(peer, key.second);
-  for (const OwnedKey& key : keys_of_peer(kept_for_ghosts_, peer)) kept_for_ghosts_.erase(key);
+  for (const auto& [id, segment] : state_.all) segment.lock()->forget(peer);
+  for (const OwnedKey& key : keys_of_peer(state_.owned, peer)) disown(peer, key.second);
+  for (const OwnedKey& key : keys_of_peer(state_.kept_for_ghosts, peer)) state_.kept_for_ghosts.erase(key);
 }
 
 std::uint64_t Segments::unregistered_bytes(PeerId owner, DeviceId device) const {
   std::uint64_t bytes = 0;
-  for (const auto* segments : {&owned_, &kept_for_ghosts_}) {
+  for (const auto* segments : {&state_.owned, &state_.kept_for_ghosts}) {
     for (const auto& [key, segment] : of_peer(*segments, owner)) {
       if (segment->file().device == device) bytes += segment->unregistered_bytes();
     }
@@ -196,6 +202,55 @@ Error Segments::out_of_quota(const Segment& segment, proto::Pieces pieces) const
                      base::describe_bytes(segment.quota().used), base::describe_bytes(segment.quota().limit),
                      holders.empty() ? "" : " (" + holders + ")",
                      segment.is_on_device() ? "--device-quota" : "--quota");
+}
+
+void Segments::save(Saver& saver) const {
+  // Each segment's records give its quota, and its places in `owned` and `kept_for_ghosts`. A client tells of
+  // a GPU again before it adds a segment there, and `next_report` only limits a rate.
+  const auto& [quotas, last_id, next_report, all, owned, kept_for_ghosts, waiting] = state_;
+  saver.counters().set_last_segment(last_id);
+  for (const auto& [id, segment] : all) segment.lock()->save(saver);
+}
+
+void Segments::restore(Restorer& restorer) {
+  state_.last_id = restorer.saved.counters.last_segment();
+  for (const auto& [id, saved] : restorer.saved.segments) restore_segment(restorer, saved);
+  for (const auto& [id, peer] : restorer.saved.uses) {
+    const auto segment = restorer.segments.find(id);
+    const bool is_ghost = restorer.ghosts.contains(peer);
+    if (segment == restorer.segments.end() || !(is_ghost || restorer.connected.contains(peer))) continue;
+    segment->second->note_user(peer);
+    if (is_ghost) state_.kept_for_ghosts.emplace(OwnedKey{peer, id}, segment->second);
+  }
+  for (const journal::Record& record : restorer.handed_over(journal::Record::kSegmentState)) {
+    const auto segment = restorer.segments.find(record.segment_state().id());
+    check_record(segment != restorer.segments.end(), "segment");
+    segment->second->restore(restorer, record.segment_state());
+  }
+}
+
+void Segments::restore_segment(Restorer& restorer, const journal::Segment& saved) {
+  using proto::SegmentState;
+  check_record(saved.state() <= static_cast<std::uint32_t>(SegmentState::sealed) &&
+                   saved.bytes() <= proto::max_segment_bytes,
+               "segment");
+  SegmentFile file{nullptr, saved.bytes(), static_cast<SegmentState>(saved.state()),
+                   proto::read_id(saved.device()), saved.ipc_handle()};
+  const bool is_staged = file.state == SegmentState::staged;
+  const bool is_borrowed = !file.ipc_handle.empty();
+  if (is_staged && !restorer.is_upgrade) return;
+  file.descriptor = restorer.segment_file(saved.id(), file.state);
+  if (!file.descriptor && !is_borrowed && !(is_staged && file.device != proto::host)) return;
+
+  if (file.device != proto::host) add_device(file.device, saved.device_quota());
+  // After a crash, only a borrowed block keeps its owner, which may come back to claim it.
+  const bool has_owner = restorer.connected.contains(saved.owner()) ||
+                         (restorer.ghosts.contains(saved.owner()) && (restorer.is_upgrade || is_borrowed));
+  const auto segment =
+      make(saved.id(), has_owner ? std::optional(saved.owner()) : std::nullopt, std::move(file), {});
+  if (has_owner) state_.owned.emplace(OwnedKey{saved.owner(), saved.id()}, segment);
+  segment->restore_as_inherited();
+  restorer.segments.emplace(saved.id(), segment);
 }
 
 }  // namespace tensorbus::core

@@ -40,7 +40,7 @@ class Segments {
   void return_to(PeerId lender, SegmentId segment);
   // Keeps the host's segments that `like` uses for as long as the ghost is there.
   void keep_for(PeerId ghost, PeerId like);
-  void visit_inherited(const std::function<void(Segment&)>& visitor) const;
+  void visit(const std::function<void(Segment&)>& visitor) const;
 
   // Answers at once if the quota has room. If not, asks owners to trim, and lets advance() answer.
   void reserve(Call call, SegmentId segment, proto::Pieces pieces, Time now);
@@ -57,16 +57,16 @@ class Segments {
   void report_punches(PeerId peer, SegmentId segment);
   void forget(PeerId peer);
 
-  [[nodiscard]] const Quota& quota() const { return quotas_.at(proto::host); }
+  [[nodiscard]] const Quota& quota() const { return state_.quotas.at(proto::host); }
   // The host's too.
-  [[nodiscard]] const std::map<DeviceId, Quota>& quotas() const { return quotas_; }
-  [[nodiscard]] std::size_t count() const { return all_.size(); }
+  [[nodiscard]] const std::map<DeviceId, Quota>& quotas() const { return state_.quotas; }
+  [[nodiscard]] std::size_t count() const { return state_.all.size(); }
   [[nodiscard]] std::uint64_t unregistered_bytes(PeerId owner, DeviceId device) const;
 
- private:
-  friend class journal::Saver;
-  friend class journal::Restorer;
+  void save(Saver& saver) const;
+  void restore(Restorer& restorer);
 
+ private:
   using OwnedKey = std::pair<PeerId, SegmentId>;
 
   struct Reservation {
@@ -83,19 +83,24 @@ class Segments {
   [[nodiscard]] Error out_of_quota(const Segment& segment, proto::Pieces pieces) const;
 
   void ask_owners_to_trim();
+  void restore_segment(Restorer& restorer, const journal::Segment& saved);
 
-  std::map<DeviceId, Quota> quotas_;
+  struct State {
+    std::map<DeviceId, Quota> quotas;
+    SegmentId last_id = proto::no_segment;
+    Time next_report{};
+    std::map<SegmentId, std::weak_ptr<Segment>> all;
+    std::map<OwnedKey, std::shared_ptr<Segment>> owned;
+    std::map<OwnedKey, std::shared_ptr<Segment>> kept_for_ghosts;
+    std::list<Reservation> waiting;
+  };
+
   std::optional<std::uint64_t> device_limit_;
   std::function<std::string(DeviceId)> describe_holders_;
   Accounts& accounts_;
   Outbox& outbox_;
   Recorder& recorder_;
-  SegmentId last_id_ = proto::no_segment;
-  Time next_report_{};
-  std::map<SegmentId, std::weak_ptr<Segment>> all_;
-  std::map<OwnedKey, std::shared_ptr<Segment>> owned_;
-  std::map<OwnedKey, std::shared_ptr<Segment>> kept_for_ghosts_;
-  std::list<Reservation> waiting_;
+  State state_;
 };
 
 }  // namespace tensorbus::core

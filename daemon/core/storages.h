@@ -23,29 +23,33 @@ class Storage : public std::enable_shared_from_this<Storage> {
   Storage& operator=(const Storage&) = delete;
   ~Storage();
 
-  [[nodiscard]] const proto::StorageSpec& spec() const { return spec_; }
+  [[nodiscard]] const proto::StorageSpec& spec() const { return state_.spec; }
   // Null if it has no bytes.
-  [[nodiscard]] Segment* segment() const { return segment_.get(); }
-  [[nodiscard]] bool is_borrowed() const { return segment_ && segment_->is_borrowed(); }
+  [[nodiscard]] Segment* segment() const { return state_.segment.get(); }
+  [[nodiscard]] bool is_borrowed() const { return state_.segment && state_.segment->is_borrowed(); }
   // A process that the broker cannot watch uses these bytes, so they are never reused or punched.
-  void strand() { stranded_ = true; }
+  void strand() { state_.stranded = true; }
 
   // These are for a meta storage. It keeps the real one that it is bound to.
   void grow(std::uint64_t least_bytes);
-  [[nodiscard]] bool has_grown() const { return has_grown_; }
+  [[nodiscard]] bool has_grown() const { return state_.has_grown; }
   void bind(std::shared_ptr<Storage> real);
-  [[nodiscard]] const std::shared_ptr<Storage>& binding() const { return binding_; }
+  [[nodiscard]] const std::shared_ptr<Storage>& binding() const { return state_.binding; }
+
+  // Writes its binding, and in an upgrade adds it to the one of the two tables that it belongs in.
+  void save(Saver& saver, std::string& table, std::string& stranded_table) const;
 
  private:
-  friend class journal::Saver;
-  friend class journal::Restorer;
+  struct State {
+    proto::StorageSpec spec;
+    std::shared_ptr<Segment> segment;
+    std::shared_ptr<Storage> binding{};
+    bool stranded = false;
+    bool has_grown = false;
+  };
 
-  proto::StorageSpec spec_;
-  std::shared_ptr<Segment> segment_;
   Storages& registry_;
-  std::shared_ptr<Storage> binding_;
-  bool stranded_ = false;
-  bool has_grown_ = false;
+  State state_;
 };
 
 using Hold = std::shared_ptr<Storage>;
@@ -57,6 +61,8 @@ struct Bundle {
   std::string nodes;
   std::string metadata;
 
+  // With the sizes that its storages have now.
+  void write_to(wire::Bundle& target) const;
   [[nodiscard]] std::uint64_t bytes_of(StorageKind kind) const;
   [[nodiscard]] std::size_t encoded_bytes() const { return storages.size() + nodes.size() + metadata.size(); }
   // About what it takes of the broker's own memory, with the name, ticket or place in a queue that keeps it.
@@ -87,43 +93,41 @@ class Storages {
   // For a ghost, which cannot say what it has.
   void lend_hold(PeerId ghost, const Hold& storage) { add_hold(ghost, storage); }
   // A peer is given a GPU's storages only once it has said that it sees that GPU, or has mentioned one of
-  // them. So a value is never spent on a client that cannot open it, or is too old to know it.
+  // them. So a value is never spent on a client that cannot open it.
   void note_device(PeerId peer, DeviceId device);
   [[nodiscard]] bool can_take(PeerId peer, const Bundle& bundle) const {
-    return unseen(peer, bundle).empty() && !has_outgrown(peer, bundle);
+    return unseen(peer, bundle).empty();
   }
-  // For a peer from before meta storages could grow. It is never shown another size for one that it holds.
-  void keep_sizes_fixed(PeerId peer) { peers_[peer].needs_fixed_sizes = true; }
   // Refuses the call if its peer cannot take the bundle, and returns whether it did.
   bool refuse_unless_taken(Call call, const Bundle& bundle);
   // Answers the call with the bundles, and gives its peer their segments and a hold on their storages.
   void deliver(Call call, const Delivery& delivery);
-  void inherit(PeerId parent, PeerId child, std::span<const Hold> storages);
+  void inherit(PeerId child, std::span<const Hold> storages);
   void release(PeerId peer, proto::StorageId id, std::uint64_t count);
-  void forget(PeerId peer) { peers_.erase(peer); }
+  void forget(PeerId peer) { state_.peers.erase(peer); }
 
+  // Null if there is no such storage.
+  [[nodiscard]] Hold find(proto::StorageId id) const;
   [[nodiscard]] bool is_held_by(PeerId peer, proto::StorageId id) const;
   // Those of its storages that lie on a GPU, or in a segment that it has page-locked for one.
   [[nodiscard]] std::vector<Hold> in_reach_of_gpus(PeerId peer) const;
   [[nodiscard]] std::uint64_t bytes_held_by(PeerId peer, DeviceId device) const;
-  [[nodiscard]] std::size_t count() const { return all_.size(); }
+  [[nodiscard]] std::size_t count() const { return state_.all.size(); }
   [[nodiscard]] Usage usage(DeviceId device) const;
+
+  void save(Saver& saver) const;
+  void restore(Restorer& restorer);
 
  private:
   friend class Storage;
-  friend class journal::Saver;
-  friend class journal::Restorer;
-
   struct CountedHold {
     Hold storage;
     std::uint64_t count = 0;
-    std::uint64_t first_bytes = 0;  // Its size when the peer got it.
   };
   struct PeerHolds {
     std::unordered_map<proto::StorageId, CountedHold, proto::IdHash> holds;
     std::map<DeviceId, std::uint64_t> bytes;
     std::set<DeviceId> seen;
-    bool needs_fixed_sizes = false;
   };
 
   Hold admit(PeerId peer, const proto::StorageSpec& spec);
@@ -131,17 +135,21 @@ class Storages {
   void reconcile(Storage& storage, const proto::StorageSpec& spec);
   void check_may_hold_more(PeerId peer);
   CountedHold& add_hold(PeerId peer, const Hold& storage);
-  [[nodiscard]] bool has_outgrown(PeerId peer, const Bundle& bundle) const;
   [[nodiscard]] std::vector<DeviceId> unseen(PeerId peer, const Bundle& bundle) const;
   // The total that a storage with bytes counts in.
   std::uint64_t& total_for(const Storage& storage);
+  static void save_holds(Saver& saver, PeerId peer, const PeerHolds& holder);
+
+  struct State {
+    std::unordered_map<proto::StorageId, Storage*, proto::IdHash> all;
+    std::map<DeviceId, Usage> usage;
+    std::unordered_map<PeerId, PeerHolds> peers;
+  };
 
   Segments& segments_;
   Outbox& outbox_;
   Recorder& recorder_;
-  std::unordered_map<proto::StorageId, Storage*, proto::IdHash> all_;
-  std::map<DeviceId, Usage> usage_;
-  std::unordered_map<PeerId, PeerHolds> peers_;
+  State state_;
 };
 
 }  // namespace tensorbus::core

@@ -32,14 +32,14 @@ class Tickets {
   void advance(Time now);
   [[nodiscard]] std::optional<Time> next_deadline() const;
 
-  [[nodiscard]] bool contains(proto::TicketToken token) const { return tickets_.contains(token); }
-  [[nodiscard]] std::size_t count() const { return tickets_.size(); }
+  [[nodiscard]] bool contains(proto::TicketToken token) const { return state_.tickets.contains(token); }
+  [[nodiscard]] std::size_t count() const { return state_.tickets.size(); }
   void visit(const BundleVisitor& visitor) const;
 
- private:
-  friend class journal::Saver;
-  friend class journal::Restorer;
+  void save(Saver& saver) const;
+  void restore(Restorer& restorer);
 
+ private:
   struct Ticket {
     SharedBundle bundle;
     PeerId issuer;
@@ -51,11 +51,15 @@ class Tickets {
 
   void expire_by(proto::TicketToken token, Time deadline);
 
+  struct State {
+    std::map<proto::TicketToken, Ticket> tickets;
+    std::set<std::pair<PeerId, proto::TicketToken>> by_issuer;
+    std::set<std::pair<Time, proto::TicketToken>> by_deadline;
+  };
+
   Storages& storages_;
   Accounts& accounts_;
-  std::map<proto::TicketToken, Ticket> tickets_;
-  std::set<std::pair<PeerId, proto::TicketToken>> by_issuer_;
-  std::set<std::pair<Time, proto::TicketToken>> by_deadline_;
+  State state_;
 };
 
 }  // namespace tensorbus::core

@@ -4,7 +4,8 @@
 
 #include <algorithm>
 
-#include "daemon/journal/records.h"
+#include "daemon/core/saver.h"
+#include "daemon/journal/format.h"
 #include "daemon/store/whole_file.h"
 #include "proto/bundle.h"
 
@@ -27,7 +28,7 @@ void Journal::rewrite(const std::function<void(const Sink&)>& write) {
     written += batch.size();
     batch.clear();
   };
-  write([&](const journal::Record& record) {
+  write([&](const Record& record) {
     append_framed(batch, record);
     if (batch.size() >= write_batch_bytes) flush();
   });
@@ -41,7 +42,7 @@ void Journal::rewrite(const std::function<void(const Sink&)>& write) {
   rewrite_at_bytes_ = 2 * bytes_ + least_growth_bytes;
 }
 
-void Journal::append(const journal::Record& record) {
+void Journal::append(const Record& record) {
   if (!file_) return;
   std::string framed;
   append_framed(framed, record);
@@ -55,7 +56,7 @@ void Journal::append(const journal::Record& record) {
   bytes_ += framed.size();
 }
 
-void Journal::append_or_rewrite_soon(const journal::Record& record) noexcept {
+void Journal::append_or_rewrite_soon(const Record& record) noexcept {
   try {
     append(record);
   } catch (const Error&) {
@@ -68,7 +69,7 @@ void Journal::keep_socket(core::PeerId peer, const base::Fd& socket) {
 }
 
 void Journal::peer_gone(core::PeerId peer) {
-  journal::Record record;
+  Record record;
   record.set_peer_gone(peer);
   append_or_rewrite_soon(record);
   store_.drop(store::file_name(store::FileKind::client, peer));
@@ -76,7 +77,7 @@ void Journal::peer_gone(core::PeerId peer) {
 
 void Journal::name_put(const std::string& name, std::uint64_t version, const core::Stored& stored,
                        proto::Id128 token) {
-  journal::Record record = record_of(name, version, stored);
+  Record record = core::record_of(name, version, stored);
   const bool has_token = token != proto::Id128();
   if (has_token) proto::write_id(*record.mutable_name()->mutable_token(), token);
   append(record);
@@ -95,7 +96,7 @@ void Journal::inherit(std::span<const Answer> answers) {
 }
 
 void Journal::save_answers(const Sink& sink, bool has_ghosts) const {
-  journal::Record record;
+  Record record;
   const auto save = [&](const Answer& answer) {
     proto::write_id(*record.mutable_answer()->mutable_token(), answer.first);
     record.mutable_answer()->set_number(answer.second);
@@ -106,42 +107,42 @@ void Journal::save_answers(const Sink& sink, bool has_ghosts) const {
 }
 
 void Journal::unbound(proto::StorageId meta) {
-  journal::Record record;
+  Record record;
   proto::write_id(*record.mutable_unbound(), meta);
   append_or_rewrite_soon(record);
 }
 
-void Journal::bound(std::span<const core::Binding> bindings) { append(record_of(bindings)); }
+void Journal::bound(std::span<const core::Binding> bindings) { append(core::record_of(bindings)); }
 
 void Journal::segment_ready(const core::Segment& segment) {
   if (!file_) return;
   if (const auto& descriptor = segment.file().descriptor)
     store_.keep(store::file_name(store::FileKind::segment, segment.id()), *descriptor);
-  append(record_of(segment));
+  append(core::record_of(segment));
 }
 
 void Journal::segment_used(core::SegmentId segment, core::PeerId peer) {
-  append_or_rewrite_soon(use_record(segment, peer));
+  append_or_rewrite_soon(core::use_record(segment, peer));
 }
 
 void Journal::segment_gone(core::SegmentId segment) {
   if (!file_) return;
-  journal::Record record;
+  Record record;
   record.set_segment_gone(segment);
   append_or_rewrite_soon(record);
   store_.drop(store::file_name(store::FileKind::segment, segment));
 }
 
 void Journal::grown(const proto::StorageSpec& meta) {
-  journal::Record record;
+  Record record;
   proto::append_storage(*record.mutable_grown(), meta);
   append_or_rewrite_soon(record);
 }
 
-void Journal::channel_ended(const core::ChannelEnd& end) { append_or_rewrite_soon(record_of(end)); }
+void Journal::channel_ended(const core::ChannelEnd& end) { append_or_rewrite_soon(core::record_of(end)); }
 
 void Journal::peer_named(core::PeerId peer, const std::string& description) {
-  append_or_rewrite_soon(peer_record(peer, description));
+  append_or_rewrite_soon(core::peer_record(peer, description));
 }
 
 }  // namespace tensorbus::journal

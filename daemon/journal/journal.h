@@ -9,16 +9,14 @@
 #include "daemon/store/store.h"
 
 namespace tensorbus::journal {
-class Record;
-}
 
-namespace tensorbus::journal {
+class Record;
 
 // Keeps what must outlast a crash: descriptors in the store, and records in a memfd that is in the store too.
 // It does nothing before its first rewrite(), or after close().
 class Journal final : public core::Recorder {
  public:
-  using Sink = std::function<void(const journal::Record&)>;
+  using Sink = std::function<void(const Record&)>;
   using Answer = std::pair<proto::Id128, std::uint64_t>;
   using Answers = std::map<proto::Id128, std::uint64_t>;
 
@@ -60,8 +58,8 @@ class Journal final : public core::Recorder {
 
  private:
   void remember(const Answer& answer);
-  void append(const journal::Record& record);
-  void append_or_rewrite_soon(const journal::Record& record) noexcept;
+  void append(const Record& record);
+  void append_or_rewrite_soon(const Record& record) noexcept;
 
   store::Store& store_;
   std::uint64_t number_;

@@ -67,10 +67,7 @@ void Clients::handle_unread() {
   for (auto& [peer, client] : clients_) handle_frames(client);
 }
 
-std::vector<Session*> Clients::settle() {
-  read_all_clients();
-  // Catching up again could defer more, for as long as a client floods.
-  handle_deferred(std::exchange(deferred_, {}));
+std::vector<Session*> Clients::sessions() {
   std::vector<Session*> sessions;
   sessions.reserve(clients_.size());
   for (auto& [peer, client] : clients_) sessions.push_back(&client.session);
@@ -130,9 +127,11 @@ void Clients::handle_frames(Client& client) {
 }
 
 void Clients::handle_or_defer(Client& client, wire::Request& request, const base::SharedFd& descriptor) {
-  if (!needs_all_clients_read(broker_, client.session.peer(), request))
+  const core::Call call{client.session.peer(), request.id()};
+  if (call.request == 0 || !needs_all_clients_read(broker_, call.peer, request))
     return handle(client, request, descriptor);
-  deferred_.emplace_back(client.session.peer(), std::move(request));
+  client.session.put_off(request, Clock::now());
+  deferred_.push_back(call);
 }
 
 void Clients::handle(Client& client, wire::Request& request, const base::SharedFd& descriptor) {
@@ -159,7 +158,7 @@ void Clients::read_all_clients() {
       if (sockets[at].revents != 0) read_all_sent(*polled[at], (sockets[at].revents & POLLHUP) != 0);
     }
   }
-  exits_.read();
+  exits_.look();
 }
 
 void Clients::read_all_sent(Client& client, bool hung_up) {
@@ -173,17 +172,18 @@ void Clients::read_all_sent(Client& client, bool hung_up) {
   }
 }
 
+// Sends are not acknowledged. So A may send a value and tell B, whose try_recv reaches the broker while A's
+// send still lies unread. Such a call is put off until all clients have been read, in a pass that began after
+// it came. A call that comes during the pass waits for the next one, since this one may have passed A
+// already.
 void Clients::answer_deferred() {
   if (deferred_.empty()) return;
-  auto calls = std::exchange(deferred_, {});
+  const std::vector<core::Call> calls = std::exchange(deferred_, {});
   read_all_clients();
-  handle_deferred(std::move(calls));
-}
-
-void Clients::handle_deferred(Calls&& calls) {
-  for (auto& [peer, request] : calls) {
-    const auto found = clients_.find(peer);
+  for (const core::Call& call : calls) {
+    const auto found = clients_.find(call.peer);
     if (found == clients_.end() || found->second.session.expelled) continue;
+    wire::Request request = found->second.session.take_put_off(call.request);
     try {
       handle(found->second, request, nullptr);
     } catch (const ProtocolError& violation) {

@@ -19,7 +19,7 @@ class Clients {
   struct Hooks {
     // After each event of a socket. It is to call answer_deferred() and then flush().
     std::function<void()> end_turn;
-    // Before catching up. It is to add those who may have written without waiting to be accepted.
+    // Before all clients are read. It is to add those who may have written without waiting to be accepted.
     std::function<void()> accept_rejoiners;
   };
 
@@ -40,11 +40,10 @@ class Clients {
   void resume(Session session);
   void resume(core::PeerId peer, wire::Request request);
   void handle_unread();
-  // For an upgrade, with every open call in its session.
-  std::vector<Session*> settle();
+  // For an upgrade. Every open call is in its session, also those that have been put off.
+  std::vector<Session*> sessions();
 
-  // Handles everything that any client had written by now. Sends are not acknowledged, so this is what lets
-  // "the queue is empty" mean that nothing was sent.
+  // Handles everything that any client had written by now.
   void read_all_clients();
   void answer_deferred();
   void flush(core::Time now);
@@ -67,8 +66,6 @@ class Clients {
     std::chrono::milliseconds retry_delay{1};
   };
 
-  using Calls = std::vector<std::pair<core::PeerId, wire::Request>>;
-
   Client& insert(Session&& session);
   // Runs `action` and ends the turn, unless the client has gone by then.
   template <typename Action>
@@ -81,7 +78,6 @@ class Clients {
   void read_all_sent(Client& client, bool hung_up);
   void handle_frames(Client& client);
   void handle_or_defer(Client& client, wire::Request& request, const base::SharedFd& descriptor);
-  void handle_deferred(Calls&& calls);
   void handle(Client& client, wire::Request& request, const base::SharedFd& descriptor);
 
   void flush(Client& client);
@@ -98,7 +94,7 @@ class Clients {
   std::map<core::PeerId, Client> clients_;
   core::PeerId just_read_ = 0;
   // Calls that wait for read_all_clients().
-  Calls deferred_;
+  std::vector<core::Call> deferred_;
 };
 
 }  // namespace tensorbus::server

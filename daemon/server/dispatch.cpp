@@ -60,9 +60,11 @@ void handle_call(const RequestContext& context, Request& request) {
   core::Registry& registry = context.registry();
   switch (request.body_case()) {
     case Request::kReceive:
+      if (request.receive().wait()) context.check_may_wait();
       return registry.channels().receive(context.call, request.receive().handle(), request.receive().most(),
                                          request.receive().wait());
     case Request::kAwaitRoom:
+      if (request.await_room().wait()) context.check_may_wait();
       return registry.channels().await_room(context.call, request.await_room().handle(),
                                             request.await_room().wait());
     case Request::kHello:
@@ -116,12 +118,13 @@ void handle_call(const RequestContext& context, Request& request) {
   }
 }
 
-bool would_wait(const Request& request) {
-  return request.receive().wait() || request.await_room().wait() || request.get().wait() ||
-         request.has_reserve() || (request.has_bind() && request.bind().offers().empty());
-}
-
 }  // namespace
+
+void RequestContext::check_may_wait() const {
+  if (session.open_calls() <= proto::max_waiting_calls) return;
+  throw base::error(ErrorCode::unavailable, "a process may have at most {} calls waiting",
+                    proto::max_waiting_calls);
+}
 
 bool needs_all_clients_read(HandlerContext& broker, core::PeerId peer, const Request& request) {
   switch (request.body_case()) {
@@ -135,7 +138,7 @@ bool needs_all_clients_read(HandlerContext& broker, core::PeerId peer, const Req
     case Request::kRevoke:
       return !broker.registry.tickets().contains(token_of(request.revoke()));
     case Request::kOpen:
-      return !request.open().again();  // Requests on that handle follow without waiting.
+      return !request.open().again();  // A client that rejoins uses the handle without waiting for the reply.
     case Request::kFinish:
     case Request::kDeleteChannel:
     case Request::kStats:
@@ -152,10 +155,6 @@ void dispatch(const RequestContext& context, Request& request) {
   if (context.session.greeted == request.has_hello()) throw ProtocolError("a greeting comes first, and once");
   try {
     if (request.id() == 0) return handle_notice(context, request);
-    if (context.session.open_calls() > proto::max_waiting_calls && would_wait(request)) {
-      throw base::error(ErrorCode::unavailable, "a process may have at most {} calls waiting",
-                        proto::max_waiting_calls);
-    }
     handle_call(context, request);
   } catch (const Error& refusal) {
     if (request.id() == 0) throw ProtocolError(refusal.what());

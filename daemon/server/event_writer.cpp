@@ -1,7 +1,6 @@
 #include "daemon/server/event_writer.h"
 
 #include "base/errors.h"
-#include "daemon/server/bundles.h"
 #include "proto/bundle.h"
 #include "proto/failure.h"
 
@@ -73,7 +72,7 @@ void EventWriter::deliver(Call call, const core::Delivery& delivery) {
   event.mutable_reply()->set_number(delivery.number);
   if (delivery.tag) event.mutable_reply()->set_tag(std::string(*delivery.tag));
   for (const core::SharedBundle& bundle : delivery.bundles)
-    write_bundle(*event.mutable_reply()->add_bundles(), *bundle);
+    bundle->write_to(*event.mutable_reply()->add_bundles());
   reply(call, event, delivery);
 }
 
@@ -86,12 +85,10 @@ void EventWriter::refuse(Call call, const Error& reason) {
 
 void EventWriter::refuse_unseen(Call call, std::span<const proto::DeviceId> devices) {
   wire::Event event;
-  // Only a client that does not know the list below shows this message.
-  proto::write_failure(
-      *event.mutable_reply()->mutable_failure(),
-      base::error(ErrorCode::unavailable,
-                  "the value has tensors on {}, and this client has no CUDA. Upgrade tensorbus.",
-                  proto::describe_device(devices.front())));
+  proto::write_failure(*event.mutable_reply()->mutable_failure(),
+                       base::error(ErrorCode::unavailable,
+                                   "the value has tensors on {}, which this client has not said that it sees",
+                                   proto::describe_device(devices.front())));
   for (const proto::DeviceId device : devices)
     proto::write_id(*event.mutable_reply()->add_unseen_devices(), device);
   reply(call, event);

@@ -1,9 +1,10 @@
 #include "daemon/server/ghosts.h"
 
-#include <sys/epoll.h>
 #include <sys/socket.h>
 
 #include <array>
+
+#include <boost/asio/post.hpp>
 
 #include "base/errors.h"
 #include "base/passing.h"
@@ -11,38 +12,41 @@
 
 namespace tensorbus::server {
 
-Ghosts::Ghosts() : events_(epoll_create1(EPOLL_CLOEXEC)) {
-  if (!events_) throw base::system_failure("make an epoll instance");
-}
-
-void Ghosts::add(core::PeerId ghost, base::SharedFd socket) {
-  epoll_event interest{.events = EPOLLIN, .data = {.u64 = ghost}};
-  if (epoll_ctl(events_.get(), EPOLL_CTL_ADD, socket->get(), &interest) != 0)
-    throw base::system_failure("watch a client's old socket");
+void Ghosts::add(core::PeerId ghost, const base::SharedFd& socket) try {
+  ghosts_.try_emplace(ghost, io_, socket);
   shutdown(socket->get(), SHUT_WR);
-  sockets_.emplace(ghost, std::move(socket));
+  await_input(ghost);
+} catch (const boost::system::system_error& failure) {
+  throw base::system_failure("watch a client's old socket", failure.code().value());
 }
 
-std::vector<core::PeerId> Ghosts::read(const ForkHandler& on_fork) {
-  std::array<epoll_event, 256> ready{};
+std::map<core::PeerId, int> Ghosts::sockets() const {
+  std::map<core::PeerId, int> numbers;
+  for (const auto& [peer, ghost] : ghosts_) numbers.emplace(peer, ghost.socket->get());
+  return numbers;
+}
+
+void Ghosts::await_input(core::PeerId ghost) {
+  ghosts_.at(ghost).watch.async_wait(Watch::wait_read,
+                                     [this, ghost](const auto& /*never cancelled*/) { read(ghost); });
+}
+
+void Ghosts::read(core::PeerId ghost) {
   std::array<char, 16 << 10> ignored{};
-  const int count = epoll_wait(events_.get(), ready.data(), ready.size(), 0);
-  std::vector<core::PeerId> gone;
-  for (const epoll_event& event : std::span(ready).first(static_cast<std::size_t>(std::max(count, 0)))) {
-    const core::PeerId ghost = event.data.u64;
-    const int socket = sockets_.at(ghost)->get();
-    std::deque<base::Fd> files;
-    const ssize_t bytes = base::receive_with(socket, ignored, files);
-    if (bytes == 0 || (bytes < 0 && errno == ECONNRESET)) {
-      epoll_ctl(events_.get(), EPOLL_CTL_DEL, socket, nullptr);
-      sockets_.erase(ghost);
-      gone.push_back(ghost);
-    }
-    for (base::Fd& file : files) {
-      if (base::is_unix_stream(file)) on_fork(ghost, std::move(file));
-    }
+  std::deque<base::Fd> files;
+  const ssize_t bytes = base::receive_with(ghosts_.at(ghost).socket->get(), ignored, files);
+  const bool has_hung_up = bytes == 0 || (bytes < 0 && errno == ECONNRESET);
+  for (base::Fd& file : files) {
+    if (base::is_unix_stream(file)) hooks_.on_fork(ghost, std::move(file));
   }
-  return gone;
+  if (!has_hung_up) return await_input(ghost);
+  if (gone_.empty()) boost::asio::post(io_, [this] { report_gone(); });
+  gone_.push_back(ghost);
+}
+
+void Ghosts::report_gone() {
+  for (const core::PeerId ghost : gone_) ghosts_.erase(ghost);
+  hooks_.on_gone(std::exchange(gone_, {}));
 }
 
 }  // namespace tensorbus::server

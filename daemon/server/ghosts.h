@@ -4,7 +4,10 @@
 #include <map>
 #include <vector>
 
+#include <boost/asio/io_context.hpp>
+
 #include "daemon/core/outbox.h"
+#include "daemon/server/watch.h"
 
 namespace tensorbus::server {
 
@@ -13,22 +16,36 @@ namespace tensorbus::server {
 // ghost can go.
 class Ghosts {
  public:
-  using ForkHandler = std::function<void(core::PeerId parent, base::Fd childs_socket)>;
+  struct Hooks {
+    std::function<void(core::PeerId parent, base::Fd childs_socket)> on_fork;
+    // Those that hang up together come in one call.
+    std::function<void(const std::vector<core::PeerId>&)> on_gone;
+  };
 
-  Ghosts();
+  Ghosts(boost::asio::io_context& io, Hooks hooks) : io_(io), hooks_(std::move(hooks)) {}
 
-  // Shuts the socket for writing, which is how its client learns of the crash.
-  void add(core::PeerId ghost, base::SharedFd socket);
-  // Readable when there is something to read().
-  [[nodiscard]] int descriptor() const { return events_.get(); }
-  // Removes those that have hung up, and returns them.
-  std::vector<core::PeerId> read(const ForkHandler& on_fork);
-
-  [[nodiscard]] const std::map<core::PeerId, base::SharedFd>& sockets() const { return sockets_; }
+  // Shuts the socket for writing, which is how its client learns of the crash. Throws Error.
+  void add(core::PeerId ghost, const base::SharedFd& socket);
+  // Each ghost's socket.
+  [[nodiscard]] std::map<core::PeerId, int> sockets() const;
 
  private:
-  base::Fd events_;
-  std::map<core::PeerId, base::SharedFd> sockets_;
+  struct Ghost {
+    Ghost(boost::asio::io_context& io, base::SharedFd its_socket)
+        : socket(std::move(its_socket)), watch(io, socket->get()) {}
+
+    base::SharedFd socket;
+    Watch watch;
+  };
+
+  void await_input(core::PeerId ghost);
+  void read(core::PeerId ghost);
+  void report_gone();
+
+  boost::asio::io_context& io_;
+  Hooks hooks_;
+  std::map<core::PeerId, Ghost> ghosts_;
+  std::vector<core::PeerId> gone_;  // They stay among the ghosts until they are reported.
 };
 
 }  // namespace tensorbus::server

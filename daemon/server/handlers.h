@@ -34,6 +34,8 @@ struct RequestContext {
 
   [[nodiscard]] core::Registry& registry() const { return broker.registry; }
   [[nodiscard]] core::HandleKey key(proto::HandleId handle) const { return {call.peer, handle}; }
+  // For a call that may have to wait. Throws unavailable if its client has too many that do.
+  void check_may_wait() const;
   void answer(std::uint64_t number = 0) const { broker.events.answer(call, number); }
 };
 

@@ -19,7 +19,7 @@ void write_holders(google::protobuf::RepeatedPtrField<wire::Holder>& list,
 }
 
 void reply_if_it_fits(const RequestContext& context, wire::Event& event) {
-  if (event.ByteSizeLong() > proto::max_bundle_bytes) {
+  if (event.ByteSizeLong() > max_value_bytes) {
     throw base::error(ErrorCode::unavailable, "the listing is too large to send");
   }
   context.broker.events.reply(context.call, event);

@@ -27,7 +27,7 @@ bool is_socket(const base::Fd& file) {
 }  // namespace
 
 core::SharedBundle admit(const RequestContext& context, wire::Bundle& bundle) {
-  if (bundle.storages().size() + bundle.nodes().size() + bundle.metadata().size() > proto::max_bundle_bytes) {
+  if (bundle.storages().size() + bundle.nodes().size() + bundle.metadata().size() > max_value_bytes) {
     throw ProtocolError("a value is too large");
   }
   const std::vector<proto::StorageSpec> storages = proto::read_storages(bundle.storages());
@@ -75,6 +75,7 @@ void attach(const RequestContext& context, proto::SegmentId segment) {
 }
 
 void reserve(const RequestContext& context, const wire::Pieces& pieces) {
+  context.check_may_wait();
   context.registry().segments().reserve(context.call, pieces.segment(), {pieces.first(), pieces.count()},
                                         context.now);
 }
@@ -99,7 +100,8 @@ void seal(const RequestContext& context, const wire::Seal& seal) {
 void bind(const RequestContext& context, const wire::Bind& bind) {
   const std::vector<proto::StorageSpec> specs = proto::read_storages(bind.storages());
   core::Storages& storages = context.registry().storages();
-  // The sender counts its storages as registered whether or not the call is refused.
+  // The sender counts a hold on each storage from the moment that it has sent the call, and will release it.
+  // So they are registered ahead of anything that could refuse the call.
   const std::vector<core::Hold> metas = storages.admit(context.call.peer, specs);
   const std::vector<core::Hold> offers =
       storages.admit(context.call.peer, proto::read_storages(bind.offers()));
@@ -109,7 +111,9 @@ void bind(const RequestContext& context, const wire::Bind& bind) {
       (!offers.empty() && offers.size() != specs.size())) {
     throw ProtocolError("the lists of a binding differ in length");
   }
+  if (offers.empty()) context.check_may_wait();
   std::vector<core::Bindings::Want> wants;
+  wants.reserve(specs.size());
   for (std::size_t at = 0; at < specs.size(); ++at) {
     wants.push_back({metas[at], specs[at].bytes, {high[at], low[at]}, offers.empty() ? nullptr : offers[at]});
   }

@@ -11,14 +11,14 @@ namespace tensorbus::server {
 
 void greet(const RequestContext& context, const wire::Hello& hello) {
   if (hello.version() == 0) throw proto::ProtocolError("a greeting has no version");
+  if (!proto::has_required_features(hello.features()))
+    throw base::error(ErrorCode::unavailable, "this client is older than release 0.2. Upgrade tensorbus.");
   context.session.greeted = true;
   rename(context, hello.process());
-  if ((hello.features() & proto::feature_meta) == 0)
-    context.registry().storages().keep_sizes_fixed(context.call.peer);
   wire::Event event;
   wire::Welcome& welcome = *event.mutable_reply()->mutable_welcome();
   welcome.set_version(std::min(hello.version(), proto::protocol_version));
-  welcome.set_features(hello.features() & proto::all_features);
+  welcome.set_features(proto::required_features);
   welcome.set_broker_id(context.broker.lineage.broker_id());
   welcome.set_crashes(context.broker.lineage.crashes);
   context.broker.events.reply(context.call, event);

@@ -28,7 +28,7 @@ bool repeat_answer(const RequestContext& context) {
 }  // namespace
 
 void put(const RequestContext& context, wire::Put& put) {
-  // The sender counts its storages as registered whether or not the call is refused.
+  // Ahead of any refusal, as in bind().
   core::SharedBundle bundle = admit(context, *put.mutable_bundle());
   if (repeat_answer(context)) return;
   context.registry().names().put(context.call, proto::checked_name(put.name()),
@@ -43,6 +43,7 @@ void delete_name(const RequestContext& context, const std::string& name) {
 }
 
 void get(const RequestContext& context, const wire::Get& get) {
+  if (get.wait()) context.check_may_wait();
   context.registry().names().get(
       context.call, proto::checked_name(get.name()),
       {get.newer_than(), tag_of(get), get.create(), get.wait(), get.on_any_device()});

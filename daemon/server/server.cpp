@@ -38,11 +38,11 @@ class Server {
   void accept_client();
   void accept_rejoiners();
   Session& add_client(const base::SharedFd& socket);
-  void read_ghosts();
-  void read_exits() { exits_.read(); }
+  void add_ghost(PeerId parent, base::Fd childs_socket);
+  void drop_ghosts(const std::vector<PeerId>& gone);
 
   void start_metrics();
-  void resume(std::unique_ptr<journal::Restorer> restored);
+  void resume(std::unique_ptr<Handover> restored);
   void upgrade();
   void tidy_journal();
 
@@ -60,15 +60,14 @@ class Server {
   EventWriter events_{reclaimer_, warnings_};
   core::Registry registry_{options_.quota, options_.client_limits, events_, succession_.journal()};
   HandlerContext broker_;
-  ExitWatcher exits_{registry_.grace_holds()};
+  ExitWatcher exits_{io_, registry_.grace_holds(), [this] { end_turn(); }};
   Clients clients_{io_,        broker_,
                    reclaimer_, succession_.journal(),
                    exits_,     {[this] { end_turn(); }, [this] { accept_rejoiners(); }}};
-  Ghosts ghosts_;
+  Ghosts ghosts_{io_,
+                 {std::bind_front(&Server::add_ghost, this), std::bind_front(&Server::drop_ghosts, this)}};
   Watch signal_watch_{io_, signals_.descriptor()};
   Watch door_watch_{io_, listener_.descriptor()};
-  Watch ghost_watch_{io_, ghosts_.descriptor()};
-  Watch exit_watch_{io_, exits_.descriptor()};
   std::optional<core::Time> idle_deadline_;
   std::optional<Metrics> metrics_;
 };
@@ -97,8 +96,6 @@ void Server::run() {
   if (restored) resume(std::move(restored));
   on_readable(signal_watch_, &Server::handle_signal);
   on_readable(door_watch_, &Server::accept_client);
-  on_readable(ghost_watch_, &Server::read_ghosts);
-  on_readable(exit_watch_, &Server::read_exits);
 
   std::string facts = fmt::format("with a quota of {}", base::describe_bytes(options_.quota.host_bytes));
   if (metrics_) facts += fmt::format(", and metrics on port {}", metrics_->port());
@@ -148,27 +145,30 @@ Session& Server::add_client(const base::SharedFd& socket) {
   return clients_.add(++succession_.lineage().last_peer, socket);
 }
 
-void Server::read_ghosts() {
-  const std::vector<PeerId> gone = ghosts_.read([this](PeerId parent, base::Fd childs_socket) {
-    const PeerId child = ++succession_.lineage().last_peer;
-    const base::SharedFd socket = reclaimer_.adopt(std::move(childs_socket));
-    try {
-      succession_.journal().keep_socket(child, *socket);
-      ghosts_.add(child, socket);
-      registry_.fork_ghost(parent, child);
-    } catch (const Error& failure) {
-      succession_.journal().peer_gone(child);
-      warnings_.add(WarningKind::lost_fork, failure.what());
-    }
-  });
-  if (gone.empty()) return;
-  // One of them may have rejoined, sent a value and exited, and that value needs what its ghost keeps.
+void Server::add_ghost(PeerId parent, base::Fd childs_socket) {
+  const PeerId child = ++succession_.lineage().last_peer;
+  const base::SharedFd socket = reclaimer_.adopt(std::move(childs_socket));
+  try {
+    succession_.journal().keep_socket(child, *socket);
+    ghosts_.add(child, socket);
+    registry_.fork_ghost(parent, child);
+  } catch (const Error& failure) {
+    succession_.journal().peer_gone(child);
+    warnings_.add(WarningKind::lost_fork, failure.what());
+  }
+  end_turn();
+}
+
+void Server::drop_ghosts(const std::vector<PeerId>& gone) {
+  // A client may have rejoined, sent a value and exited, all before its new socket was read. That value lies
+  // in a segment that only the ghost keeps, so the new socket must be read before the ghost goes.
   clients_.read_all_clients();
   for (const PeerId ghost : gone) {
     registry_.drop(ghost, Clock::now());
     succession_.journal().peer_gone(ghost);
   }
   measure_inherited(registry_);
+  end_turn();
 }
 
 void Server::start_metrics() try {
@@ -179,21 +179,21 @@ void Server::start_metrics() try {
                         succession_.lineage().last_peer, succession_.journal().bytes()};
       });
 } catch (const Error& failure) {
-  // The names matter more.
+  // A broker that did not start would lose the names that it has inherited, and those matter more.
   if (succession_.is_first()) throw;
   spdlog::error("{}", failure.what());
 }
 
-void Server::resume(std::unique_ptr<journal::Restorer> restored) {
-  if (!restored->lost_names.empty()) {
+void Server::resume(std::unique_ptr<Handover> restored) {
+  if (!restored->restorer.lost_names.empty()) {
     spdlog::error(
         "{} names are lost, {} among them, because the store lacks their memory. Raise "
         "FileDescriptorStoreMax.",
-        restored->lost_names.size(), base::quote(restored->lost_names.front()));
+        restored->restorer.lost_names.size(), base::quote(restored->restorer.lost_names.front()));
   }
   for (const auto& [ghost, socket] : restored->ghosts) ghosts_.add(ghost, socket);
   for (Session& session : restored->sessions) clients_.resume(std::move(session));
-  for (const core::HandleKey& handle : restored->watched) registry_.channels().watch(handle);
+  for (const core::HandleKey& handle : restored->restorer.watched) registry_.channels().watch(handle);
   for (auto& [since, call] : restored->waiting_calls) clients_.resume(call.first, std::move(call.second));
   restored.reset();
   clients_.handle_unread();
@@ -201,9 +201,8 @@ void Server::resume(std::unique_ptr<journal::Restorer> restored) {
 
 void Server::upgrade() try {
   succession_.check_successor();
-  const std::vector<Session*> sessions = clients_.settle();
   reclaimer_.finish();
-  succession_.hand_over(registry_, sessions, ghosts_.sockets(), listener_.descriptor());
+  succession_.hand_over(registry_, clients_.sessions(), ghosts_.sockets(), listener_.descriptor());
 } catch (const Error& failure) {
   spdlog::error("there is no upgrade, and this broker goes on: {}", failure.what());
 }
@@ -218,6 +217,7 @@ void Server::end_turn() {
   clients_.answer_deferred();
   const core::Time now = Clock::now();
   registry_.advance(now);
+  exits_.prune();
   warnings_.advance(now);
   clients_.flush(now);
   tidy_journal();

@@ -35,6 +35,12 @@ class Session {
   // again.
   void begin_handling(const wire::Request& request) { in_hand_ = request.id(); }
   void end_handling(wire::Request& request, core::Time now);
+  // The same for a call that is put off before it is handled.
+  void put_off(wire::Request& request, core::Time now) {
+    const proto::RequestId id = request.id();
+    waiting_.emplace(id, WaitingCall{now, std::move(request)});
+  }
+  wire::Request take_put_off(proto::RequestId id) { return std::move(waiting_.extract(id).mapped().request); }
   [[nodiscard]] std::size_t open_calls() const { return open_calls_; }
 
   // These only queue.
@@ -50,17 +56,19 @@ class Session {
   // The newest first, so that putting each at the front of its queue restores their order.
   std::optional<Undelivered> take_undelivered();
 
+  // `name_of` gives the name under which the next broker finds a descriptor, and `file_named` finds it there.
+  void save(core::Saver& saver, const std::function<std::string(const base::Fd&)>& name_of);
+  void restore(journal::Session& saved, core::Restorer& restorer,
+               const std::function<base::SharedFd(const std::string&)>& file_named);
+
   bool greeted = false;
-  // Its parent made the socket, so that names the wrong process.
+  // Its parent made the socket, so the kernel's record of the socket's process is the parent's.
   bool is_from_fork = false;
   // It broke the protocol. It keeps its holds until it hangs up, so its tensors stay whole.
   bool expelled = false;
   std::vector<core::Hold> inherited;
 
  private:
-  friend class journal::Saver;
-  friend class journal::Restorer;
-
   struct WaitingCall {
     core::Time since;
     wire::Request request;

@@ -3,7 +3,8 @@
 #include <memory>
 #include <span>
 
-#include "daemon/journal/restorer.h"
+#include "daemon/journal/journal.h"
+#include "daemon/server/handover.h"
 #include "daemon/server/reclaimer.h"
 
 namespace tensorbus::server {
@@ -19,7 +20,7 @@ class Succession {
   [[nodiscard]] bool is_upgrade() const { return inheritance_.is_upgrade; }
 
   // Fills an empty registry with what the last broker left, and starts the journal. Null if there was none.
-  std::unique_ptr<journal::Restorer> take_over(core::Registry& registry, Reclaimer& reclaimer);
+  std::unique_ptr<Handover> take_over(core::Registry& registry, Reclaimer& reclaimer);
   void report_ready() { store_.report_ready(); }
   // Throws Error, and then the old journal goes on.
   void rewrite_journal(core::Registry& registry);
@@ -28,7 +29,7 @@ class Succession {
   void check_successor() const;
   // Becomes the program on disk. It returns only by throwing Error, and then this broker can go on.
   [[noreturn]] void hand_over(core::Registry& registry, std::span<Session* const> sessions,
-                              const std::map<core::PeerId, base::SharedFd>& ghosts, int listener);
+                              const std::map<core::PeerId, int>& ghosts, int listener);
 
  private:
   store::Inheritance inheritance_;

@@ -75,7 +75,7 @@ TEST_F(CudaBorrowed, TheLastReleaseOfAProcessThatThenDisconnectsIsNotLost) {
   });
   bus.channel("jobs").send(make(bus, Sort::borrowed, 4096, 1));
   borrower.hear();
-  // The borrower's connection ends with its tensor, and the storage must not be kept for a departure then.
+  // The borrower's connection ends with its tensor, and the storage must not be kept by a grace hold then.
   ASSERT_TRUE(eventually([&] { return bus.stats().clients == 1; }));
   EXPECT_EQ(bus.stats().storages, 0);
 }

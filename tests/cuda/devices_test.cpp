@@ -63,18 +63,18 @@ TEST_F(CudaDevices, AReceiverThatCannotSeeTheGpuIsToldWhichAndConsumesNothing) {
     EXPECT_EQ(routes.receive(route, words[route]).tensor().storage(), weights.storage());
 }
 
-TEST_F(CudaDevices, AClientFromBeforeCudaGetsWhatItKnowsAndThenAnError) {
+TEST_F(CudaDevices, AClientThatHasNotSeenTheGpuGetsTheValuesBeforeOneThereAndThenAnError) {
   Channel jobs = bus.channel("jobs");
   jobs.send(1);
   jobs.send(make(bus, Sort::owned, 4096, 1));
   jobs.flush();
-  RawClient old(broker.socket());
-  old.open_channel("jobs");
+  RawClient raw(broker.socket());
+  raw.open_channel("jobs");
   wire::Request request;
   request.mutable_receive()->set_handle(1);
   request.mutable_receive()->set_most(10);
-  EXPECT_EQ(old.call(request).bundles_size(), 1);
-  EXPECT_THAT(old.call(request).failure().message(), HasSubstr("Upgrade tensorbus"));
+  EXPECT_EQ(raw.call(request).bundles_size(), 1);
+  EXPECT_THAT(raw.call(request).failure().message(), HasSubstr("has not said that it sees"));
   EXPECT_TRUE(is_all(jobs.recv(no_wait).tensor(), 1));
 }
 

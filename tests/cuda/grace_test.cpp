@@ -38,9 +38,9 @@ void hold_and_exec(Link& parent) {
   execlp("cat", "cat", nullptr);
 }
 
-class CudaDeparture : public CudaTest {
+class CudaGraceHold : public CudaTest {
  protected:
-  CudaDeparture() : CudaTest({.arguments = {"--device-quota=64MiB"}}) {}
+  CudaGraceHold() : CudaTest({.arguments = {"--device-quota=64MiB"}}) {}
 
   // A temporary of the caller's would live on until this returns, so the tensor is made here.
   void hand_over(const Child& holder, const std::function<Tensor()>& make_tensor) {
@@ -69,7 +69,7 @@ class CudaDeparture : public CudaTest {
   std::chrono::steady_clock::time_point start_;
 };
 
-TEST_F(CudaDeparture, AHolderThatLivesOnDoesNotKeepALoanForGoodThoughNobodyCalls) {
+TEST_F(CudaGraceHold, AHolderThatLivesOnDoesNotKeepALoanForGoodThoughNobodyCalls) {
   const Child holder = Child::spawn(hold_and_exec);
   auto block = gpu_memory(2 * mib);
   const std::weak_ptr<void> owner = block;
@@ -80,7 +80,7 @@ TEST_F(CudaDeparture, AHolderThatLivesOnDoesNotKeepALoanForGoodThoughNobodyCalls
   EXPECT_TRUE(has_waited_in_full());
 }
 
-TEST_F(CudaDeparture, TheEndOfItsParentDoesNotCountForAForkedHolderEvenAfterAnUpgrade) {
+TEST_F(CudaGraceHold, TheEndOfItsParentDoesNotCountForAForkedHolderEvenAfterAnUpgrade) {
   Child launcher = Child::spawn([](Link& parent) {
     const Bus inherited = connect();
     if (fork() == 0) hold_and_exec(parent);
@@ -92,7 +92,7 @@ TEST_F(CudaDeparture, TheEndOfItsParentDoesNotCountForAForkedHolderEvenAfterAnUp
   expect_full_wait();
 }
 
-TEST_F(CudaDeparture, AHolderThatIsKilledBeforeItIsBackFromACrashIsWaitedForToo) {
+TEST_F(CudaGraceHold, AHolderThatIsKilledBeforeItIsBackFromACrashIsWaitedForToo) {
   Child holder = Child::spawn(hold_and_exec);
   hand_over(holder, [&] { return make(bus, Sort::borrowed, 2 * mib, 1); });
   holder.stop();
@@ -103,7 +103,7 @@ TEST_F(CudaDeparture, AHolderThatIsKilledBeforeItIsBackFromACrashIsWaitedForToo)
   expect_full_wait();
 }
 
-TEST_F(CudaDeparture, ItsMemoryIsListedAndAnAllocationThatNeedsItWaits) {
+TEST_F(CudaGraceHold, ItsMemoryIsListedAndAnAllocationThatNeedsItWaits) {
   const Child holder = Child::spawn(hold_and_exec);
   hand_over(holder, [&] { return make(bus, Sort::owned, 48 * mib, 1); });
   hang_up(holder);
@@ -115,7 +115,7 @@ TEST_F(CudaDeparture, ItsMemoryIsListedAndAnAllocationThatNeedsItWaits) {
   EXPECT_TRUE(is_all(make(bus, Sort::owned, 62 * mib, 2), 2));
 }
 
-class Departure : public CudaDeparture, public ::testing::WithParamInterface<Held> {
+class GraceHold : public CudaGraceHold, public ::testing::WithParamInterface<Held> {
  protected:
   void SetUp() override {
     const Sort sort = GetParam() == Held::owned ? Sort::owned : Sort::borrowed;
@@ -127,18 +127,18 @@ class Departure : public CudaDeparture, public ::testing::WithParamInterface<Hel
   Child holder = Child::spawn(hold_and_exec);
 };
 
-TEST_P(Departure, WhatAGpuCanTouchIsKeptUntilItsHoldersProcessHasEnded) {
+TEST_P(GraceHold, WhatAGpuCanTouchIsKeptUntilItsHoldersProcessHasEnded) {
   EXPECT_TRUE(bus.stats().storages == 1 || has_waited_in_full());
   holder.kill();
   EXPECT_TRUE(kernel_tells_when_a_peer_ends() ? bus.stats().storages == 0 : storages_become(0));
 }
 
-TEST_P(Departure, AnUpgradeDoesNotShortenTheWait) {
+TEST_P(GraceHold, AnUpgradeDoesNotShortenTheWait) {
   broker.upgrade();
   expect_full_wait();
 }
 
-INSTANTIATE_TEST_SUITE_P(Cuda, Departure, ::testing::Values(Held::owned, Held::borrowed, Held::pinned),
+INSTANTIATE_TEST_SUITE_P(Cuda, GraceHold, ::testing::Values(Held::owned, Held::borrowed, Held::pinned),
                          [](const auto& test) { return held_names.at(test.index); });
 
 }  // namespace

@@ -1,11 +1,12 @@
 #include "tests/fuzz/life.h"
 
+#include <cstring>
+
 #include <spdlog/spdlog.h>
 
 #include "base/errors.h"
-#include "daemon/journal/records.h"
-#include "daemon/journal/restorer.h"
-#include "daemon/journal/saver.h"
+#include "daemon/journal/format.h"
+#include "daemon/server/handover.h"
 #include "proto/bundle.h"
 #include "proto/protocol_error.h"
 
@@ -22,7 +23,7 @@ server::Reclaimer& reclaimer() {
 Life::Life() { spdlog::set_level(spdlog::level::off); }
 
 void Life::restore(std::string_view journal, bool is_upgrade) {
-  journal::Restorer restored(
+  server::Handover restored(
       registry, journal, [](const std::string& /*name*/) { return std::make_shared<base::Fd>(); },
       is_upgrade);
   lineage = restored.lineage;
@@ -31,18 +32,41 @@ void Life::restore(std::string_view journal, bool is_upgrade) {
     const PeerId peer = session.peer();
     events.add(sessions.emplace(peer, std::move(session)).first->second);
   }
-  for (const core::HandleKey& handle : restored.watched) registry.channels().watch(handle);
+  for (const core::HandleKey& handle : restored.restorer.watched) registry.channels().watch(handle);
   for (auto& [since, call] : restored.waiting_calls) handle(call.first, call.second, nullptr);
 }
 
 std::string Life::save() {
-  std::string journal = journal::journal_header();
-  journal::Saver saver(registry,
-                       [&](const journal::Record& record) { journal::append_framed(journal, record); });
-  saver.save_lasting(lineage);
-  saver.save_rest();
-  for (auto& [peer, session] : sessions) saver.save(session);
-  return journal;
+  std::string bytes = journal::journal_header();
+  std::vector<server::Session*> all;
+  all.reserve(sessions.size());
+  for (auto& [peer, session] : sessions) all.push_back(&session);
+  server::save_for_upgrade(registry, lineage, all,
+                           [&](const journal::Record& record) { journal::append_framed(bytes, record); });
+  return bytes;
+}
+
+Life::Events Life::take_events() {
+  Events events_now;
+  for (auto& [peer, session] : sessions) {
+    // No socket takes a session's output, so all of it is in the session's record.
+    std::string output;
+    core::Saver saver([&](const journal::Record& record) { output = record.session().unwritten(); }, true);
+    session.save(saver, [](const base::Fd& /*file*/) { return ""; });
+    const std::size_t taken = std::exchange(taken_bytes[peer], output.size());
+    for (std::string_view rest = std::string_view(output).substr(taken); !rest.empty();) {
+      proto::FrameHeader header{};
+      std::memcpy(&header, rest.data(), sizeof header);
+      wire::Event event;
+      event.ParseFromArray(rest.data() + sizeof header, static_cast<int>(header.payload_bytes));
+      rest.remove_prefix(sizeof header + header.payload_bytes);
+      // Storages that go together are freed in no order.
+      for (const std::uint64_t offset : event.freed().offset())
+        events_now.emplace(peer, fmt::format("freed at {}", offset));
+      if (!event.has_freed()) events_now.emplace(peer, event.SerializeAsString());
+    }
+  }
+  return events_now;
 }
 
 PeerId Life::connect() {
@@ -81,7 +105,7 @@ void Life::drop_everyone() {
 std::string Life::describe_names() {
   std::string text;
   for (const core::Names::Info& info : registry.names().list()) {
-    text += journal::record_of(info.name, info.version, *info.stored).SerializeAsString();
+    text += core::record_of(info.name, info.version, *info.stored).SerializeAsString();
   }
   return text;
 }

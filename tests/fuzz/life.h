@@ -1,6 +1,7 @@
 #pragma once
 
 #include <map>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -19,6 +20,9 @@ struct Life {
 
   void restore(std::string_view journal, bool is_upgrade);
   std::string save();
+  // What each client has been sent since the last time.
+  using Events = std::multiset<std::pair<core::PeerId, std::string>>;
+  Events take_events();
 
   core::PeerId connect();
   void handle(core::PeerId peer, wire::Request& request, const base::SharedFd& descriptor);
@@ -45,6 +49,7 @@ struct Life {
   std::map<core::PeerId, server::Session> sessions;
   std::vector<core::PeerId> ghosts;
   core::Time now{};
+  std::map<core::PeerId, std::size_t> taken_bytes;
 };
 
 }  // namespace tensorbus::fuzz

@@ -63,24 +63,38 @@ class Play {
   bool toss() { return pick(2) == 1; }
   std::string name() { return toss() ? "a" : "b"; }
 
-  void notify(const Client& client, Request request, const base::SharedFd& descriptor = nullptr) {
+  // Does the same in both brokers, which must then have said the same.
+  void in_both(const std::function<void(Life&)>& action) {
+    action(*life_);
+    action(*never_upgraded_);
+    require(life_->take_events() == never_upgraded_->take_events(), "an upgrade changes no later event");
+  }
+
+  void let_pass(std::chrono::milliseconds time) {
+    in_both([&](Life& life) { life.registry.advance(life.now += time); });
+  }
+
+  void notify(const Client& client, const Request& request, const base::SharedFd& descriptor = nullptr) {
     if (request.has_issue())
       tickets_.push_back({request.issue().token().high(), request.issue().token().low()});
-    life_->handle(client.peer, request, descriptor);
+    in_both([&](Life& life) {
+      Request own = request;
+      if (own.id() != 0) life.sessions.at(client.peer).begin_call(own.id());
+      life.handle(client.peer, own, descriptor);
+    });
   }
 
   void call(const Client& client, Request request, const base::SharedFd& descriptor = nullptr) {
     if (!life_->sessions.contains(client.peer)) return;
     request.set_id(++last_call_);
-    life_->sessions.at(client.peer).begin_call(request.id());
-    notify(client, std::move(request), descriptor);
+    notify(client, request, descriptor);
   }
 
   void connect(Client& client) {
-    client.peer = life_->connect();
+    in_both([&](Life& life) { client.peer = life.connect(); });
     Request request;
     request.mutable_hello()->set_version(proto::protocol_version);
-    request.mutable_hello()->set_features(toss() ? proto::all_features : 0);
+    request.mutable_hello()->set_features(proto::required_features);
     call(client, request);
     if (!client.held.empty()) {
       request.mutable_rejoin()->set_first_broker_id(1);
@@ -89,11 +103,13 @@ class Play {
       notify(client, request);
       if (!life_->sessions.contains(client.peer)) return;
     }
-    core::Segments& segments = life_->registry.segments();
-    client.segment = segments.add(client.peer, {std::make_shared<base::Fd>(), segment_bytes});
-    segments.add_device(gpu, segment_bytes);
-    client.lent =
-        segments.add(client.peer, {nullptr, segment_bytes, proto::SegmentState::writable, gpu, "handle"});
+    in_both([&](Life& life) {
+      core::Segments& segments = life.registry.segments();
+      client.segment = segments.add(client.peer, {std::make_shared<base::Fd>(), segment_bytes});
+      segments.add_device(gpu, segment_bytes);
+      client.lent =
+          segments.add(client.peer, {nullptr, segment_bytes, proto::SegmentState::writable, gpu, "handle"});
+    });
     request.mutable_reserve()->set_segment(client.segment);
     request.mutable_reserve()->set_count(1);
     call(client, request);
@@ -106,7 +122,8 @@ class Play {
     request.mutable_open()->set_handle(handle);
     request.mutable_open()->set_role(role);
     request.mutable_open()->set_name(handle > 3 ? name() : "a");
-    request.mutable_open()->set_capacity(4);
+    if (handle <= 3 || toss()) request.mutable_open()->set_capacity(4);
+    if (handle > 3) request.mutable_open()->set_again(toss());
     request.mutable_open()->set_drop_oldest(toss());
     if (handle > 3 && toss()) request.mutable_open()->set_rejoin(pick(4));
     call(client, request);
@@ -147,18 +164,17 @@ class Play {
     Request request;
     switch (choice - 24) {
       case 0:
-        return life_->drop(client.peer);
+        return in_both([&](Life& life) { life.drop(client.peer); });
       case 1:
-        life_->now += std::chrono::milliseconds(20 * pick(256));
-        return life_->registry.advance(life_->now);
+        return let_pass(std::chrono::milliseconds(20 * pick(256)));
       case 2:
       case 3:
         return upgrade();
       case 4:
         return toss() ? crash() : upgrade();
       case 5:
-        if (!life_->ghosts.empty()) life_->drop(life_->ghosts[pick(life_->ghosts.size())]);
-        return;
+        if (life_->ghosts.empty()) return;
+        return in_both([ghost = life_->ghosts[pick(life_->ghosts.size())]](Life& life) { life.drop(ghost); });
       default: {
         const std::string_view raw = script_.substr(0, pick(128));
         if (!request.ParseFromArray(raw.data(), static_cast<int>(raw.size()))) return;
@@ -246,32 +262,37 @@ class Play {
     call(client, request);
   }
 
-  std::unique_ptr<Life> successor(bool is_upgrade) {
+  static std::unique_ptr<Life> successor(Life& last, bool is_upgrade) {
     auto next = std::make_unique<Life>();
-    next->now = life_->now;
-    next->restore(life_->save(), is_upgrade);
+    next->now = last.now;
+    next->taken_bytes = last.taken_bytes;
+    next->restore(last.save(), is_upgrade);
     return next;
   }
 
   void upgrade() {
-    // Claims on meta storages end with an upgrade, and the storages that only they kept.
-    life_->registry.advance(life_->now +=
-                            std::chrono::seconds(life_->registry.bindings().next_deadline() ? 400 : 0));
-    life_->registry.advance(life_->now);
-    auto next = successor(true);
+    // An upgrade ends the claims on meta storages, and gives a reservation that waits its time anew.
+    if (life_->registry.bindings().next_deadline()) let_pass(std::chrono::seconds(400));
+    while (life_->registry.segments().next_deadline()) let_pass(std::chrono::milliseconds(200));
+    let_pass({});
+    auto next = successor(*life_, true);
     require(next->describe_all() == life_->describe_all(), "an upgrade changes nothing");
     life_ = std::move(next);
+    never_upgraded_->now = life_->now;
+    let_pass({});
   }
 
   void crash() {
     for (Client& client : clients_) client.held = held_by(client);
-    auto next = successor(false);
+    auto next = successor(*life_, false);
     require(next->describe_names() == life_->describe_names(), "a crash keeps the names");
     life_ = std::move(next);
+    never_upgraded_ = successor(*never_upgraded_, false);
   }
 
   std::string_view script_;
   std::unique_ptr<Life> life_ = std::make_unique<Life>();
+  std::unique_ptr<Life> never_upgraded_ = std::make_unique<Life>();
   std::array<Client, 3> clients_{};
   std::vector<proto::StorageSpec> specs_;
   std::vector<proto::TicketToken> tickets_;

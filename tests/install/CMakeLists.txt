@@ -2,7 +2,7 @@
 cmake_minimum_required(VERSION 3.16)
 project(user_of_tensorbus LANGUAGES CXX)
 
-find_package(tensorbus 0.1 REQUIRED)
+find_package(tensorbus 0.2 REQUIRED)
 
 foreach(program producer consumer)
   add_executable(${program} ${program}.cpp)

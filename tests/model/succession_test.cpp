@@ -5,7 +5,7 @@
 #include <gmock/gmock.h>
 
 #include "base/errors.h"
-#include "daemon/journal/records.h"
+#include "daemon/journal/format.h"
 #include "tests/fuzz/life.h"
 #include "tests/fuzz/rig.h"
 
@@ -22,6 +22,16 @@ TEST(Succession, OnAnyHistoryAnUpgradeChangesNothingACrashKeepsTheNamesAndNothin
   std::mt19937 random(1);
   for (int history = 0; history < 300; ++history)
     ASSERT_NO_THROW(fuzz::play(random_script(random))) << history;
+}
+
+TEST(Succession, AChannelThatANewcomerMadeStillTakesTheCapacityOfAHandleFromBeforeACrash) {
+  fuzz::Life life;
+  const core::PeerId peer = life.connect();
+  life.registry.introduce(peer, "a client");
+  life.registry.channels().open_channel({peer, 1}, "jobs", std::nullopt);
+  fuzz::Life upgraded;
+  upgraded.restore(life.save(), true);
+  EXPECT_EQ(upgraded.registry.channels().open_channel({peer, 2}, "jobs", 3, 0, true).capacity, 3);
 }
 
 TEST(Journal, OneThatACrashHasCutShortAnywhereStillOpens) {
@@ -61,12 +71,12 @@ TEST(Journal, Version1StillOpens) {
 }
 
 TEST(Journal, ALaterVersionIsRefusedByNumber) {
-  EXPECT_EQ(journal::journal_header(), std::string("tensorbus journal\n\1\0\0\0", 22));
+  EXPECT_EQ(journal::journal_header(), std::string("tensorbus journal\n\2\0\0\0", 22));
   try {
-    const journal::Contents contents(std::string("tensorbus journal\n\2\0\0\0", 22));
+    journal::read_snapshot(std::string("tensorbus journal\n\3\0\0\0", 22));
     ADD_FAILURE() << "it was read";
   } catch (const Error& refusal) {
-    EXPECT_STREQ(refusal.what(), "the journal is of version 2, and this tensorbusd reads version 1");
+    EXPECT_STREQ(refusal.what(), "the journal is of version 3, and this tensorbusd reads up to version 2");
   }
 }
 

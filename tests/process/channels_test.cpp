@@ -272,6 +272,26 @@ TEST_F(Channels, ValuesThatArePutBackComeFirstAndInOrder) {
   EXPECT_TRUE(storages_become(0));
 }
 
+TEST_F(Channels, OnceItsLastHandleIsDroppedAnotherProcessGetsANewChannel) {
+  constexpr int rounds = 300;
+  RawClient other(broker.socket());
+  for (int round = 1; round <= rounds; ++round) {
+    {
+      Channel jobs = bus.channel("jobs", 2);
+      jobs.finish();
+      EXPECT_FAILS(jobs.recv(), closed, "");
+    }
+    wire::Request request;
+    request.mutable_open()->set_handle(round);
+    request.mutable_open()->set_name("jobs");
+    request.mutable_open()->set_capacity(4);
+    ASSERT_EQ(other.call(request).failure().message(), "") << round;
+    wire::Request deletion;
+    deletion.set_delete_channel("jobs");
+    other.call(deletion);
+  }
+}
+
 TEST_F(Channels, ASenderCanWaitForRoomWithoutSending) {
   Channel jobs = bus.channel("jobs", 1);
   jobs.send(1);

@@ -1,6 +1,4 @@
-#include "proto/bundle.h"
 #include "tests/support/fixture.h"
-#include "tests/support/raw_client.h"
 
 namespace tensorbus::testing {
 namespace {
@@ -82,23 +80,6 @@ TEST_F(Meta, TheLargestSizeComesWithTheNextValueEvenAnOldOne) {
   EXPECT_EQ(plan.storage().size_bytes(), 16);
   EXPECT_EQ(bus.get("plan").tensor().storage(), plan.storage());
   EXPECT_EQ(plan.storage().size_bytes(), 104);
-}
-
-TEST_F(Meta, AClientFromBeforeGrowthIsNeverShownTwoSizesOfOneStorage) {
-  Tensor plan = bus.empty({2}, DType::int64, meta);
-  bus.put("plan", plan);
-  wire::Request get;
-  get.mutable_get()->set_name("plan");
-  const auto size_seen_by = [&](RawClient& client) {
-    return proto::read_storages(client.call(get).bundles().at(0).storages()).at(0).bytes;
-  };
-  RawClient early(broker.socket());
-  EXPECT_EQ(size_seen_by(early), 16);
-  bus.put("plan", plan.set_storage(plan.storage(), 0, {4}, {1}));
-  EXPECT_THAT(early.call(get).failure().message(), HasSubstr("Upgrade tensorbus"));
-  RawClient late(broker.socket());
-  EXPECT_EQ(size_seen_by(late), 32);
-  EXPECT_EQ(size_seen_by(late), 32);
 }
 
 TEST_F(Meta, TwinsAliasAsTheRealTensorsDoAcrossCalls) {

@@ -1,7 +1,11 @@
 #include <fcntl.h>
 #include <sys/mman.h>
-#include <random>
+#include <sys/socket.h>
 
+#include <random>
+#include <thread>
+
+#include "base/unix_socket.h"
 #include "proto/bundle.h"
 #include "proto/limits.h"
 #include "proto/segment_file.h"
@@ -82,6 +86,7 @@ TEST_F(Protocol, TextThatEndsInTheMiddleOfALetterIsOnlyEscaped) {
   RawClient client(broker.socket(), false);
   Request request;
   request.mutable_hello()->set_version(proto::protocol_version);
+  request.mutable_hello()->set_features(proto::required_features);
   request.mutable_hello()->mutable_process()->set_program(std::string(63, 'a') + "名");
   EXPECT_TRUE(client.call(request).has_welcome());
   request.mutable_get()->set_name("a\xc4");
@@ -239,6 +244,53 @@ TEST_F(Protocol, ANewerClientGetsThisVersionAndAnErrorForANewerCall) {
   EXPECT_EQ(welcome.features(), 7);
   ASSERT_TRUE(request.ParseFromString(std::string("\xa2\x06\0", 3)));  // An empty message in field 100.
   EXPECT_THAT(client.call(request).failure().message(), HasSubstr("Upgrade tensorbusd"));
+}
+
+TEST_F(Protocol, AClientThatLacksAFeatureIsRefusedInTheGreeting) {
+  for (const std::uint64_t features : {0U, 3U, 5U, 6U}) {
+    Request request;
+    request.mutable_hello()->set_version(1);
+    request.mutable_hello()->set_features(features);
+    EXPECT_THAT(RawClient(broker.socket(), false).call(request).failure().message(),
+                HasSubstr("Upgrade tensorbus."));
+  }
+}
+
+TEST(OlderBroker, ItIsRefusedInTheGreeting) {
+  const TempFolder folder;
+  const base::Fd listener = base::stream_socket();
+  const sockaddr_un address = base::socket_address(folder / "old.sock");
+  ASSERT_EQ(bind(listener.get(), reinterpret_cast<const sockaddr*>(&address), sizeof address), 0);
+  ASSERT_EQ(listen(listener.get(), 1), 0);
+  base::Fd accepted;
+  const std::jthread broker([&] {
+    accepted = base::Fd(accept(listener.get(), nullptr, nullptr));
+    wire::Event event;
+    event.mutable_reply()->set_id(1);
+    event.mutable_reply()->mutable_welcome()->set_version(1);
+    proto::FrameWriter writer;
+    writer.append(event);
+    writer.flush(accepted.get());
+  });
+  EXPECT_FAILS(connect(folder / "old.sock"), unavailable, "Upgrade tensorbusd");
+}
+
+TEST_F(Protocol, ABindThatIsRefusedForTooManyWaitingCallsStillRegistersItsStorages) {
+  RawClient client(broker.socket());
+  Request request;
+  request.mutable_get()->set_name("never");
+  request.mutable_get()->set_wait(true);
+  for (std::size_t call = 0; call < proto::max_waiting_calls; ++call) client.try_post(request);
+  proto::append_storage(*request.mutable_bind()->mutable_storages(), {{1, 1}, StorageKind::meta, 64});
+  request.mutable_bind()->add_device_high(0);
+  request.mutable_bind()->add_device_low(0);
+  EXPECT_THAT(client.call(request).failure().message(), HasSubstr("calls waiting"));
+  request.mutable_release()->add_id_high(1);
+  request.mutable_release()->add_id_low(1);
+  request.mutable_release()->add_count(1);
+  client.notify(request);
+  request.mutable_ping();
+  EXPECT_NO_THROW(client.call(request));
 }
 
 TEST_F(Protocol, RequestsWithRandomDamageHarmNobodyElse) {

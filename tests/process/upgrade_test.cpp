@@ -1,6 +1,8 @@
 // SIGHUP: the broker becomes the program on disk, and nothing is lost.
 #include <csignal>
+#include <thread>
 
+#include "proto/bundle.h"
 #include "tests/support/fixture.h"
 #include "tests/support/raw_client.h"
 
@@ -131,6 +133,48 @@ TEST_F(Upgrade, AStreamHasNoGapOrDuplicateThroughManyUpgrades) {
   broker.crash();
   const Tensor sealed = bus.get("sealed").tensor();
   EXPECT_TRUE(counts_from(sealed, *sealed.data<const std::int64_t>()));
+}
+
+// The broker reads its clients in the order in which they came. While it answers the second's large gets, the
+// first sends, and the third asks for what was sent.
+TEST_F(Upgrade, WhatWasIssuedOrSentJustBeforeItIsFound) {
+  bus.put("large", Bytes(4 * mib));
+  RawClient sender(broker.socket());
+  RawClient getter(broker.socket());
+  RawClient asker(broker.socket());
+  sender.open_channel("jobs");
+  asker.open_channel("jobs");
+  const std::jthread upgrading([&](const std::stop_token& stop) {
+    while (!stop.stop_requested()) broker.upgrade();
+  });
+  const std::jthread getting([&](const std::stop_token& stop) {
+    wire::Request get;
+    get.mutable_get()->set_name("large");
+    while (!stop.stop_requested()) getter.call(get);
+  });
+  wire::Bundle none;
+  proto::append_record(*none.mutable_nodes(), wire::Node());
+  wire::Request ping;
+  ping.mutable_ping();
+  for (std::uint64_t round = 1; round <= 300; ++round) {
+    wire::Request there;
+    wire::Request back;
+    if (round % 2 == 0) {
+      there.mutable_issue()->mutable_token()->set_low(round);
+      there.mutable_issue()->set_uses(1);
+      *there.mutable_issue()->mutable_bundle() = none;
+      back.mutable_redeem()->set_low(round);
+    } else {
+      there.mutable_send()->set_handle(1);
+      *there.mutable_send()->mutable_bundle() = none;
+      back.mutable_receive()->set_handle(1);
+      back.mutable_receive()->set_most(1);
+    }
+    asker.try_post(ping);
+    std::this_thread::sleep_for(std::chrono::microseconds(100 * (round % 30)));
+    sender.notify(there);
+    ASSERT_EQ(asker.call(back).bundles_size(), 1) << round;
+  }
 }
 
 TEST(UpgradeOnDisk, TheNewProgramRunsAndABrokenOneIsRefused) {

@@ -19,6 +19,7 @@ RawClient::RawClient(const std::filesystem::path& socket, bool greet)
     : socket_(base::connect_if_listening(socket)) {
   wire::Request hello;
   hello.mutable_hello()->set_version(proto::protocol_version);
+  hello.mutable_hello()->set_features(proto::required_features);
   if (greet) call(hello);
 }
 

@@ -5,6 +5,7 @@
 #include <gtest/gtest.h>
 #include <rapidcheck/gtest.h>
 
+#include "base/text.h"
 #include "proto/bundle.h"
 #include "proto/frames.h"
 #include "proto/protocol_error.h"

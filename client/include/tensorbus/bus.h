@@ -25,8 +25,7 @@ struct Versioned {
   std::uint64_t version = 0;
   Value value;
   std::string metadata;
-  std::optional<std::string>
-      tag{};  ///< That it was put or made under. A broker of release 0.1 does not tell.
+  std::optional<std::string> tag{};  ///< That it was put or made under.
 };
 
 /// A ticket that stands for nothing yet, and holds nothing. It can be issued once.
@@ -137,7 +136,6 @@ class TENSORBUS_API Bus {
   bool cancel(std::string_view ticket);
 
   Stats stats();
-  /// Throws unavailable if the broker is too old.
   Activity activity();
   /// For each storage, descriptions of its holders other than this process.
   std::vector<std::vector<std::string>> holders(const std::vector<Storage>& storages);
@@ -147,7 +145,7 @@ class TENSORBUS_API Bus {
   void close();
 
  private:
-  friend struct detail::Access;
+  friend struct detail::BusState;
   explicit Bus(std::shared_ptr<detail::BusState> state) : state_(std::move(state)) {}
 
   std::shared_ptr<detail::BusState> state_;

@@ -13,7 +13,7 @@
 namespace tensorbus {
 
 namespace detail {
-struct HandleState;
+struct HandleOwner;
 }
 
 /// The receiving end of a channel or a subscription. Copies are one handle, which closes with the last.
@@ -48,11 +48,11 @@ class TENSORBUS_API Receiver {
   static std::default_sentinel_t end() { return {}; }
 
  protected:
-  explicit Receiver(std::shared_ptr<detail::HandleState> state) : state_(std::move(state)) {}
-  [[nodiscard]] detail::HandleState& state() const { return *state_; }
+  explicit Receiver(std::shared_ptr<detail::HandleOwner> state) : state_(std::move(state)) {}
+  [[nodiscard]] detail::HandleOwner& state() const { return *state_; }
 
  private:
-  std::shared_ptr<detail::HandleState> state_;
+  std::shared_ptr<detail::HandleOwner> state_;
 };
 
 class TENSORBUS_API Receiver::Iterator {
@@ -93,7 +93,7 @@ class TENSORBUS_API Channel : public Receiver {
 
  private:
   friend class Bus;
-  explicit Channel(std::shared_ptr<detail::HandleState> opened) : Receiver(std::move(opened)) {}
+  explicit Channel(std::shared_ptr<detail::HandleOwner> opened) : Receiver(std::move(opened)) {}
 };
 
 /// One subscriber's own queue of a topic. It goes when the handle does. In a forked child it is closed.
@@ -104,7 +104,7 @@ class TENSORBUS_API Subscription : public Receiver {
 
  private:
   friend class Bus;
-  explicit Subscription(std::shared_ptr<detail::HandleState> opened) : Receiver(std::move(opened)) {}
+  explicit Subscription(std::shared_ptr<detail::HandleOwner> opened) : Receiver(std::move(opened)) {}
 };
 
 }  // namespace tensorbus

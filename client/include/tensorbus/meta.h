@@ -9,7 +9,7 @@
 namespace tensorbus {
 
 namespace detail {
-struct Memo;
+class TwinTable;
 }
 
 /// Turns real tensors into meta twins that alias each other as the real ones do, also across calls.
@@ -33,7 +33,7 @@ class TENSORBUS_API MetaConverter {
   [[nodiscard]] std::size_t size() const;
 
  private:
-  std::unique_ptr<detail::Memo> memo_;
+  std::unique_ptr<detail::TwinTable> twins_;
 };
 
 /// While one lives, Bus::empty(), zeros() and copy_from() in its thread make meta tensors that stand for the

@@ -13,6 +13,7 @@
 #include <vector>
 
 #include <tensorbus/error.h>
+#include <tensorbus/limits.h>
 #include <tensorbus/tensor.h>
 
 // Values are written as literals, so their constructors convert.
@@ -38,11 +39,6 @@ std::int64_t to_int64(T number) {
 }  // namespace detail
 
 class Value;
-
-/// The limits of a value that is sent: its nesting, its items and keys, and its size without tensors' bytes.
-inline constexpr std::size_t max_value_depth = 128;
-inline constexpr std::size_t max_value_items = std::size_t{1} << 23;
-inline constexpr std::size_t max_value_bytes = std::size_t{256} << 20;
 
 /// A dict's key: UTF-8 text or an integer.
 struct Key {

@@ -6,6 +6,7 @@
 #include <nanobind/stl/vector.h>
 #include <tensorbus/bus.h>
 #include <tensorbus/error.h>
+#include <tensorbus/meta.h>
 
 #include "client/python/native/codec/values.h"
 #include "client/python/native/value/dtypes.h"
@@ -20,13 +21,35 @@ using Name = std::string_view;
 using CopyArgument = std::optional<bool>;
 using Tag = std::optional<std::string>;
 
-PyTensor allocate(Bus& self, Dims shape, std::string_view dtype_name, Device device, bool zeroed) {
+// For this thread. Returns whether it was in one.
+bool set_dry_run(bool is_on) {
+  thread_local std::optional<DryRun> scope;
+  const bool was_on = scope.has_value();
+  is_on ? void(scope.emplace()) : scope.reset();
+  return was_on;
+}
+
+// For the package's own allocations, which must be real even in a dry run.
+struct OutsideDryRun {
+  OutsideDryRun() = default;
+  OutsideDryRun(const OutsideDryRun&) = delete;
+  OutsideDryRun& operator=(const OutsideDryRun&) = delete;
+  ~OutsideDryRun() { set_dry_run(was_on); }
+
+  const bool was_on = set_dry_run(false);
+};
+
+PyTensor allocate(Bus& self, Dims shape, std::string_view dtype_name, Device device, bool zeroed,
+                  bool may_plan) {
   const DType dtype = dtype_named(dtype_name);
+  std::optional<OutsideDryRun> real;
+  if (!may_plan) real.emplace();
   const WithoutGil released;
   return {zeroed ? self.zeros(std::move(shape), dtype, device) : self.empty(std::move(shape), dtype, device)};
 }
 
 PyTensor copy_bytes(Bus& self, Address address, std::int64_t bytes) {
+  const OutsideDryRun real;
   // NOLINTNEXTLINE(performance-no-int-to-ptr)
   return {self.copy_from(reinterpret_cast<const void*>(address), {bytes}, DType::uint8)};
 }
@@ -174,11 +197,12 @@ nb::dict stats(Bus& self) {
 }  // namespace
 
 void bind_bus(nb::module_& module) {
+  module.def("set_dry_run", set_dry_run);
   nb::class_<ReservedTicket>(module, "ReservedTicket").def_prop_ro("text", &ReservedTicket::text);
   nb::class_<Bus>(module, "Bus")
       .def("socket", &Bus::socket_path)
       .def("broker_id", &Bus::broker_id)
-      .def("allocate", allocate)
+      .def("allocate", allocate, "shape"_a, "dtype"_a, "device"_a, "zeroed"_a, "may_plan"_a = false)
       .def("make_readonly", make_readonly)
       .def("copy_bytes", copy_bytes, ReleasesGil())
       .def("borrow", borrow, ReleasesGil())

@@ -13,7 +13,6 @@ NB_MODULE(_native, module) {
   python::bind_tensors(module);
   python::bind_views(module);
   python::bind_meta(module);
-  python::bind_torch_metas(module);
   python::bind_torch_storages(module);
   python::bind_encoding(module);
   python::bind_decoding(module);

@@ -256,10 +256,9 @@ class Bus:
         return f"<tensorbus.Bus {str(self.socket)!r}>"
 
     def _allocate(self, shape: Shape, dtype: Any, device: object, *, zeroed: bool) -> Tensor:
-        layout, asked = (_arguments.shape(shape), _arguments.dtype(dtype)), _arguments.device(device)
-        if _meta.thread.dry_runs and asked is not _native.META:
-            return _native.standing_for(self._native.allocate(*layout, _native.META, False), asked)
-        return self._native.allocate(*layout, asked, zeroed)
+        return self._native.allocate(
+            _arguments.shape(shape), _arguments.dtype(dtype), _arguments.device(device), zeroed, may_plan=True
+        )
 
 
 def open_buses() -> list[Bus]:

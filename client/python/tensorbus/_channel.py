@@ -5,7 +5,7 @@ import contextlib
 import functools
 import time
 from collections.abc import AsyncIterator, Iterator
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 from tensorbus import _arguments, _native
 from tensorbus._arguments import FrameworkName
@@ -14,10 +14,13 @@ from tensorbus._codec._encode import checked_copy, encode
 from tensorbus._errors import BrokerLost, Closed, Error, LateRefusal, Timeout
 from tensorbus._waits import Helpers, Readiness
 
-if TYPE_CHECKING:
-    from tensorbus._bus import Bus
-
 Self = TypeVar("Self", bound="Receiver")
+
+
+class _Opener(Protocol):
+    """The Bus that a channel is from."""
+
+    _native: _native.Bus
 
 
 class Receiver:
@@ -129,7 +132,7 @@ class Channel(Receiver):
     It can be passed to a child process.
     """
 
-    def __init__(self, bus: "Bus", name: str, handle: _native.Channel) -> None:
+    def __init__(self, bus: _Opener, name: str, handle: _native.Channel) -> None:
         super().__init__(name, handle)
         self._bus = bus
         self._sender = handle
@@ -180,7 +183,7 @@ class Channel(Receiver):
         return _rejoin, (self._bus, self._name, self.capacity, self._sender.serial())
 
 
-def _rejoin(bus: "Bus", name: str, capacity: int, serial: int) -> Channel:
+def _rejoin(bus: _Opener, name: str, capacity: int, serial: int) -> Channel:
     return Channel(bus, name, bus._native.rejoin(name, capacity, serial))
 
 

@@ -1,7 +1,6 @@
 """Plans: values whose storages have no memory."""
 
 import collections
-import threading
 import weakref
 from collections.abc import Hashable, Iterator
 from typing import Any, cast
@@ -10,25 +9,20 @@ import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
 from tensorbus import _native
-from tensorbus._codec import _frameworks, _numpy, _trees
+from tensorbus._codec import _numpy, _trees
 from tensorbus._codec._decode import decode
 from tensorbus._codec._encode import encode
+from tensorbus._codec._kinds import TORCHS, Leaf, leaf_kind
 from tensorbus._codec._torch_adapter import Use, torch_adapter
 from tensorbus._errors import InvalidArgument
 from tensorbus._native import Storage, Tensor
 
-
-class _ThreadState(threading.local):
-    dry_runs = 0
-
-
-thread = _ThreadState()
 # By the id of a private array that owns its memory.
 _array_tokens: dict[int, Storage] = {}
 
 
 def _is_torchs(leaf: object) -> bool:
-    return _frameworks.is_torch(type(leaf)) or _frameworks.is_torch_storage(type(leaf))
+    return leaf_kind(type(leaf)) in TORCHS
 
 
 def _unknown(leaf: object) -> TypeError:
@@ -43,7 +37,7 @@ def _twin_view(tensor: Tensor, flags: _native.Flags) -> Tensor:
 def _allocation_under(array: _numpy.Array) -> tuple[Any, int, int]:
     """The array or torch storage that has a private array's memory, and its address and size."""
     root = _numpy.root_of(array)
-    if _frameworks.is_torch(type(root.base)):
+    if leaf_kind(type(root.base)) is Leaf.TORCH_TENSOR:
         storage = cast(Any, root.base).untyped_storage()
         # After a move, the array has the storage's old bytes.
         if 0 <= root.ctypes.data - storage.data_ptr() < storage.nbytes():

@@ -2,12 +2,9 @@
 #include <tensorbus/meta.h>
 
 #include "client/src/api/bus_state.h"
-#include "client/src/codec/pack.h"
-#include "client/src/codec/unpack.h"
-#include "client/src/memory/gpu_allocation.h"
-#include "client/src/memory/sealed.h"
-#include "client/src/meta/storages.h"
-#include "proto/bundle.h"
+#include "client/src/codec/decode.h"
+#include "client/src/memory/allocation.h"
+#include "client/src/memory/pack.h"
 
 namespace tensorbus {
 namespace {
@@ -22,17 +19,17 @@ Tensor make_tensor(const detail::BusState& bus, Dims shape, DType dtype, Device 
   proto::Layout layout = proto::Layout::dense(dtype, std::move(shape));
   bus.check_open();
   const std::uint64_t bytes = layout.extent().end;
-  auto storage = device.kind() == StorageKind::cuda
-                     ? cuda::allocate(*bus.connection, cuda::Gpu::at(device.index()), bytes, fill)
-                     : detail::allocate(*bus.connection, device.kind(), bytes, fill);
+  cuda::Gpu* const gpu = device.kind() == StorageKind::cuda ? &cuda::Gpu::at(device.index()) : nullptr;
+  auto storage = device == Device::meta() ? detail::allocate_meta(&bus.memory, bytes)
+                                          : detail::allocate(bus.memory, gpu, bytes, fill);
   return Access::tensor(std::move(storage), std::move(layout));
 }
 
 Value on_the_bus(const detail::BusState& bus, const Value& value, const PutOptions& options) {
   bus.check_open();
   wire::Bundle bundle;
-  const auto storages = detail::pack(*bus.connection, value, options, bundle);
-  return detail::unpack(bundle, proto::read_storages(bundle.storages()), storages);
+  const auto storages = detail::pack(bus.memory, value, options, bundle);
+  return detail::decode(bundle.nodes(), proto::read_storages(bundle.storages()), storages);
 }
 
 std::vector<Holder> read_holders(const google::protobuf::RepeatedPtrField<wire::Holder>& list) {
@@ -48,7 +45,7 @@ DryRun::~DryRun() { --dry_runs; }
 
 const std::filesystem::path& Bus::socket_path() const { return state_->socket; }
 
-std::uint64_t Bus::broker_id() const { return state_->connection->first_broker_id(); }
+std::uint64_t Bus::broker_id() const { return state_->connection->broker_id(); }
 
 Tensor Bus::empty(Dims shape, DType dtype, Device device) {
   return make_tensor(*state_, std::move(shape), dtype, device, detail::Fill::anything);
@@ -63,7 +60,7 @@ Tensor Bus::copy_from(const void* data, Dims shape, DType dtype, Device device) 
   state_->check_open();
   wire::Bundle unused;
   const Tensor source = wrap(data, std::move(shape), dtype);
-  return Access::tensor(detail::pack(*state_->connection, source, {.upload_to = device}, unused).front(),
+  return Access::tensor(detail::pack(state_->memory, source, {.upload_to = device}, unused).front(),
                         Access::layout(source));
 }
 
@@ -85,14 +82,13 @@ std::vector<Storage> Bus::make_readonly(const std::vector<std::uint64_t>& sizes,
   if (real_sizes.empty()) {
     fill_all({});
   } else {
-    real = detail::fill_sealed(*state_->connection, real_sizes, fill_all);
+    real = detail::fill_sealed(state_->memory, real_sizes, fill_all);
   }
   std::vector<Storage> storages;
   storages.reserve(sizes.size());
   auto next = real.begin();
   for (const std::uint64_t bytes : sizes)
-    storages.push_back(
-        Access::storage(bytes > 0 ? *next++ : detail::allocate(*state_->connection, StorageKind::cpu, 0)));
+    storages.push_back(Access::storage(bytes > 0 ? *next++ : detail::allocate(state_->memory, nullptr, 0)));
   return storages;
 }
 
@@ -137,10 +133,10 @@ std::vector<std::vector<std::string>> Bus::holders(const std::vector<Storage>& s
   wire::Request request;
   std::string& table = *request.mutable_list_holders();
   for (const Storage& storage : storages) {
-    const detail::StorageState* known = detail::as_first_sent(*Access::state(storage));
+    const detail::StorageState* known = Access::state(storage)->as_first_sent();
     proto::append_storage(table, {known != nullptr ? known->spec.id : proto::StorageId()});
   }
-  if (table.size() > proto::max_bundle_bytes || storages.size() > proto::max_nodes) {
+  if (table.size() > max_value_bytes || storages.size() > max_value_items) {
     throw base::invalid("cannot list the holders of {} storages at once", storages.size());
   }
   const wire::Reply reply = state_->call(request);
@@ -152,11 +148,10 @@ std::vector<std::vector<std::string>> Bus::holders(const std::vector<Storage>& s
 }
 
 void Bus::close() {
-  detail::Connection& connection = *state_->connection;
-  const detail::Lock lock = connection.lock();
-  state_->closed = true;
-  connection.close_endpoints_of(lock, *state_);
-  connection.end_closed_waits(lock);
+  const detail::Lock lock(state_->link.mutex());
+  state_->is_closed = true;
+  state_->connection->handles().close_all_of(state_.get());
+  state_->link.end_closed_waits();
 }
 
 }  // namespace tensorbus

@@ -2,8 +2,12 @@
 
 #include <map>
 #include <memory>
+#include <span>
 #include <string>
 
+#include <tensorbus/bus.h>
+
+#include "base/errors.h"
 #include "client/src/session/connection.h"
 #include "proto/bundle.h"
 
@@ -11,48 +15,76 @@
 namespace tensorbus::detail {
 
 struct BusState {
-  BusState(std::shared_ptr<Connection> shared_connection, std::filesystem::path socket_path)
-      : connection(std::move(shared_connection)), socket(std::move(socket_path)) {}
+  BusState(std::shared_ptr<Connection> its_connection, std::filesystem::path socket_path)
+      : connection(std::move(its_connection)),
+        link(connection->link()),
+        memory(connection->memory()),
+        socket(std::move(socket_path)) {}
   BusState(const BusState&) = delete;
   BusState& operator=(const BusState&) = delete;
-  ~BusState() { connection->close_endpoints_of(connection->lock(), *this); }
-
-  // Throws closed or broker_lost.
-  [[nodiscard]] Lock lock_for_call() const {
-    Lock lock = connection->lock_for_call();
-    if (closed) throw base::error(ErrorCode::closed, "this Bus is closed");
-    return lock;
+  ~BusState() {
+    for (const auto& [topic, publisher] : publishers) connection->housekeeper().drop_handle(publisher->id);
   }
 
-  void check_open() const { std::ignore = lock_for_call(); }
+  static Bus make_bus(std::shared_ptr<Connection> connection, const std::filesystem::path& socket) {
+    return Bus(std::make_shared<BusState>(std::move(connection), absolute(socket)));
+  }
 
+  // Throws closed or broker_lost.
+  void check_open() const EXCLUDES(connection_lock);
   // For a call that never waits for another client, and brings no value. It is made again after a crash.
-  wire::Reply call(wire::Request& request, std::span<const SharedStorage> mentioned = {}) const {
-    Lock lock = lock_for_call();
-    if ((request.has_put() || request.has_delete_name()) && connection->has_feature(proto::feature_rejoin))
-      proto::write_id(*request.mutable_token(), connection->ledger(lock).mint_id());
-    return despite_crashes([&] { return connection->call(lock, request, mentioned); });
+  wire::Reply call(wire::Request& request, std::span<const SharedStorage> mentioned = {}) const
+      EXCLUDES(connection_lock);
+  // One that ends when this Bus is closed.
+  [[nodiscard]] Wait wait(Timeout timeout) const {
+    return {timeout, [this]() REQUIRES(connection_lock) { return is_closed; }};
   }
 
   const std::shared_ptr<Connection> connection;
+  Link& link;
+  Memory& memory;
   const std::filesystem::path socket;
-
-  // The connection's lock guards these.
-  bool closed = false;
-  std::map<std::string, std::shared_ptr<Endpoint>, std::less<>> publishers;
+  bool is_closed GUARDED_BY(connection_lock) = false;
+  std::map<std::string, SharedHandle, std::less<>> publishers GUARDED_BY(connection_lock);
 };
 
-struct HandleState {
-  HandleState(std::shared_ptr<BusState> opener, std::shared_ptr<Endpoint> opened)
-      : bus(std::move(opener)), endpoint(std::move(opened)) {}
-  HandleState(const HandleState&) = delete;
-  HandleState& operator=(const HandleState&) = delete;
-  ~HandleState() { close(); }
+// The lock, for a call of a Bus. Throws closed or broker_lost.
+class SCOPED_LOCK BusLock {
+ public:
+  explicit BusLock(const BusState& bus) ACQUIRE(connection_lock) : lock_(bus.link) {
+    if (bus.is_closed) throw base::error(ErrorCode::closed, "this Bus is closed");
+  }
+  ~BusLock() RELEASE() {}  // NOLINT(modernize-use-equals-default): the annotation needs a body.
 
-  void close() const { bus->connection->close_endpoint(bus->connection->lock(), *endpoint); }
+ private:
+  CallLock lock_;
+};
+
+inline void BusState::check_open() const { const BusLock lock(*this); }
+
+inline wire::Reply BusState::call(wire::Request& request, std::span<const SharedStorage> mentioned) const {
+  const BusLock lock(*this);
+  if (request.has_put() || request.has_delete_name())
+    proto::write_id(*request.mutable_token(), memory.storages.mint_id());
+  memory.note_sent(mentioned);
+  return despite_crashes([&]() REQUIRES(connection_lock) { return link.call(request); });
+}
+
+// The copies of one Channel or Subscription share this, and the handle is closed with the last of them.
+struct HandleOwner {
+  HandleOwner(std::shared_ptr<BusState> opener, SharedHandle opened)
+      : bus(std::move(opener)), handle(std::move(opened)) {}
+  HandleOwner(const HandleOwner&) = delete;
+  HandleOwner& operator=(const HandleOwner&) = delete;
+  ~HandleOwner() { bus->connection->housekeeper().drop_handle(handle->id); }
 
   const std::shared_ptr<BusState> bus;
-  const std::shared_ptr<Endpoint> endpoint;
+  const SharedHandle handle;
 };
+
+// Null for a storage that is on no bus.
+inline Memory* memory_of(const StorageState& storage) {
+  return storage.home ? &Connection::of(storage).memory() : nullptr;
+}
 
 }  // namespace tensorbus::detail

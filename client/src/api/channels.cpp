@@ -2,7 +2,7 @@
 
 #include "base/text.h"
 #include "client/src/api/bus_state.h"
-#include "client/src/codec/pack.h"
+#include "client/src/memory/pack.h"
 #include "client/src/session/incoming_values.h"
 #include "proto/names.h"
 
@@ -10,129 +10,123 @@ namespace tensorbus {
 namespace {
 
 using detail::BusState;
-using detail::Connection;
-using detail::Endpoint;
-using detail::HandleState;
-using detail::Lock;
+using detail::CallLock;
+using detail::connection_lock;
+using detail::Handle;
+using detail::HandleOwner;
+using detail::SharedHandle;
 
-void check_open(const Endpoint& endpoint) {
-  if (endpoint.closed)
-    throw base::error(ErrorCode::closed, "this handle to {} is closed", base::quote(endpoint.name));
+void check_open(const Handle& handle) REQUIRES(connection_lock) {
+  if (handle.is_closed())
+    throw base::error(ErrorCode::closed, "this handle to {} is closed", base::quote(handle.name));
 }
 
-void check_usable(Endpoint& endpoint) {
-  check_open(endpoint);
-  if (endpoint.must_report_crash) throw detail::Crash();
-  const std::optional<Error> refusal = std::exchange(endpoint.late_refusal, std::nullopt);
+void check_usable(Handle& handle) REQUIRES(connection_lock) {
+  check_open(handle);
+  if (handle.must_report_crash) throw detail::Crash();
+  const std::optional<Error> refusal = std::exchange(handle.late_refusal, std::nullopt);
   if (refusal && refusal->code() == ErrorCode::closed) throw LateRefusal(*refusal);
   if (refusal) throw Error(*refusal);
 }
 
-// One call on an endpoint. It has the connection's lock, and keeps the broker's handle open.
-class EndpointCall {
- public:
-  EndpointCall(Connection& connection, Endpoint& endpoint, Lock lock)
-      : connection_(connection), endpoint_(endpoint), lock_(std::move(lock)) {
-    check_open(endpoint_);
-    ++endpoint_.calls_in_flight;
-  }
-  explicit EndpointCall(const HandleState& handle)
-      : EndpointCall(*handle.bus->connection, *handle.endpoint, handle.bus->connection->lock_for_call()) {}
-  EndpointCall(const EndpointCall&) = delete;
-  EndpointCall& operator=(const EndpointCall&) = delete;
-  ~EndpointCall() { connection_.end_call_on(endpoint_); }
+detail::Wait wait_on(const Handle& handle, Timeout timeout) {
+  return {timeout, [&handle] { return handle.is_closed(); }};
+}
 
-  // A crash that ends the work is the one that the handle has to report.
-  void run(const std::function<void(Lock&)>& work) {
-    try {
-      check_usable(endpoint_);
-      work(lock_);
-    } catch (const detail::Crash&) {
-      if (endpoint_.role == wire::Open::SUBSCRIBER) await_subscription();
-      endpoint_.must_report_crash = false;
-      throw;
-    }
-  }
-
- private:
-  // What is published after the report must arrive.
-  void await_subscription() {
+// A subscriber that has been told of a crash may have a value published in answer. So first make sure that
+// the new broker has the subscription.
+void prepare_to_report_crash(const BusState& bus, Handle& handle) REQUIRES(connection_lock) {
+  if (handle.role == wire::Open::SUBSCRIBER) {
     wire::Request request;
     request.mutable_ping();
-    detail::Wait wait(no_wait, endpoint_.closed);
-    detail::despite_crashes([&] { connection_.call(lock_, request, wait); });
+    detail::Wait wait = wait_on(handle, no_wait);
+    detail::despite_crashes([&]() REQUIRES(connection_lock) { bus.link.call(request, wait); });
   }
+  handle.must_report_crash = false;
+}
 
-  Connection& connection_;
-  Endpoint& endpoint_;
-  Lock lock_;
-};
-
-void await_credit(Connection& connection, Lock& lock, const std::shared_ptr<Endpoint>& sender,
-                  detail::Wait& wait) {
-  while (sender->sent >= sender->limit) {
-    wire::Request request;
-    request.mutable_await_room()->set_handle(sender->id);
-    request.mutable_await_room()->set_wait(wait.blocks);
-    connection.call(lock, request, wait, sender);
-    check_usable(*sender);
+// Runs one call on a handle, which stays open at the broker meanwhile.
+template <typename Work>
+void call_on(const BusState& bus, Handle& handle, const Work& work) REQUIRES(connection_lock) {
+  check_open(handle);
+  const detail::CallInFlight in_flight(bus.connection->handles(), handle.id);
+  try {
+    check_usable(handle);
+    work();
+  } catch (const detail::Crash&) {
+    prepare_to_report_crash(bus, handle);
+    throw;
   }
 }
 
-// A value that is ready to go. It holds storages, so declare it before the lock.
+void await_credit(const BusState& bus, Handle& sender, detail::Wait& wait) REQUIRES(connection_lock) {
+  while (!sender.has_credit()) {
+    wire::Request request;
+    request.mutable_await_room()->set_handle(sender.id);
+    request.mutable_await_room()->set_wait(wait.blocks);
+    bus.link.call(request, wait, sender.id);
+    check_usable(sender);
+  }
+}
+
+// A value that is ready to go.
 class OutgoingValue {
  public:
-  OutgoingValue(Connection& connection, const Value& value, const SendOptions& options)
-      : connection_(connection),
-        storages_(detail::pack(connection, value, {.copy = options.copy, .stream = options.stream},
+  OutgoingValue(const BusState& bus, const Value& value, const SendOptions& options)
+      : bus_(bus),
+        storages_(detail::pack(bus.memory, value, {.copy = options.copy, .stream = options.stream},
                                *request_.mutable_send()->mutable_bundle())) {}
 
-  void send(Lock& lock, const std::shared_ptr<Endpoint>& sender, Timeout timeout) {
-    detail::Wait wait(timeout, sender->closed);
-    await_credit(connection_, lock, sender, wait);
-    post(lock, sender, wait);
+  void send(Handle& sender, Timeout timeout) REQUIRES(connection_lock) {
+    detail::Wait wait = wait_on(sender, timeout);
+    await_credit(bus_, sender, wait);
+    post(sender, wait);
   }
 
-  // It is the subscribers that hear of a crash. A value that may have gone out is not sent twice.
-  void publish(Lock& lock, const std::shared_ptr<Endpoint>& publisher, Timeout timeout) {
-    detail::Wait wait(timeout, publisher->closed);
-    detail::despite_crashes([&] { await_credit(connection_, lock, publisher, wait); });
+  // A publisher reports no crash, since its subscribers do. A value that may have gone out is not sent twice.
+  void publish(Handle& publisher, Timeout timeout) REQUIRES(connection_lock) {
+    detail::Wait wait = wait_on(publisher, timeout);
+    detail::despite_crashes([&]() REQUIRES(connection_lock) { await_credit(bus_, publisher, wait); });
     try {
-      post(lock, publisher, wait);
+      post(publisher, wait);
     } catch (const detail::Crash&) {
       return;
     }
   }
 
  private:
-  void post(Lock& lock, const std::shared_ptr<Endpoint>& sender, const detail::Wait& wait) {
-    ++sender->sent;
-    request_.mutable_send()->set_handle(sender->id);
-    connection_.send(lock, request_, storages_, wait);
+  void post(Handle& sender, const detail::Wait& wait) REQUIRES(connection_lock) {
+    ++sender.sent;
+    request_.mutable_send()->set_handle(sender.id);
+    bus_.memory.note_sent(storages_);
+    bus_.link.send(request_, wait);
   }
 
-  Connection& connection_;
+  const BusState& bus_;
   wire::Request request_;
   std::vector<detail::SharedStorage> storages_;
 };
 
 // Empty if the wait ends first.
-std::vector<Value> receive(const HandleState& handle, std::size_t most, Timeout timeout) {
-  Connection& connection = *handle.bus->connection;
-  Endpoint& endpoint = *handle.endpoint;
-  detail::Wait wait(timeout, endpoint.closed);
+std::vector<Value> receive(const BusState& bus, Handle& handle, std::size_t most, Timeout timeout) {
+  detail::Wait wait = wait_on(handle, timeout);
   wire::Request request;
-  request.mutable_receive()->set_handle(endpoint.id);
+  request.mutable_receive()->set_handle(handle.id);
   request.mutable_receive()->set_most(most);
   request.mutable_receive()->set_wait(wait.blocks);
-  detail::IncomingValues incoming(connection, &endpoint);
+  const auto call = [&]() REQUIRES(connection_lock) {
+    if (handle.must_report_crash) throw detail::Crash();
+    return bus.link.call(request, wait, handle.id);
+  };
+  detail::IncomingValues incoming(bus.memory, handle.id);
   std::vector<Value> values;
-  EndpointCall(handle).run([&](Lock& lock) {
-    // The broker reports again after this request, if there is still something to take.
-    if (endpoint.readable) endpoint.readable->clear();
-    incoming.fetch(lock, [&] { return connection.call(lock, request, wait, handle.endpoint); });
-    if (!endpoint.must_report_crash) endpoint.dropped = std::max(endpoint.dropped, incoming.reply().number());
-    incoming.unpack_into(lock, values);
+  const CallLock lock(bus.link);
+  call_on(bus, handle, [&]() REQUIRES(connection_lock) {
+    // The broker says "readable" again after this request, if there is still something to take.
+    if (handle.readable) handle.readable->clear();
+    incoming.fetch(std::cref(call));
+    if (!handle.must_report_crash) handle.dropped = std::max(handle.dropped, incoming.reply().number());
+    values = incoming.decode();
   });
   return values;
 }
@@ -144,26 +138,41 @@ wire::Open open_request(wire::Open::Role role, std::string_view name) {
   return request;
 }
 
-std::shared_ptr<HandleState> open_handle(const std::shared_ptr<BusState>& bus, wire::Open request) {
-  Lock lock = bus->lock_for_call();
-  auto endpoint = bus->connection->open_endpoint(lock, std::move(request), *bus);
-  lock.unlock();
-  return std::make_shared<HandleState>(bus, std::move(endpoint));
+SharedHandle open_at_broker(const BusState& bus, wire::Open open) REQUIRES(connection_lock) {
+  detail::Handles& handles = bus.connection->handles();
+  SharedHandle handle = handles.begin_open(open, &bus);
+  wire::Request request;
+  *request.mutable_open() = std::move(open);
+  try {
+    handles.finish_open(
+        *handle, detail::despite_crashes([&]() REQUIRES(connection_lock) { return bus.link.call(request); }));
+  } catch (const Error&) {
+    handles.fail_open(*handle);
+    throw;
+  }
+  return handle;
+}
+
+std::shared_ptr<HandleOwner> open_handle(const std::shared_ptr<BusState>& bus, wire::Open request) {
+  const detail::BusLock lock(*bus);
+  return std::make_shared<HandleOwner>(bus, open_at_broker(*bus, std::move(request)));
 }
 
 // A Bus keeps its publishers open, so that only the first publish on a topic takes a round trip.
-std::shared_ptr<Endpoint> publisher_for(BusState& bus, Lock& lock, std::string_view topic) {
+SharedHandle publisher_for(BusState& bus, std::string_view topic) REQUIRES(connection_lock) {
   constexpr std::size_t most_kept = 1024;
   if (const auto found = bus.publishers.find(topic); found != bus.publishers.end()) return found->second;
-  auto opened = bus.connection->open_endpoint(lock, open_request(wire::Open::PUBLISHER, topic), bus);
+  detail::Handles& handles = bus.connection->handles();
+  const SharedHandle opened = open_at_broker(bus, open_request(wire::Open::PUBLISHER, topic));
   if (bus.publishers.size() >= most_kept) {
     std::erase_if(bus.publishers, [&](const auto& entry) {
-      if (entry.second->calls_in_flight == 0) bus.connection->close_endpoint(lock, *entry.second);
-      return entry.second->closed;
+      if (entry.second->calls_in_flight == 0) handles.close(entry.second->id);
+      return entry.second->is_closed();
     });
   }
+  // Another thread may have opened one while this one waited for the broker.
   const auto [entry, is_first] = bus.publishers.emplace(topic, opened);
-  if (!is_first) bus.connection->close_endpoint(lock, *opened);
+  if (!is_first) handles.close(opened->id);
   return entry->second;
 }
 
@@ -196,111 +205,118 @@ Subscription Bus::subscribe(std::string_view topic, const SubscribeOptions& opti
 }
 
 void Bus::publish(std::string_view topic, const Value& value, const SendOptions& options) {
-  Connection& connection = *state_->connection;
-  OutgoingValue outgoing(connection, value, options);
-  Lock lock = state_->lock_for_call();
-  const std::shared_ptr<Endpoint> publisher = publisher_for(*state_, lock, topic);
-  // A new subscriber that blocks has lowered the credit.
-  connection.read_events();
-  EndpointCall(connection, *publisher, std::move(lock)).run([&](Lock& held) {
-    outgoing.publish(held, publisher, options.timeout);
-  });
+  OutgoingValue outgoing(*state_, value, options);
+  const detail::BusLock lock(*state_);
+  const SharedHandle publisher = publisher_for(*state_, topic);
+  // A subscriber that blocks may have joined since the last call. The broker has then lowered the credit, and
+  // that event is in the socket.
+  state_->link.read_events();
+  // What is sent between a crash and the rejoin is lost, and a subscriber may have reported its gap already.
+  if (state_->link.is_suspended()) state_->link.sync();
+  call_on(*state_, *publisher,
+          [&]() REQUIRES(connection_lock) { outgoing.publish(*publisher, options.timeout); });
 }
 
 void Channel::send(const Value& value, Timeout timeout) { send(value, SendOptions{.timeout = timeout}); }
 
 void Channel::send(const Value& value, const SendOptions& options) {
-  Connection& connection = *state().bus->connection;
-  OutgoingValue outgoing(connection, value, options);
-  Lock lock = connection.lock_for_call();
+  const BusState& bus = *state().bus;
+  OutgoingValue outgoing(bus, value, options);
+  const CallLock lock(bus.link);
   // The socket of a broker that has crashed still takes bytes, and a sender that then left would never know.
-  connection.read_events();
-  connection.throw_if_lost();
-  EndpointCall(connection, *state().endpoint, std::move(lock)).run([&](Lock& held) {
-    outgoing.send(held, state().endpoint, options.timeout);
-  });
+  bus.link.read_events();
+  bus.link.throw_if_lost();
+  call_on(bus, *state().handle,
+          [&]() REQUIRES(connection_lock) { outgoing.send(*state().handle, options.timeout); });
 }
 
 void Channel::wait_for_room(Timeout timeout) {
-  detail::Wait wait(timeout, state().endpoint->closed);
-  EndpointCall(state()).run(
-      [&](Lock& lock) { await_credit(*state().bus->connection, lock, state().endpoint, wait); });
+  const BusState& bus = *state().bus;
+  detail::Wait wait = wait_on(*state().handle, timeout);
+  const CallLock lock(bus.link);
+  call_on(bus, *state().handle,
+          [&]() REQUIRES(connection_lock) { await_credit(bus, *state().handle, wait); });
 }
 
 void Channel::flush() {
+  const BusState& bus = *state().bus;
   wire::Request request;
   request.mutable_ping();
-  EndpointCall(state()).run([&](Lock& lock) {
-    state().bus->connection->call(lock, request);
-    check_usable(*state().endpoint);
+  const CallLock lock(bus.link);
+  call_on(bus, *state().handle, [&]() REQUIRES(connection_lock) {
+    bus.link.call(request);
+    check_usable(*state().handle);
   });
 }
 
 void Channel::finish() {
+  const BusState& bus = *state().bus;
   wire::Request request;
-  request.set_finish(state().endpoint->id);
-  EndpointCall(state()).run([&](Lock& lock) { state().bus->connection->call(lock, request); });
+  request.set_finish(state().handle->id);
+  const CallLock lock(bus.link);
+  call_on(bus, *state().handle, [&]() REQUIRES(connection_lock) { bus.link.call(request); });
 }
 
 std::uint64_t Channel::serial() const {
-  const Lock lock = state().bus->connection->lock();
-  return state().endpoint->serial;
+  const detail::Lock lock(state().bus->link.mutex());
+  return state().handle->serial;
 }
 
 Value Receiver::recv(Timeout timeout) { return std::move(recv_many(1, timeout).front()); }
 
 std::vector<Value> Receiver::recv_many(std::size_t most, Timeout timeout) {
   if (most == 0) throw base::invalid("recv_many needs room for at least one value");
-  std::vector<Value> values = receive(*state_, most, timeout);
+  std::vector<Value> values = receive(*state_->bus, *state_->handle, most, timeout);
   if (values.empty())
-    throw base::error(ErrorCode::timeout, "nothing came from {} in time",
-                      base::quote(state_->endpoint->name));
+    throw base::error(ErrorCode::timeout, "nothing came from {} in time", base::quote(state_->handle->name));
   return values;
 }
 
 std::optional<Value> Receiver::try_recv() {
-  std::vector<Value> values = receive(*state_, 1, no_wait);
+  std::vector<Value> values = receive(*state_->bus, *state_->handle, 1, no_wait);
   if (values.empty()) return std::nullopt;
   return std::move(values.front());
 }
 
 void Receiver::put_back(const std::vector<Value>& values) {
-  Connection& connection = *state_->bus->connection;
-  const Endpoint& endpoint = *state_->endpoint;
+  const BusState& bus = *state_->bus;
   wire::Request request;
   wire::GiveBack& batch = *request.mutable_give_back();
-  batch.set_handle(endpoint.id);
+  batch.set_handle(state_->handle->id);
   std::vector<detail::SharedStorage> storages;
-  for (const Value& value : values) {
-    std::ranges::move(detail::pack(connection, value, {}, *batch.add_bundles()),
+  for (const Value& value : values)
+    std::ranges::move(detail::pack(bus.memory, value, {}, *batch.add_bundles()),
                       std::back_inserter(storages));
-  }
   if (request.ByteSizeLong() > proto::max_frame_bytes)
     throw base::invalid("no one receive brought all these values");
-  Lock lock = connection.lock_for_call();
-  check_open(endpoint);
-  connection.send(lock, request, storages, detail::Wait(forever, endpoint.closed));
+  const CallLock lock(bus.link);
+  check_open(*state_->handle);
+  bus.memory.note_sent(storages);
+  bus.link.send(request, wait_on(*state_->handle, forever));
 }
 
 int Receiver::native_handle() {
-  Connection& connection = *state_->bus->connection;
-  Endpoint& endpoint = *state_->endpoint;
-  {
-    // An event loop asks again when it unregisters, perhaps after the handle or the broker has gone.
-    const Lock lock = connection.lock();
-    if (endpoint.readable) return endpoint.readable->descriptor();
+  detail::Connection& connection = *state_->bus->connection;
+  Handle& handle = *state_->handle;
+  const detail::Lock lock(connection.mutex());
+  // An event loop asks again when it unregisters, perhaps after the handle or the broker has gone.
+  if (!handle.readable) {
+    connection.link().begin_call();
+    check_open(handle);
+    connection.handles().watch(handle);
+    connection.housekeeper().wake();
   }
-  const Lock lock = connection.lock_for_call();
-  check_open(endpoint);
-  const int descriptor = connection.watch_endpoint(endpoint);
-  // The receive is what reports these.
-  if (endpoint.must_report_crash || endpoint.late_refusal) endpoint.readable->raise();
-  return descriptor;
+  return handle.readable->descriptor();
 }
 
-std::size_t Receiver::capacity() const { return state_->endpoint->capacity; }
+std::size_t Receiver::capacity() const { return state_->handle->capacity; }
 
-void Receiver::close() { state_->close(); }
+void Receiver::close() {
+  detail::Connection& connection = *state_->bus->connection;
+  const detail::Lock lock(connection.mutex());
+  connection.handles().close(state_->handle->id);
+  if (state_->handle->calls_in_flight > 0) connection.link().end_closed_waits();
+}
 
 Receiver::Iterator Receiver::begin() {
   Iterator first(*this);
@@ -322,8 +338,8 @@ Receiver::Iterator& Receiver::Iterator::operator++() {
 }
 
 std::uint64_t Subscription::dropped() const {
-  const Lock lock = state().bus->connection->lock();
-  return state().endpoint->dropped_before_crash + state().endpoint->dropped;
+  const detail::Lock lock(state().bus->link.mutex());
+  return state().handle->dropped_before_crash + state().handle->dropped;
 }
 
 }  // namespace tensorbus

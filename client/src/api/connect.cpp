@@ -11,7 +11,6 @@
 #include "base/text.h"
 #include "base/unix_socket.h"
 #include "client/src/api/bus_state.h"
-#include "client/src/meta/storages.h"
 #include "client/src/session/connections.h"
 
 namespace tensorbus {
@@ -19,11 +18,7 @@ namespace {
 
 namespace fs = std::filesystem;
 using namespace std::chrono_literals;
-using detail::Connection;
-
-Bus bus_over(std::shared_ptr<Connection> connection, const fs::path& socket) {
-  return detail::Access::bus(std::make_shared<detail::BusState>(std::move(connection), absolute(socket)));
-}
+using detail::BusState;
 
 // The tensorbusd that was installed with this library, or else the one on PATH.
 std::string daemon_program() {
@@ -82,7 +77,8 @@ Bus connect_to_default() {
   const fs::path socket = base::default_socket_path();
   for (const auto deadline = detail::Clock::now() + 20s; detail::Clock::now() < deadline;) {
     try {
-      if (auto connection = detail::connection_to(socket)) return bus_over(std::move(connection), socket);
+      if (auto connection = detail::connection_to(socket))
+        return BusState::make_bus(std::move(connection), socket);
     } catch (const Error& failure) {
       // An idle broker may leave just as this client comes.
       if (failure.code() != ErrorCode::broker_lost) throw;
@@ -101,15 +97,17 @@ Bus connect() {
 }
 
 Bus connect(const fs::path& socket) {
-  if (auto connection = detail::connection_to(socket)) return bus_over(std::move(connection), socket);
+  if (auto connection = detail::connection_to(socket))
+    return BusState::make_bus(std::move(connection), socket);
   throw base::error(ErrorCode::broker_lost, "no broker listens at {}. Start one with tensorbusd --socket.",
                     base::quote(socket.native()));
 }
 
 std::optional<Bus> bus_of(const Storage& storage) {
-  const detail::StorageState* known = detail::as_first_sent(*detail::Access::state(storage));
+  const detail::StorageState* known = detail::Access::state(storage)->as_first_sent();
   if (known == nullptr) return std::nullopt;
-  return bus_over(known->connection, known->connection->path());
+  return BusState::make_bus(std::static_pointer_cast<detail::Connection>(known->home),
+                            detail::Connection::of(*known).path());
 }
 
 }  // namespace tensorbus

@@ -3,8 +3,8 @@
 #include <limits>
 #include <numeric>
 
-#include "base/errors.h"
-#include "client/src/meta/storages.h"
+#include "client/src/api/bus_state.h"
+#include "client/src/memory/allocation.h"
 
 namespace tensorbus {
 namespace {
@@ -31,7 +31,8 @@ Tensor in_new_storage(const Tensor& tensor, DType dtype, std::optional<Device> s
   Layout layout = has_no_gap_or_overlap(tensor)
                       ? Layout::make(dtype, tensor.shape(), tensor.strides(), 0, largest_storage)
                       : Layout::dense(dtype, tensor.shape());
-  auto storage = detail::new_meta(Access::state(tensor.storage())->connection.get(), layout.extent().end);
+  auto storage =
+      detail::allocate_meta(detail::memory_of(*Access::state(tensor.storage())), layout.extent().end);
   return Access::tensor(std::move(storage), std::move(layout), tensor.flags(), stands_for);
 }
 

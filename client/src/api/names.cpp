@@ -2,7 +2,7 @@
 
 #include "base/text.h"
 #include "client/src/api/bus_state.h"
-#include "client/src/codec/pack.h"
+#include "client/src/memory/pack.h"
 #include "client/src/session/incoming_values.h"
 #include "proto/names.h"
 
@@ -10,20 +10,17 @@ namespace tensorbus {
 namespace {
 
 using detail::BusState;
+using detail::connection_lock;
 using detail::IncomingValues;
 using proto::checked_name;
 
 // Nothing if the reply is the right to make the name.
-template <typename Call>
-std::optional<Versioned> fetch(const BusState& bus, const Call& call,
+std::optional<Versioned> fetch(const BusState& bus, const std::function<wire::Reply()>& call,
                                IncomingValues::Gpus gpus = IncomingValues::Gpus::open) {
-  IncomingValues incoming(*bus.connection);
-  std::vector<Value> values;
-  detail::Lock lock = bus.lock_for_call();
-  incoming.fetch(
-      lock, [&] { return call(lock); }, gpus);
-  incoming.unpack_into(lock, values);
-  lock.unlock();
+  IncomingValues incoming(bus.memory);
+  const detail::BusLock lock(bus);
+  incoming.fetch(call, gpus);
+  std::vector<Value> values = incoming.decode();
   if (values.empty()) return std::nullopt;
   const wire::Reply& reply = incoming.reply();
   return Versioned{reply.number(), std::move(values.front()), reply.bundles(0).metadata(),
@@ -36,7 +33,7 @@ std::vector<detail::SharedStorage> write_put(const BusState& bus, wire::Put& put
   put.set_readonly(options.readonly);
   if (options.tag) put.set_tag(proto::checked_tag(*options.tag));
   bus.check_open();
-  return detail::pack(*bus.connection, value, options, *put.mutable_bundle());
+  return detail::pack(bus.memory, value, options, *put.mutable_bundle());
 }
 
 Value put_claimed(const BusState& bus, const wire::Request& claim, const Value& value,
@@ -47,7 +44,11 @@ Value put_claimed(const BusState& bus, const wire::Request& claim, const Value& 
       write_put(bus, put, claim.get().name(), value,
                 {.readonly = options.readonly, .stream = options.stream, .tag = options.tag});
   put.set_claim(claim.id());
-  return fetch(bus, [&](detail::Lock& lock) { return bus.connection->call(lock, request, storages); })
+  return fetch(bus,
+               [&]() REQUIRES(connection_lock) {
+                 bus.memory.note_sent(storages);
+                 return bus.link.call(request);
+               })
       .value()
       .value;
 }
@@ -63,13 +64,12 @@ std::uint64_t Bus::put(std::string_view name, const Value& value, const PutOptio
 Value Bus::get(std::string_view name, Timeout timeout) { return get_versioned(name, 0, timeout).value; }
 
 Versioned Bus::get_versioned(std::string_view name, std::uint64_t newer_than, Timeout timeout) {
-  detail::Wait wait(timeout, state_->closed);
+  detail::Wait wait = state_->wait(timeout);
   wire::Request request;
   request.mutable_get()->set_name(checked_name(name));
   request.mutable_get()->set_newer_than(newer_than);
   request.mutable_get()->set_wait(wait.blocks);
-  return fetch(*state_, [&](detail::Lock& lock) { return state_->connection->call(lock, request, wait); })
-      .value();
+  return fetch(*state_, [&]() REQUIRES(connection_lock) { return state_->link.call(request, wait); }).value();
 }
 
 Versioned Bus::inspect(std::string_view name) {
@@ -77,31 +77,32 @@ Versioned Bus::inspect(std::string_view name) {
   request.mutable_get()->set_name(checked_name(name));
   request.mutable_get()->set_on_any_device(true);
   return fetch(
-             *state_, [&](detail::Lock& lock) { return state_->connection->call(lock, request); },
+             *state_, [&]() REQUIRES(connection_lock) { return state_->link.call(request); },
              IncomingValues::Gpus::leave_unopened)
       .value();
 }
 
 Value Bus::get_or_create(std::string_view name, const std::function<Value()>& make,
                          const CreateOptions& options) {
-  detail::Connection& connection = *state_->connection;
-  detail::Wait wait(options.timeout, state_->closed);
+  detail::Wait wait = state_->wait(options.timeout);
   wire::Request request;
   wire::Get& get = *request.mutable_get();
   get.set_name(checked_name(name));
   get.set_wait(wait.blocks);
   get.set_create(true);
   if (options.tag) get.set_tag(proto::checked_tag(*options.tag));
-  if (auto found = fetch(*state_, [&](detail::Lock& lock) { return connection.call(lock, request, wait); })) {
+  if (auto found =
+          fetch(*state_, [&]() REQUIRES(connection_lock) { return state_->link.call(request, wait); })) {
     return std::move(found->value);
   }
-  // The right to make the name crossed this call's cancellation, which has passed it on.
+  // The broker granted the right to make the name just before it read this call's cancellation. That has
+  // passed the right on to the next caller.
   if (wait.cancelled) throw base::error(ErrorCode::timeout, "nobody made {} in time", base::quote(name));
   try {
     return put_claimed(*state_, request, make(), options);
   } catch (...) {
-    const detail::Lock lock = connection.lock();
-    connection.cancel(request.id());
+    const detail::Lock lock(state_->link.mutex());
+    state_->link.calls().cancel(request.id());
     throw;
   }
 }

@@ -4,11 +4,10 @@
 #include <tensorbus/meta.h>
 
 #include "client/src/api/bus_state.h"
-#include "client/src/memory/gpu_allocation.h"
-#include "client/src/meta/storages.h"
+#include "client/src/memory/allocation.h"
+#include "client/src/memory/pack.h"
 #include "client/src/session/incoming_values.h"
 #include "client/src/value/rebuild.h"
-#include "proto/bundle.h"
 
 namespace tensorbus {
 namespace {
@@ -43,13 +42,13 @@ struct Plan {
 // allocate the rest, so that processes which race need the quota only once. The second binds all of that.
 class Binder {
  public:
-  explicit Binder(const BusState& bus) : bus_(bus), connection_(*bus.connection) {}
+  explicit Binder(const BusState& bus) : bus_(bus) {}
 
   void add(const Storage& meta, Device device) {
     cuda::Gpu* const gpu = device.kind() == StorageKind::cuda ? &cuda::Gpu::at(device.index()) : nullptr;
     const proto::DeviceId uuid = gpu != nullptr ? gpu->uuid() : proto::host;
     gpus_.push_back(gpu);
-    mentioned_.push_back(detail::meta_at(connection_, *Access::state(meta)));
+    mentioned_.push_back(detail::meta_at(bus_.memory, *Access::state(meta)));
     wire::Bind& bind = *request_.mutable_bind();
     proto::append_storage(*bind.mutable_storages(), mentioned_.back()->spec_now());
     bind.add_device_high(uuid.high);
@@ -57,54 +56,57 @@ class Binder {
   }
 
   // The real storages, in the order of add().
-  std::vector<SharedStorage> bind() {
+  std::vector<SharedStorage> bind() try {
     if (gpus_.empty()) return {};
-    proto::RequestId claim = 0;
-    const auto give_up_claim = [&](void* /*this*/) {
-      const detail::Lock lock = connection_.lock();
-      if (claim != 0) connection_.cancel(claim);
-    };
-    const std::unique_ptr<void, decltype(give_up_claim)> at_last(this, give_up_claim);
-    std::vector<SharedStorage> storages = call(claim);
-    if (std::ranges::none_of(storages, is_meta)) return storages;
-
-    for (std::size_t index = 0; index < storages.size(); ++index) {
-      if (is_meta(storages[index])) storages[index] = zeros(gpus_[index], storages[index]->bytes);
-      proto::append_storage(*request_.mutable_bind()->mutable_offers(), storages[index]->spec);
-      mentioned_.push_back(storages[index]);
+    std::vector<SharedStorage> storages = call();
+    if (std::ranges::any_of(storages, is_meta)) {
+      offer(storages);
+      storages = call();
     }
-    proto::RequestId unused = 0;
-    return call(unused);
+    give_up_claim();
+    return storages;
+  } catch (...) {
+    give_up_claim();
+    throw;
   }
 
  private:
   static bool is_meta(const SharedStorage& storage) { return storage->spec.kind == StorageKind::meta; }
 
-  SharedStorage zeros(cuda::Gpu* gpu, std::uint64_t bytes) {
-    return gpu != nullptr ? cuda::allocate(connection_, *gpu, bytes, detail::Fill::zeros)
-                          : detail::allocate(connection_, StorageKind::cpu, bytes, detail::Fill::zeros);
+  void offer(const std::vector<SharedStorage>& found) {
+    for (std::size_t index = 0; index < found.size(); ++index) {
+      const SharedStorage& storage = found[index];
+      mentioned_.push_back(is_meta(storage) ? detail::allocate(bus_.memory, gpus_[index],
+                                                               storage->size_bytes(), detail::Fill::zeros)
+                                            : storage);
+      proto::append_storage(*request_.mutable_bind()->mutable_offers(), mentioned_.back()->spec);
+    }
   }
 
-  // Sets `answered` even if what came cannot be used.
-  std::vector<SharedStorage> call(proto::RequestId& answered) {
-    if (request_.ByteSizeLong() > proto::max_bundle_bytes || gpus_.size() > proto::max_nodes) {
+  std::vector<SharedStorage> call() {
+    if (request_.ByteSizeLong() > max_value_bytes || gpus_.size() > max_value_items)
       throw base::invalid("cannot materialize {} storages at once", gpus_.size());
-    }
-    detail::IncomingValues incoming(connection_);
-    detail::Lock lock = bus_.lock_for_call();
-    incoming.fetch(lock, [&] {
-      wire::Reply reply = connection_.call(lock, request_, mentioned_);
-      answered = request_.id();
+    detail::IncomingValues incoming(bus_.memory);
+    const detail::BusLock lock(bus_);
+    bus_.memory.note_sent(mentioned_);
+    incoming.fetch([&]() REQUIRES(detail::connection_lock) {
+      wire::Reply reply = bus_.link.call(request_);
+      if (request_.bind().offers().empty()) claim_ = request_.id();
       return reply;
     });
     return incoming.storages();
   }
 
+  void give_up_claim() const {
+    const detail::Lock lock(bus_.link.mutex());
+    if (claim_ != 0) bus_.link.calls().cancel(claim_);
+  }
+
   const BusState& bus_;
-  detail::Connection& connection_;
   std::vector<cuda::Gpu*> gpus_;  // Null for the host.
   std::vector<SharedStorage> mentioned_;
   wire::Request request_;
+  proto::RequestId claim_ = 0;  // The first call, once it has been answered.
 };
 
 }  // namespace
@@ -123,9 +125,6 @@ std::map<Device, std::uint64_t> footprint(const Value& value) {
 Value Bus::materialize(const Value& value, std::optional<Device> device) {
   if (device == Device::meta()) throw base::invalid("cannot materialize on meta, which has no memory");
   state_->check_open();
-  if (!state_->connection->has_feature(proto::feature_meta)) {
-    throw base::error(ErrorCode::unavailable, "this broker is too old to materialize. Upgrade tensorbusd.");
-  }
   Binder binder(*state_);
   std::unordered_map<Storage, std::size_t> indexes;
   for (const Plan::Item& item : Plan(value).items) {

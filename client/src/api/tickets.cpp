@@ -4,7 +4,7 @@
 
 #include "client/src/api/bus_state.h"
 #include "client/src/api/ticket_text.h"
-#include "client/src/codec/pack.h"
+#include "client/src/memory/pack.h"
 #include "client/src/session/incoming_values.h"
 
 namespace tensorbus {
@@ -12,7 +12,7 @@ namespace {
 
 void read_ticket(std::string_view ticket, const detail::Connection& connection, wire::Token& token) {
   const detail::TicketParts parts = detail::parse_ticket(ticket);
-  if (parts.broker_id - connection.first_broker_id() >= proto::max_crashes) {
+  if (parts.broker_id - connection.broker_id() >= proto::max_crashes) {
     throw base::error(ErrorCode::not_found,
                       "the ticket is from another broker, or from one that has stopped");
   }
@@ -35,15 +35,15 @@ std::vector<detail::SharedStorage> write_issue(const detail::BusState& bus, cons
   if (const auto ttl = options.ttl.duration()) issue.set_ttl_ms(milliseconds_in(*ttl));
   if (const auto linger = options.linger.duration()) issue.set_linger_ms(milliseconds_in(*linger));
   bus.check_open();
-  return detail::pack(*bus.connection, value, {.copy = options.copy, .stream = options.stream},
+  return detail::pack(bus.memory, value, {.copy = options.copy, .stream = options.stream},
                       *issue.mutable_bundle());
 }
 
 }  // namespace
 
 ReservedTicket Bus::reserve_ticket() const {
-  return ReservedTicket(
-      detail::ticket_text({state_->connection->broker_id(), {proto::random_word(), proto::random_word()}}));
+  return ReservedTicket(detail::ticket_text(
+      {state_->connection->current_broker_id(), {proto::random_word(), proto::random_word()}}));
 }
 
 std::string Bus::ticket(const Value& value, const TicketOptions& options) {
@@ -57,24 +57,23 @@ std::string Bus::ticket(const Value& value, const TicketOptions& options) {
 void Bus::issue(ReservedTicket ticket, const Value& value, const TicketOptions& options) {
   wire::Request request;
   const auto storages = write_issue(*state_, ticket, value, options, *request.mutable_issue());
-  detail::Lock lock = state_->lock_for_call();
-  // If the broker has gone, the sender can still report that. A receiver might have no way to.
-  state_->connection->read_events();
-  state_->connection->send(lock, request, storages, detail::Wait(forever, state_->closed));
+  const detail::BusLock lock(*state_);
+  // The request gets no reply, so look whether the broker has gone. The ticket's receiver may have no way to
+  // report that.
+  state_->link.read_events();
+  state_->memory.note_sent(storages);
+  state_->link.send(request, state_->wait(forever));
 }
 
 Value Bus::redeem(std::string_view ticket) {
-  detail::Connection& connection = *state_->connection;
   wire::Request request;
-  read_ticket(ticket, connection, *request.mutable_redeem());
+  read_ticket(ticket, *state_->connection, *request.mutable_redeem());
   // A use of a ticket cannot be given back, so first make sure of room for a segment's descriptor.
   if (!base::Fd(eventfd(0, EFD_CLOEXEC))) throw base::system_failure("receive shared memory");
-  detail::IncomingValues incoming(connection);
-  std::vector<Value> values;
-  detail::Lock lock = state_->lock_for_call();
-  incoming.fetch(lock, [&] { return connection.call(lock, request); });
-  incoming.unpack_into(lock, values);
-  return std::move(values.at(0));
+  detail::IncomingValues incoming(state_->memory);
+  const detail::BusLock lock(*state_);
+  incoming.fetch([&]() REQUIRES(detail::connection_lock) { return state_->link.call(request); });
+  return std::move(incoming.decode().at(0));
 }
 
 bool Bus::cancel(std::string_view ticket) {

@@ -10,9 +10,6 @@
 namespace tensorbus::detail {
 namespace {
 
-static_assert(max_value_depth == proto::max_depth && max_value_items == proto::max_nodes &&
-              max_value_bytes == proto::max_bundle_bytes);
-
 class Surveyor {
  public:
   explicit Surveyor(const std::function<void(const StorageState&)>& check) : check_(check) {}
@@ -37,8 +34,8 @@ class Surveyor {
 
   void visit(const Value& value) {
     count_node();
-    if (path_.size() > proto::max_depth)
-      throw base::invalid("it is nested more than {} deep", proto::max_depth);
+    if (path_.size() > max_value_depth)
+      throw base::invalid("it is nested more than {} deep", max_value_depth);
     switch (value.kind()) {
       case Value::Kind::string:
         return visit_text(value.string());
@@ -86,15 +83,15 @@ class Surveyor {
   }
 
   void count_node() {
-    if (++nodes_ > proto::max_nodes)
-      throw base::invalid("a value may have {} items and keys", proto::max_nodes);
+    if (++nodes_ > max_value_items)
+      throw base::invalid("a value may have {} items and keys", max_value_items);
   }
 
   void count_bytes(std::size_t bytes) {
     inline_bytes_ += bytes;
-    if (inline_bytes_ > proto::max_bundle_bytes) {
+    if (inline_bytes_ > max_value_bytes) {
       throw base::invalid("a value's strings and bytes may take {}. Send more as a tensor.",
-                          base::describe_bytes(proto::max_bundle_bytes));
+                          base::describe_bytes(max_value_bytes));
     }
   }
 

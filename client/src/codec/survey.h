@@ -7,7 +7,7 @@
 
 #include <tensorbus/value.h>
 
-#include "client/src/value/state.h"
+#include "client/src/value/storage_state.h"
 
 namespace tensorbus::detail {
 

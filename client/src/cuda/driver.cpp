@@ -1,11 +1,11 @@
 #include "client/src/cuda/driver.h"
 
 #include <dlfcn.h>
-#include <pthread.h>
 
 #include <atomic>
 
 #include "base/errors.h"
+#include "base/fork_hooks.h"
 
 namespace tensorbus::cuda {
 namespace {
@@ -14,11 +14,12 @@ enum class State : std::uint8_t { untouched, starting, started, forked };
 
 std::atomic<State> state = State::untouched;
 
-// Ahead of the connections' handler, which drops segments in the child, and must find CUDA gone by then.
-[[gnu::constructor(101)]] void watch_forks() {
-  pthread_atfork(nullptr, nullptr, [] {
-    if (state != State::untouched) state = State::forked;
-  });
+void note_fork() {
+  if (state != State::untouched) state = State::forked;
+}
+
+[[gnu::constructor]] void watch_forks() {
+  base::set_fork_hooks(base::ForkStage::cuda, {.in_child = note_fork});
 }
 
 Error forked() {

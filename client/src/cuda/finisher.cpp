@@ -6,13 +6,12 @@
 
 #include "base/threads.h"
 #include "client/src/cuda/gpu.h"
-#include "client/src/link/lock.h"
 
 namespace tensorbus::cuda {
 namespace {
 
 using namespace std::chrono_literals;
-using detail::Lock;
+using Lock = std::unique_lock<std::mutex>;
 
 // Any other failure means that the context is broken or gone, and then it runs nothing more.
 bool may_still_work(Gpu& gpu) try {

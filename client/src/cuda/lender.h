@@ -4,6 +4,7 @@
 #include <memory>
 #include <optional>
 #include <tuple>
+#include <utility>
 
 #include "proto/ids.h"
 
@@ -36,6 +37,10 @@ class Lender {
   void add(Loan loan);
   // Nothing if the storage is no loan.
   std::optional<Ended> end(proto::StorageId id);
+  // Leaks the loans. Ending them would free GPU memory, which only the parent can do.
+  void after_fork_in_child() {
+    if (!loans_.empty()) std::ignore = std::make_unique<Lender>(std::exchange(*this, {})).release();
+  }
 
  private:
   using Place = std::tuple<std::uint64_t, std::uint64_t, std::uint64_t, proto::StorageId>;

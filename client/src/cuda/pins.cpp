@@ -4,15 +4,14 @@
 
 #include <map>
 
-#include "base/threads.h"
+#include "base/system_limits.h"
 #include "client/src/cuda/finisher.h"
-#include "client/src/link/lock.h"
+#include "proto/limits.h"
 
 namespace tensorbus::cuda {
 namespace {
 
-using detail::Lock;
-using detail::page_bytes;
+using Lock = std::unique_lock<std::mutex>;
 
 class Pins {
  public:
@@ -49,8 +48,9 @@ class Pins {
     for (auto next = by_end_.begin(); next != by_end_.end();) {
       const Pin pin = next->second;
       if (pin.expired) {
-        const detail::Unlocked unlocked(lock);
+        lock.unlock();
         pin.gpu->try_calls([&](const api::Calls& calls) { calls.unpin(pin.begin); });
+        lock.lock();
       }
       next = pin.expired ? by_end_.erase(next) : std::next(next);
     }
@@ -76,12 +76,14 @@ Pins& pins() {
   return *only;
 }
 
-Bytes pages_of(Bytes storage) { return {storage.data(), proto::round_up(storage.size(), page_bytes())}; }
+Bytes pages_of(Bytes storage) {
+  return {storage.data(), proto::round_up(storage.size(), base::page_bytes())};
+}
 
 }  // namespace
 
 bool can_pin(Bytes storage) {
-  return storage.size() >= page_bytes() && api::to_pointer(storage.data()) % page_bytes() == 0;
+  return storage.size() >= base::page_bytes() && api::to_pointer(storage.data()) % base::page_bytes() == 0;
 }
 
 void pin(Gpu& gpu, Bytes storage) { pins().add(gpu, pages_of(storage)); }
@@ -93,18 +95,9 @@ bool settle_pins(Bytes storage) {
   return false;
 }
 
-void expire_pins(Bytes punched) {
-  if (is_started() && pins().expire(punched)) in_background([] { pins().remove_expired(); });
-}
-
-std::shared_ptr<const detail::Mapping> unpinned_at_last(std::shared_ptr<const detail::Mapping> mapping) {
-  const detail::Mapping* const address = mapping.get();
-  return {address, [kept = std::move(mapping)](const detail::Mapping* last) mutable {
-            auto doomed = std::move(kept);
-            if (is_started() && pins().expire({last->data(), last->bytes()})) {
-              in_background([doomed] { pins().remove_expired(); });
-            }
-          }};
+void expire_pins(Bytes gone, std::shared_ptr<const void> mapping) {
+  if (is_started() && pins().expire(gone))
+    in_background([kept = std::move(mapping)] { pins().remove_expired(); });
 }
 
 }  // namespace tensorbus::cuda

@@ -4,7 +4,6 @@
 #include <span>
 
 #include "client/src/cuda/gpu.h"
-#include "client/src/memory/mapping.h"
 
 // The parts of host segments that this process has page-locked. Locking costs about as much as a copy, so a
 // pin outlasts its storage, and serves the next one that lies in just the same pages.
@@ -22,9 +21,8 @@ void pin(Gpu& gpu, Bytes storage);
 // pinned.
 bool settle_pins(Bytes storage);
 
-// These two never wait, so a connection's lock may be held.
-void expire_pins(Bytes punched);
-// The same mapping, which is unpinned before it is unmapped.
-std::shared_ptr<const detail::Mapping> unpinned_at_last(std::shared_ptr<const detail::Mapping> mapping);
+// For pages that have been punched, or are about to be unmapped. It keeps `mapping` until they are unpinned,
+// and never waits, so a connection's lock may be held.
+void expire_pins(Bytes gone, std::shared_ptr<const void> mapping = nullptr);
 
 }  // namespace tensorbus::cuda

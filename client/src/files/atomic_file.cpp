@@ -58,7 +58,8 @@ void AtomicFile::commit() {
   }
   draft_exists_ = std::rename(draft_path_.c_str(), path_.c_str()) != 0;
   if (draft_exists_) throw base::file_failure("replace", path_);
-  fsync(base::Fd(open(draft_path_.parent_path().c_str(), O_RDONLY | O_CLOEXEC)).get());
+  const int folder = open(draft_path_.parent_path().c_str(), O_RDONLY | O_CLOEXEC);
+  if (folder >= 0) fsync(base::Fd(folder).get());
 }
 
 }  // namespace tensorbus::files

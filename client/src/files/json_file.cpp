@@ -29,7 +29,7 @@ nlohmann::json read_json_file(const std::filesystem::path& path) try {
 bool stays_inside(const std::string& name) {
   const std::filesystem::path path = name;
   return name.find('\0') == std::string::npos && path.is_relative() &&
-         std::find(path.begin(), path.end(), "..") == path.end();
+         std::ranges::find(path, "..") == path.end();
 }
 
 }  // namespace tensorbus::files

@@ -102,8 +102,7 @@ json take_header(std::span<const std::byte>& file) {
 
 std::map<std::string, std::string> read_metadata(const json& metadata) {
   if (metadata.is_null()) return {};
-  if (!metadata.is_object() ||
-      !std::all_of(metadata.begin(), metadata.end(), std::mem_fn(&json::is_string))) {
+  if (!metadata.is_object() || !std::ranges::all_of(metadata, &json::is_string)) {
     throw invalid("its {} does not map strings to strings", metadata_key);
   }
   return metadata;

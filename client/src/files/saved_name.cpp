@@ -36,7 +36,7 @@ bool is_free_text(const Metadata& metadata) {
 Metadata file_metadata(const std::string& text) {
   if (text.empty() || !base::is_utf8(text)) return {};
   const json object = json::parse(text, nullptr, /*allow_exceptions=*/false);
-  if (object.is_object() && std::all_of(object.begin(), object.end(), std::mem_fn(&json::is_string))) {
+  if (object.is_object() && std::ranges::all_of(object, &json::is_string)) {
     Metadata metadata = without_notes(object.get<Metadata>());
     if (!metadata.empty() && !is_free_text(metadata)) return metadata;
   }
@@ -57,7 +57,7 @@ bool needs_value_note(const NameContents& contents) {
 }
 
 bool are_all_torchs(const Dict& tensors) {
-  return std::all_of(tensors.begin(), tensors.end(), [](const Dict::Item& item) {
+  return std::ranges::all_of(tensors, [](const Dict::Item& item) {
     return item.second.tensor().flags().framework == Framework::torch;
   });
 }

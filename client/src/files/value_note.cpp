@@ -162,7 +162,7 @@ double read_real_bits(const json& digits) {
   std::string bytes = from_hex(digits);
   double real = 0;
   if (bytes.size() != sizeof real) throw invalid("it has a real of {} bytes", bytes.size());
-  std::reverse(bytes.begin(), bytes.end());
+  std::ranges::reverse(bytes);
   std::memcpy(&real, bytes.data(), sizeof real);
   return real;
 }
@@ -174,7 +174,7 @@ class NoteReader {
 
   Value read(const json& node, std::size_t depth) {
     count_node();
-    if (depth > proto::max_depth) throw invalid("it is nested more than {} deep", proto::max_depth);
+    if (depth > max_value_depth) throw invalid("it is nested more than {} deep", max_value_depth);
     if (node.is_null()) return {};
     if (node.is_boolean()) return node.get<bool>();
     if (node.is_number_integer()) return read_int64(node);
@@ -203,7 +203,7 @@ class NoteReader {
 
  private:
   void count_node() {
-    if (++nodes_ > proto::max_nodes) throw invalid("it has more than {} items and keys", proto::max_nodes);
+    if (++nodes_ > max_value_items) throw invalid("it has more than {} items and keys", max_value_items);
   }
 
   List read_list(const json& nodes, std::size_t depth) {

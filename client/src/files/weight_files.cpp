@@ -159,7 +159,7 @@ std::vector<fs::path> visible_entries(const fs::path& folder) {
   std::vector<fs::path> entries(fs::directory_iterator(folder, fault), {});
   if (fault) throw base::system_failure(fmt::format("list {}", base::quote(folder.native())), fault.value());
   std::erase_if(entries, [](const fs::path& entry) { return entry.filename().native().starts_with('.'); });
-  std::sort(entries.begin(), entries.end());
+  std::ranges::sort(entries);
   return entries;
 }
 

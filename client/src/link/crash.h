@@ -2,6 +2,8 @@
 
 #include <tensorbus/error.h>
 
+#include "client/src/link/lock.h"
+
 namespace tensorbus::detail {
 
 // The broker crashed during this piece of work, and the connection has rejoined its successor.
@@ -14,7 +16,7 @@ class Crash : public Error {
 
 // For work that can be done again. The limit is for a request that is itself what crashes the broker.
 template <typename Work>
-auto despite_crashes(const Work& work) {
+auto despite_crashes(const Work& work) UNCHECKED_LOCKING {
   constexpr int most_attempts = 100;
   for (int attempt = 1; attempt < most_attempts; ++attempt) {
     try {

@@ -8,7 +8,7 @@
 
 namespace tensorbus::detail {
 
-// A flag that poll can wait for. The connection's lock guards it.
+// A flag that poll can wait for. It is not thread-safe.
 class EventFlag {
  public:
   EventFlag() : file_(make()) {}
@@ -24,10 +24,13 @@ class EventFlag {
     if (std::exchange(raised_, false)) eventfd_read(file_.get(), &ignored);
   }
 
-  // After a fork: a flag of this process's own, cleared, under the same number.
-  void detach_from_parent() {
-    if (dup3(make().get(), file_.get(), O_CLOEXEC) < 0) throw base::system_failure("replace an eventfd");
+  // Gives the child a cleared flag of its own, under the same number. If that throws, the flag does nothing
+  // from then on, and so cannot wake the parent.
+  void after_fork_in_child() {
     raised_ = false;
+    base::Fd inherited = std::move(file_);
+    if (dup3(make().get(), inherited.get(), O_CLOEXEC) < 0) throw base::system_failure("replace an eventfd");
+    file_ = std::move(inherited);
   }
 
  private:

@@ -8,7 +8,8 @@
 #include <cerrno>
 #include <chrono>
 #include <climits>
-#include <mutex>
+
+#include "client/src/link/lock.h"
 
 namespace tensorbus::detail {
 
@@ -20,28 +21,27 @@ inline timespec to_timespec(std::chrono::nanoseconds span) {
 // A condition variable, except that a signal handler ends a wait. The connection's lock guards it.
 class InterruptibleCondition {
  public:
-  void announce() {
+  void notify_all() {
     if (sleepers_ == 0) return;
     ++count_;
     syscall(SYS_futex, &count_, FUTEX_WAKE_PRIVATE, INT_MAX);
   }
 
   // Returns whether a signal ended the wait.
-  bool wait(std::unique_lock<std::mutex>& lock, std::chrono::steady_clock::time_point deadline) {
+  bool wait(ConnectionMutex& mutex, std::chrono::steady_clock::time_point deadline) {
     const timespec until = to_timespec(deadline.time_since_epoch());
     const std::uint32_t seen = count_;
     ++sleepers_;
-    lock.unlock();
+    mutex.unlock();
     const bool signalled = syscall(SYS_futex, &count_, FUTEX_WAIT_BITSET_PRIVATE, seen, &until, nullptr,
                                    FUTEX_BITSET_MATCH_ANY) != 0 &&
                            errno == EINTR;
-    lock.lock();
+    mutex.lock();
     --sleepers_;
     return signalled;
   }
 
-  // After a fork.
-  void forget_sleepers() { sleepers_ = 0; }
+  void after_fork_in_child() { sleepers_ = 0; }
 
  private:
   std::atomic<std::uint32_t> count_ = 0;

@@ -12,7 +12,9 @@ std::uint64_t Transport::queue(const wire::Request& request, base::SharedFd desc
   return writer_.appended();
 }
 
-void Transport::send_queued() { status_ = writer_.flush(socket_.get()); }
+void Transport::send_queued() {
+  if (!is_suspended_) status_ = writer_.flush(socket_.get());
+}
 
 std::optional<std::size_t> Transport::receive(const EventHandler& handle) {
   const std::optional<std::size_t> bytes = reader_.fill(socket_.get());
@@ -30,6 +32,7 @@ std::optional<std::size_t> Transport::receive(const EventHandler& handle) {
 bool Transport::is_hung_up() const { return (base::poll_for(socket_.get(), 0) & POLLHUP) != 0; }
 
 pollfd Transport::interest() const {
+  if (is_suspended_) return {-1, 0, 0};
   return {socket_.get(), static_cast<short>(status_ == Status::socket_full ? POLLIN | POLLOUT : POLLIN), 0};
 }
 

@@ -30,6 +30,9 @@ class Transport {
   // The other end is closed. A broker that has taken over from a crashed one only stops writing.
   [[nodiscard]] bool is_hung_up() const;
   [[nodiscard]] bool has_received() const { return received_ > 0; }
+  // For a stream that has ended: nothing more is written, and whoever waits for it looks again every moment.
+  void suspend() { is_suspended_ = true; }
+  [[nodiscard]] bool is_suspended() const { return is_suspended_; }
   base::Fd take_socket() { return std::move(socket_); }
 
   // Changes whenever a byte moves either way.
@@ -37,7 +40,9 @@ class Transport {
   // What to poll for until more can move.
   [[nodiscard]] pollfd interest() const;
   // The backlog waits for something that poll cannot report.
-  [[nodiscard]] bool must_retry() const { return status_ == proto::FrameWriter::Status::postponed; }
+  [[nodiscard]] bool must_retry() const {
+    return is_suspended_ || status_ == proto::FrameWriter::Status::postponed;
+  }
 
  private:
   base::Fd socket_;
@@ -45,6 +50,7 @@ class Transport {
   proto::FrameWriter writer_;
   proto::FrameWriter::Status status_ = proto::FrameWriter::Status::done;
   std::uint64_t received_ = 0;
+  bool is_suspended_ = false;
 };
 
 }  // namespace tensorbus::detail

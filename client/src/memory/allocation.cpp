@@ -1,99 +1,164 @@
 #include "client/src/memory/allocation.h"
 
-#include <cstring>
+#include <algorithm>
 
-#include "base/text.h"
-#include "client/src/memory/new_segment.h"
+#include "client/src/memory/gpu_backend.h"
+#include "client/src/memory/host_backend.h"
 
 namespace tensorbus::detail {
 namespace {
 
-using proto::Pieces;
-using proto::SegmentState;
+using Specs = std::vector<proto::StorageSpec>;
 
-Arena::Claim claim_and_reserve(Connection& connection, Lock& lock, std::uint64_t bytes) {
-  Arena& arena = connection.arena(lock);
-  if (const std::optional<Arena::Claim> claim = arena.claim(bytes)) {
-    try {
-      reserve_pieces(connection, lock, claim->block.segment, claim->fresh);
-    } catch (const Error& failure) {
-      if (arena.has(claim->block.segment)) arena.abandon(*claim);
-      connection.note_chore();
-      if (failure.code() != ErrorCode::out_of_memory || claim->fresh.bytes() >= bytes) throw;
-      throw base::error(ErrorCode::out_of_memory,
-                        "{} This process's idle memory has the rest of the {} asked for.", failure.what(),
-                        base::describe_bytes(bytes));
-    }
-    return *claim;
+void ignore_progress(std::uint64_t /*bytes*/) {}
+
+template <typename Work>
+auto with_backend(Memory& memory, cuda::Gpu* gpu, std::uint64_t upcoming, const Work& work) {
+  if (gpu == nullptr) {
+    HostBackend host(memory);
+    return work(host);
   }
-  const std::uint64_t segment_bytes = arena.next_segment_bytes(bytes);
-  NewSegment segment(connection, lock);
-  segment.create(segment_bytes, SegmentState::writable, Pieces::covering(0, bytes));
-  segment.keep(std::make_shared<Mapping>(segment.file(), SegmentState::writable));
-  return arena.add_segment(segment.id(), segment_bytes, bytes);
+  GpuBackend on_gpu(memory, *gpu, upcoming);
+  return work(on_gpu);
 }
 
-struct Placement {
-  Arena::Block block;
-  std::uint64_t used_bytes;  // So many at its start have been used before. The rest are zeros.
-};
-
-Placement grow(Connection& connection, Lock& lock, std::uint64_t bytes) {
-  Arena& arena = connection.arena(lock);
-  const Arena::Claim claim = claim_and_reserve(connection, lock, bytes);
-  const std::shared_ptr<const Mapping> mapping = connection.ledger(lock).mapping(claim.block.segment);
+Placement place(Backend& backend, std::uint64_t bytes) REQUIRES(connection_lock) {
+  if (const auto block = backend.take(bytes)) return {*block, bytes};
+  backend.collect_freed(false);
+  if (const auto block = backend.take(bytes)) return {*block, bytes};
   try {
-    // A process that shares a few small tensors should not pay for a huge page.
-    if (arena.has_reserved_pieces() || bytes >= proto::piece_bytes) {
-      const Unlocked unlocked(lock);
-      mapping->populate(claim.fresh);
-    }
-  } catch (const Error&) {
-    if (arena.has(claim.block.segment)) arena.settle(claim);
-    connection.free_block(claim.block);
-    throw;
-  }
-  if (!arena.has(claim.block.segment)) {
-    std::ignore = mapping->punch(claim.fresh);
-    throw Crash();
-  }
-  arena.settle(claim);
-  return {claim.block, std::min(bytes, claim.fresh.offset() - claim.block.offset)};
-}
-
-Placement place(Connection& connection, Lock& lock, std::uint64_t bytes) {
-  Arena& arena = connection.arena(lock);
-  if (const auto block = arena.take(bytes)) return {*block, bytes};
-  connection.read_events();
-  if (const auto block = arena.take(bytes)) return {*block, bytes};
-  try {
-    return grow(connection, lock, bytes);
+    return backend.grow(bytes);
   } catch (const Error& failure) {
-    // Bytes may have come back while the broker looked for quota.
-    const auto block = failure.code() == ErrorCode::out_of_memory ? arena.take(bytes) : std::nullopt;
-    if (!block) throw;
-    return {*block, bytes};
+    if (failure.code() != ErrorCode::out_of_memory) throw;
+    backend.collect_freed(true);
+    if (const auto block = backend.take(bytes)) return {*block, bytes};
+    if (!backend.give_up_spare_room()) throw;
   }
+  return backend.grow(bytes);
+}
+
+SharedStorage make_writable(Memory& memory, Backend& backend, std::uint64_t bytes, Fill fill) {
+  proto::StorageSpec spec = backend.describe(bytes);
+  Placement placement{};
+  SharedStorage storage;
+  {
+    const CallLock lock(memory.link);
+    if (bytes > 0)
+      placement = despite_crashes([&]() REQUIRES(connection_lock) { return place(backend, bytes); });
+    memory.link.throw_if_lost();
+    spec.id = memory.storages.mint_id();
+    spec.segment = placement.block.segment;
+    spec.offset = placement.block.offset;
+    storage = memory.obtain(spec);
+  }
+  if (spec.kind == StorageKind::cpu) storage->prepare();
+  if (fill == Fill::zeros && placement.used_bytes > 0) {
+    backend.clear(*storage, placement.used_bytes);
+    backend.finish(ignore_progress);
+  }
+  return storage;
+}
+
+// Gives the segment room for storages of these sizes.
+Specs stage(Memory& memory, Backend& backend, NewSegment& segment, std::span<const std::uint64_t> sizes)
+    REQUIRES(connection_lock) {
+  // With this bound no sum can wrap, and a sum that has been cut short is still refused.
+  constexpr std::uint64_t too_many_bytes = 2 * proto::max_segment_bytes;
+  Specs specs;
+  std::uint64_t end = 0;
+  for (const std::uint64_t bytes : sizes) {
+    proto::StorageSpec& spec = specs.emplace_back(backend.describe(bytes));
+    spec.id = memory.storages.mint_id();
+    spec.offset = proto::round_up(end, backend.alignment(bytes));
+    end = std::min(spec.offset + std::min(bytes, too_many_bytes), too_many_bytes);
+  }
+  backend.stage(segment, end);
+  for (proto::StorageSpec& spec : specs) spec.segment = segment.id();
+  return specs;
+}
+
+std::vector<SharedStorage> copy_sealed(Memory& memory, Backend& backend, std::span<const Source> sources,
+                                       const OnCopied& on_copied) {
+  std::vector<std::uint64_t> sizes(sources.size());
+  std::ranges::transform(sources, sizes.begin(), [](const Source& source) { return source.bytes.size(); });
+  const CallLock lock(memory.link);
+  NewSegment segment(memory);
+  const Specs specs = stage(memory, backend, segment, sizes);
+  SegmentMemory sealed;
+  {
+    const Unlocked unlocked(memory.link.mutex());
+    sealed = backend.fill_and_seal(segment, specs, sources, on_copied);
+  }
+  return segment.seal(specs, std::move(sealed));
+}
+
+void let_caller_fill(HostBackend& host, const Specs& specs,
+                     const std::function<void(const std::vector<Tensor>&)>& fill) try {
+  const std::shared_ptr<Mapping>& mapping = host.staged();
+  mapping->populate(proto::Pieces::covering(0, mapping->bytes()));
+  std::vector<Tensor> tensors;
+  for (const proto::StorageSpec& spec : specs)
+    tensors.push_back(
+        wrap(mapping->data() + spec.offset, {static_cast<std::int64_t>(spec.bytes)}, DType::uint8, mapping));
+  fill(tensors);
+} catch (const Crash& crash) {
+  host.unstage();
+  // It is from a call that `fill` made. As a plain Error, it starts no second attempt.
+  throw Error(crash.code(), crash.what());
+} catch (...) {
+  host.unstage();
+  throw;
 }
 
 }  // namespace
 
-SharedStorage allocate(Connection& connection, StorageKind kind, std::uint64_t bytes, Fill fill) {
-  Lock lock = connection.lock_for_call();
-  proto::StorageSpec spec{connection.ledger(lock).mint_id(), kind, bytes};
-  std::uint64_t used_bytes = 0;
-  if (spec.real_bytes() > 0) {
-    const Placement placement = despite_crashes([&] { return place(connection, lock, bytes); });
-    spec.segment = placement.block.segment;
-    spec.offset = placement.block.offset;
-    used_bytes = placement.used_bytes;
-    connection.throw_if_lost();
-  }
-  SharedStorage storage = connection.ledger(lock).obtain(spec, connection);
-  lock.unlock();
-  storage->prepare();
-  if (fill == Fill::zeros && used_bytes > 0) std::memset(storage->data, 0, used_bytes);
-  return storage;
+SharedStorage allocate(Memory& memory, cuda::Gpu* gpu, std::uint64_t bytes, Fill fill) {
+  return with_backend(memory, gpu, bytes,
+                      [&](Backend& backend) { return make_writable(memory, backend, bytes, fill); });
+}
+
+SharedStorage allocate_meta(Memory* memory, std::uint64_t bytes) {
+  if (memory == nullptr) return private_meta(bytes);
+  const CallLock lock(memory->link);
+  return memory->obtain({memory->storages.mint_id(), StorageKind::meta, bytes});
+}
+
+std::vector<SharedStorage> copy_to_bus(Memory& memory, cuda::Gpu* gpu, std::span<const Source> sources,
+                                       bool readonly, const OnCopied& on_copied) {
+  std::uint64_t room = 0;
+  for (const Source& source : sources) room += GpuArena::padded(source.bytes.size());
+  return with_backend(memory, gpu, room, [&](Backend& backend) {
+    if (readonly) return copy_sealed(memory, backend, sources, on_copied);
+    std::vector<SharedStorage> copies;
+    for (const Source& source : sources) {
+      copies.push_back(make_writable(memory, backend, source.bytes.size(), Fill::anything));
+      backend.copy(copies.back(), source, on_copied);
+    }
+    backend.finish(on_copied);
+    return copies;
+  });
+}
+
+std::vector<SharedStorage> fill_sealed(Memory& memory, std::span<const std::uint64_t> sizes,
+                                       const std::function<void(const std::vector<Tensor>&)>& fill) {
+  SharedMapping filled;
+  std::vector<Source> contents;
+  return despite_crashes([&] {
+    HostBackend host(memory);
+    // The broker that knew the first segment has crashed since `fill` ran.
+    if (filled) return copy_sealed(memory, host, contents, ignore_progress);
+    const CallLock lock(memory.link);
+    NewSegment segment(memory);
+    const Specs specs = stage(memory, host, segment, sizes);
+    {
+      const Unlocked unlocked(memory.link.mutex());
+      let_caller_fill(host, specs, fill);
+      filled = host.seal(segment);
+    }
+    for (const proto::StorageSpec& spec : specs)
+      contents.push_back({{filled->data() + spec.offset, spec.bytes}});
+    return segment.seal(specs, filled);
+  });
 }
 
 }  // namespace tensorbus::detail

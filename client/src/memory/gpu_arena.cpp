@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-namespace tensorbus::cuda {
+namespace tensorbus::detail {
 namespace {
 
 // One live storage keeps its whole segment, so this also bounds what a small one can keep.
@@ -12,7 +12,8 @@ constexpr std::uint64_t largest_shared_segment_bytes = std::uint64_t{1} << 30;
 
 // The oldest segment that has room, so that the newest can fall empty. One that is far too large is left to
 // go.
-std::optional<Arena::Block> Arena::take(proto::DeviceId device, std::uint64_t bytes, std::uint64_t upcoming) {
+std::optional<GpuArena::Block> GpuArena::take(proto::DeviceId device, std::uint64_t bytes,
+                                              std::uint64_t upcoming) {
   const std::uint64_t fitting = 4 * std::max(roomy_bytes(device, upcoming), proto::piece_bytes);
   for (auto& [id, segment] : segments_) {
     const bool is_too_large = segment.bytes > largest_shared_segment_bytes
@@ -28,29 +29,29 @@ std::optional<Arena::Block> Arena::take(proto::DeviceId device, std::uint64_t by
   return std::nullopt;
 }
 
-void Arena::give_back(const Block& block) {
+void GpuArena::give_back(const Block& block) {
   Segment& segment = segments_.at(block.segment);
   segment.free.insert({block.offset, block.offset + padded(block.bytes)});
   --segment.blocks;
   segment.freed_at = now_;
 }
 
-std::uint64_t Arena::roomy_bytes(proto::DeviceId device, std::uint64_t upcoming) const {
+std::uint64_t GpuArena::roomy_bytes(proto::DeviceId device, std::uint64_t upcoming) const {
   std::uint64_t in_use = 0;
   for (const auto& [id, segment] : segments_)
     in_use += segment.device == device && segment.blocks > 0 ? segment.bytes : 0;
   return std::min(std::max(upcoming, in_use / 4), largest_shared_segment_bytes);
 }
 
-Arena::Block Arena::add_segment(proto::SegmentId id, proto::DeviceId device, std::uint64_t segment_bytes,
-                                std::uint64_t bytes) {
+GpuArena::Block GpuArena::add_segment(proto::SegmentId id, proto::DeviceId device,
+                                      std::uint64_t segment_bytes, std::uint64_t bytes) {
   Segment& segment =
       segments_.emplace(id, Segment{.device = device, .bytes = segment_bytes, .blocks = 1}).first->second;
   segment.free.insert({padded(bytes), segment_bytes});
   return {id, 0, bytes};
 }
 
-std::vector<proto::SegmentId> Arena::take_idle(std::uint32_t ticks) {
+std::vector<proto::SegmentId> GpuArena::take_idle(std::uint32_t ticks) {
   std::vector<proto::SegmentId> idle;
   for (const auto& [id, segment] : segments_) {
     if (segment.blocks == 0 && now_ - segment.freed_at >= ticks) idle.push_back(id);
@@ -59,8 +60,8 @@ std::vector<proto::SegmentId> Arena::take_idle(std::uint32_t ticks) {
   return idle;
 }
 
-bool Arena::has_empty_segments() const {
+bool GpuArena::has_empty_segments() const {
   return std::ranges::any_of(segments_, [](const auto& entry) { return entry.second.blocks == 0; });
 }
 
-}  // namespace tensorbus::cuda
+}  // namespace tensorbus::detail

@@ -7,13 +7,13 @@
 
 #include "client/src/memory/arena.h"
 
-namespace tensorbus::cuda {
+namespace tensorbus::detail {
 
 // Decides where storages go in the GPU segments that this process owns. It is arithmetic, and calls no
 // driver. Unlike the host's, these segments are backed as a whole, and are given up as a whole.
-class Arena {
+class GpuArena {
  public:
-  using Block = detail::Arena::Block;
+  using Block = Arena::Block;
 
   // The room that a storage takes. Every storage starts where torch's allocator could have put it.
   static constexpr std::uint64_t padded(std::uint64_t bytes) { return proto::round_up(bytes, 512); }
@@ -39,7 +39,7 @@ class Arena {
   struct Segment {
     proto::DeviceId device;
     std::uint64_t bytes = 0;
-    detail::FreeRanges free{};
+    FreeRanges free{};
     std::uint64_t blocks = 0;
     std::uint32_t freed_at = 0;
   };
@@ -48,4 +48,4 @@ class Arena {
   std::uint32_t now_ = 0;
 };
 
-}  // namespace tensorbus::cuda
+}  // namespace tensorbus::detail

@@ -6,6 +6,7 @@
 #include <tuple>
 
 #include "base/errors.h"
+#include "base/system_limits.h"
 
 namespace tensorbus::detail {
 namespace {
@@ -16,7 +17,7 @@ using proto::piece_bytes;
 constexpr int advice_collapse = 25;
 
 std::byte* map_file(const base::Fd& file, std::uint64_t bytes, proto::SegmentState state) {
-  std::byte* data = reserve_addresses(proto::round_up(bytes, page_bytes()));
+  std::byte* data = reserve_addresses(proto::round_up(bytes, base::page_bytes()));
   // Older kernels refuse a shared mapping of a sealed file. A private one shares the pages just as well.
   const bool sealed = state == proto::SegmentState::sealed;
   const int protection = sealed ? PROT_READ : PROT_READ | PROT_WRITE;
@@ -34,10 +35,8 @@ std::byte* map_file(const base::Fd& file, std::uint64_t bytes, proto::SegmentSta
 
 }  // namespace
 
-std::uint64_t page_bytes() { return static_cast<std::uint64_t>(getpagesize()); }
-
 std::uint64_t alignment_for(std::uint64_t bytes) {
-  return bytes >= page_bytes() ? page_bytes() : proto::storage_alignment;
+  return bytes >= base::page_bytes() ? base::page_bytes() : proto::storage_alignment;
 }
 
 std::byte* reserve_addresses(std::uint64_t bytes) {
@@ -59,7 +58,7 @@ Mapping::Mapping(const base::Fd& file, proto::SegmentState state)
   try {
     // Now, because the descriptor is about to be closed.
     if (readonly_)
-      overlays_ = std::make_unique<Overlays>(std::span(data_, proto::round_up(bytes_, page_bytes())),
+      overlays_ = std::make_unique<Overlays>(std::span(data_, proto::round_up(bytes_, base::page_bytes())),
                                              map_file(file, bytes_, state));
   } catch (const Error&) {
     munmap(data_, bytes_);
@@ -79,7 +78,7 @@ void Mapping::populate(proto::Pieces pieces) const {
     std::byte* start = data_ + piece * piece_bytes;
     const std::uint64_t bytes = std::min(piece_bytes, bytes_ - piece * piece_bytes);
     // A collapse needs one page to start from.
-    if (bytes == piece_bytes && madvise(start, page_bytes(), MADV_POPULATE_WRITE) == 0 &&
+    if (bytes == piece_bytes && madvise(start, base::page_bytes(), MADV_POPULATE_WRITE) == 0 &&
         madvise(start, bytes, advice_collapse) == 0) {
       continue;
     }

@@ -42,8 +42,6 @@ class Mapping {
   std::unique_ptr<Overlays> overlays_;
 };
 
-std::uint64_t page_bytes();
-
 // A piece-aligned range of addresses with nothing in it. `bytes` are whole pages.
 std::byte* reserve_addresses(std::uint64_t bytes);
 

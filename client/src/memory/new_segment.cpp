@@ -1,25 +1,24 @@
 #include "client/src/memory/new_segment.h"
 
+#include "base/errors.h"
 #include "base/text.h"
 #include "proto/bundle.h"
 
 namespace tensorbus::detail {
 
-void reserve_pieces(Connection& connection, Lock& lock, proto::SegmentId segment, proto::Pieces pieces) {
+void reserve_pieces(Link& link, proto::SegmentId segment, proto::Pieces pieces) {
   wire::Request request;
   request.mutable_reserve()->set_segment(segment);
   request.mutable_reserve()->set_first(pieces.first);
   request.mutable_reserve()->set_count(pieces.count);
-  connection.call(lock, request);
+  link.call(request);
 }
 
-NewSegment::NewSegment(Connection& connection, Lock& lock) : connection_(connection), lock_(lock) {
-  connection_.unshared_files(lock_).insert(file_.get());
-}
+NewSegment::NewSegment(Memory& memory) : memory_(memory) { memory_.unfinished_files.insert(file_.get()); }
 
 NewSegment::~NewSegment() {
-  connection_.unshared_files(lock_).erase(file_.get());
-  if (id_ != proto::no_segment && !kept_ && era_ == connection_.era()) connection_.disown(id_);
+  memory_.unfinished_files.erase(file_.get());
+  if (id_ != proto::no_segment && !kept_ && era_ == memory_.link.era()) memory_.disown(id_);
 }
 
 void NewSegment::create(std::uint64_t bytes, proto::SegmentState state, proto::Pieces reserved) {
@@ -31,19 +30,19 @@ void NewSegment::create(std::uint64_t bytes, proto::SegmentState state, proto::P
   wire::Request request;
   request.mutable_add_segment()->set_staged(state == proto::SegmentState::staged);
   add(request, file_);
-  reserve(reserved);
+  reserve_pieces(memory_.link, id_, reserved);
 }
 
 wire::Reply NewSegment::add(wire::Request& request, base::SharedFd descriptor) {
-  wire::Reply reply = connection_.call(lock_, request, {}, std::move(descriptor));
+  wire::Reply reply = memory_.link.call(request, std::move(descriptor));
   id_ = reply.number();
-  era_ = connection_.era();
+  era_ = memory_.link.era();
   return reply;
 }
 
 void NewSegment::call(wire::Request& request, base::SharedFd descriptor) {
-  if (era_ != connection_.era()) throw Crash();
-  connection_.call(lock_, request, {}, std::move(descriptor));
+  if (era_ != memory_.link.era()) throw Crash();
+  memory_.link.call(request, std::move(descriptor));
 }
 
 void NewSegment::attach(base::Fd descriptor) {
@@ -53,23 +52,22 @@ void NewSegment::attach(base::Fd descriptor) {
   call(request, file_);
 }
 
-void NewSegment::keep(Ledger::Memory memory) {
-  connection_.ledger(lock_).add_segment(id_, std::move(memory));
+void NewSegment::keep(SegmentMemory mapped) {
+  memory_.segments.add(id_, std::move(mapped));
   kept_ = true;
 }
 
-void NewSegment::seal(std::span<const proto::StorageSpec> specs, Ledger::Memory memory,
-                      std::vector<SharedStorage>& storages) {
+std::vector<SharedStorage> NewSegment::seal(std::span<const proto::StorageSpec> specs, SegmentMemory mapped) {
   wire::Request request;
   request.mutable_seal()->set_segment(id_);
   for (const proto::StorageSpec& spec : specs)
     proto::append_storage(*request.mutable_seal()->mutable_storages(), spec);
+  std::vector<SharedStorage> storages;
   storages.reserve(specs.size());
   call(request);
-  keep(std::move(memory));
-  for (const proto::StorageSpec& spec : specs) {
-    storages.emplace_back(connection_.ledger(lock_).obtain(spec, connection_))->holds = 1;
-  }
+  keep(std::move(mapped));
+  for (const proto::StorageSpec& spec : specs) storages.push_back(memory_.obtain(spec, 1));
+  return storages;
 }
 
 }  // namespace tensorbus::detail

@@ -3,42 +3,41 @@
 #include <span>
 #include <vector>
 
-#include "client/src/session/connection.h"
+#include "client/src/memory/memory.h"
 
 namespace tensorbus::detail {
 
-void reserve_pieces(Connection& connection, Lock& lock, proto::SegmentId segment, proto::Pieces pieces);
+void reserve_pieces(Link& link, proto::SegmentId segment, proto::Pieces pieces) REQUIRES(connection_lock);
 
-// A segment that the broker has been told of. Unless it is kept, it is given up again.
-// The lock must be held for each use, and when this is destroyed.
+// A segment that the broker has been told of. Unless it is kept, it is given up again. It must be made and
+// destroyed under the lock.
 class NewSegment {
  public:
-  NewSegment(Connection& connection, Lock& lock);
+  explicit NewSegment(Memory& memory) REQUIRES(connection_lock);
   NewSegment(const NewSegment&) = delete;
   NewSegment& operator=(const NewSegment&) = delete;
-  ~NewSegment();
+  ~NewSegment() REQUIRES(connection_lock);
 
   // Adds a memfd.
-  void create(std::uint64_t bytes, proto::SegmentState state, proto::Pieces reserved);
+  void create(std::uint64_t bytes, proto::SegmentState state, proto::Pieces reserved)
+      REQUIRES(connection_lock);
   // Adds whatever the request asks for.
-  wire::Reply add(wire::Request& request, base::SharedFd descriptor = nullptr);
-  void reserve(proto::Pieces pieces) { reserve_pieces(connection_, lock_, id_, pieces); }
-  void attach(base::Fd descriptor);
+  wire::Reply add(wire::Request& request, base::SharedFd descriptor = nullptr) REQUIRES(connection_lock);
+  void attach(base::Fd descriptor) REQUIRES(connection_lock);
 
-  void keep(Ledger::Memory memory);
-  // Registers all its storages and keeps it. `storages` must outlive the lock.
-  void seal(std::span<const proto::StorageSpec> specs, Ledger::Memory memory,
-            std::vector<SharedStorage>& storages);
+  void keep(SegmentMemory mapped) REQUIRES(connection_lock);
+  // Registers all its storages, and keeps it.
+  std::vector<SharedStorage> seal(std::span<const proto::StorageSpec> specs, SegmentMemory mapped)
+      REQUIRES(connection_lock);
 
   [[nodiscard]] proto::SegmentId id() const { return id_; }
   [[nodiscard]] const base::Fd& file() const { return *file_; }
 
  private:
   // Throws Crash if the broker that knew the segment has gone.
-  void call(wire::Request& request, base::SharedFd descriptor = nullptr);
+  void call(wire::Request& request, base::SharedFd descriptor = nullptr) REQUIRES(connection_lock);
 
-  Connection& connection_;
-  Lock& lock_;
+  Memory& memory_;
   std::shared_ptr<base::Fd> file_ = std::make_shared<base::Fd>();
   std::uint64_t era_ = 0;
   proto::SegmentId id_ = proto::no_segment;

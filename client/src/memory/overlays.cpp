@@ -1,6 +1,5 @@
 #include "client/src/memory/overlays.h"
 
-#include <pthread.h>
 #include <sys/mman.h>
 
 #include <atomic>
@@ -9,20 +8,16 @@
 #include <mutex>
 
 #include "base/errors.h"
+#include "base/fork_hooks.h"
+#include "base/system_limits.h"
 #include "base/text.h"
 #include "client/src/memory/mapping.h"
 
 namespace tensorbus::detail {
 namespace {
 
-// It guards all Overlays. No other lock is taken under it.
-std::mutex overlays_mutex;
-
-// Ahead of the connections' handler, so that a fork takes this lock last.
-[[gnu::constructor(101)]] void guard_overlays_across_forks() {
-  const auto unlock = [] { overlays_mutex.unlock(); };
-  pthread_atfork([] { overlays_mutex.lock(); }, unlock, unlock);
-}
+// It guards all Overlays.
+std::mutex& overlays_mutex() { return base::mutex_of(base::ForkStage::overlays); }
 
 // A new readonly, private mapping of what these pages map. The segment's descriptor was closed long ago, and
 // MREMAP_DONTUNMAP needs none. Null where the kernel does not have that for files, as before Linux 5.13.
@@ -53,8 +48,8 @@ void undo_writes(std::byte* overlay, const std::byte* sealed, std::uint64_t offs
   };
   // The first and the last page may have other storages in them. Locked pages cannot be dropped.
   const std::uint64_t end = offset + bytes;
-  const std::uint64_t inner_begin = proto::round_up(offset, page_bytes());
-  const std::uint64_t inner_end = proto::round_down(end, page_bytes());
+  const std::uint64_t inner_begin = proto::round_up(offset, base::page_bytes());
+  const std::uint64_t inner_end = proto::round_down(end, base::page_bytes());
   if (inner_begin >= inner_end || madvise(overlay + inner_begin, inner_end - inner_begin, MADV_DONTNEED) != 0)
     return restore(offset, end);
   restore(offset, inner_begin);
@@ -85,7 +80,7 @@ std::shared_ptr<std::byte> Overlays::take(std::uint64_t offset, std::uint64_t by
 }
 
 std::size_t Overlays::claim(std::uint64_t offset) {
-  const std::lock_guard held(overlays_mutex);
+  const std::lock_guard held(overlays_mutex());
   Users& users = users_by_offset_[offset];
   const auto overlay = static_cast<std::size_t>(std::countr_one(users));
   if (overlay == most) return most;
@@ -101,7 +96,7 @@ std::size_t Overlays::claim(std::uint64_t offset) {
 
 void Overlays::give_back(std::size_t overlay, std::uint64_t offset, std::uint64_t bytes) {
   undo_writes(starts_.at(overlay), sealed_.data(), offset, bytes);
-  const std::lock_guard held(overlays_mutex);
+  const std::lock_guard held(overlays_mutex());
   Users& users = users_by_offset_.at(offset);
   users &= static_cast<Users>(~(1U << overlay));
   if (users == 0) users_by_offset_.erase(offset);
@@ -121,8 +116,8 @@ std::shared_ptr<std::byte> Overlays::take_alone(std::uint64_t offset, std::uint6
         "for each time that it received one. Keep clones, or receive NumPy arrays.",
         base::describe_bytes(bytes), most_mappings);
   }
-  const std::uint64_t first = proto::round_down(offset, page_bytes());
-  const std::uint64_t size = proto::round_up(offset + bytes, page_bytes()) - first;
+  const std::uint64_t first = proto::round_down(offset, base::page_bytes());
+  const std::uint64_t size = proto::round_up(offset + bytes, base::page_bytes()) - first;
   std::byte* const start = map_again({sealed_.data() + first, size});
   if (start == nullptr) return copy_to_heap(sealed_.subspan(offset, bytes));
   ++mappings;

@@ -8,8 +8,9 @@
 #include <tensorbus/private_pages.h>
 
 #include "base/errors.h"
+#include "base/system_limits.h"
 #include "client/src/memory/mapping.h"
-#include "client/src/value/state.h"
+#include "client/src/value/storage_state.h"
 
 namespace tensorbus {
 namespace {
@@ -24,7 +25,7 @@ bool may_be_a_copy(std::uint64_t entry) {
 // Compares only the pages that the kernel has copied, or all of them where it does not tell. A copied page
 // need not differ: the write may have been to another storage in that page, or of the same values.
 bool differs_from(const std::byte* own, const std::byte* stored, std::uint64_t bytes) {
-  const std::uint64_t page = detail::page_bytes();
+  const std::uint64_t page = base::page_bytes();
   const auto begin = reinterpret_cast<std::uintptr_t>(own);
   const std::uintptr_t end = begin + bytes;
   const auto differs_between = [&](std::uintptr_t from, std::uintptr_t to) {
@@ -53,7 +54,7 @@ bool differs_from(const std::byte* own, const std::byte* stored, std::uint64_t b
 
 bool PrivatePages::can_map(const Storage& storage) {
   const detail::StorageState& state = *detail::Access::state(storage);
-  return state.readonly && state.spec.kind == StorageKind::cpu && state.connection;
+  return state.readonly && state.spec.kind == StorageKind::cpu && state.home;
 }
 
 PrivatePages::PrivatePages(Storage storage) : storage_(std::move(storage)) {

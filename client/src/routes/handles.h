@@ -1,39 +1,112 @@
 #pragma once
 
 #include <cstdint>
+#include <map>
+#include <memory>
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "client/src/link/event_flag.h"
+#include "client/src/link/notifier.h"
 #include "proto/ids.h"
-#include "proto/tensorbus.pb.h"
 
 namespace tensorbus::detail {
 
-struct BusState;
-
 // This process's side of one handle to a channel or a topic. The connection's lock guards what can change.
-struct Endpoint {
-  proto::HandleId id;
-  wire::Open::Role role;
-  std::string name;
-  const BusState* opener;
-  bool drops_oldest = false;
+struct Handle {
+  enum class State : std::uint8_t {
+    opening,               // The broker has yet to answer.
+    closed_while_opening,  // The same, and its Bus has been closed meanwhile.
+    open,
+    // Its user has closed it. The broker hears of that once no call is in flight, because a value that such a
+    // call brings must still go back to its queue by this handle.
+    closing,
+    closed,
+  };
 
+  [[nodiscard]] bool is_closed() const { return state != State::opening && state != State::open; }
+  [[nodiscard]] bool is_at_broker() const { return state == State::open || state == State::closing; }
+  [[nodiscard]] bool has_credit() const { return sent < limit; }
+
+  const proto::HandleId id;
+  const wire::Open::Role role;
+  const std::string name;
+  const bool drops_oldest;
+  const void* const opener;  // Tells its Bus from the others of this connection.
+
+  State state = State::opening;
+  std::size_t calls_in_flight = 1;
   std::uint64_t capacity = 0;
   std::uint64_t serial = 0;
-  bool opened = false;  // The broker has the handle.
-  bool closed = false;
-  // The broker hears of a close only when this is 0, so that a value on its way can still be given back.
-  std::size_t calls_in_flight = 0;
-
   std::uint64_t sent = 0;
   std::uint64_t limit = 0;
   std::uint64_t dropped = 0;
   std::uint64_t dropped_before_crash = 0;
   bool must_report_crash = false;
   std::optional<Error> late_refusal{};
-  std::optional<EventFlag> readable{};
+  std::optional<EventFlag> readable{};  // Once it is watched.
+};
+
+using SharedHandle = std::shared_ptr<Handle>;
+
+// The handles of one connection. It touches no socket and reads no clock. An id that it does not have is
+// passed over, since an event may cross a close.
+class Handles {
+ public:
+  explicit Handles(Notifier& broker) : broker_(broker) {}
+
+  // Gives the request its handle. One of the next two must follow.
+  SharedHandle begin_open(wire::Open& request, const void* opener);
+  void finish_open(Handle& handle, const wire::Reply& reply);
+  void fail_open(Handle& handle);
+
+  // Each call on a handle lies between these two.
+  void begin_call(proto::HandleId id);
+  void end_call(proto::HandleId id);
+  // Neither ends the waits of the calls in flight.
+  void close(proto::HandleId id);
+  void close_all_of(const void* opener);
+
+  // Has the broker say when the handle is readable.
+  void watch(Handle& handle);
+  [[nodiscard]] bool is_any_watched() const { return watched_ > 0; }
+
+  void on_credit(const wire::Credit& credit);
+  void on_readable(proto::HandleId id);
+  void on_refusal(const wire::Refusal& refusal);
+  // Whoever watches a handle then tries it, and finds out why.
+  void wake_watchers();
+
+  // Those of which a forked child gets a copy.
+  [[nodiscard]] std::vector<proto::HandleId> inherited() const;
+  // Throws Error.
+  void after_fork_in_child();
+  // Returns those that must be opened again. `abandoned` are the sources of calls that will get no reply.
+  std::vector<SharedHandle> after_crash(const std::vector<proto::HandleId>& abandoned);
+
+ private:
+  [[nodiscard]] Handle* find(proto::HandleId id) const;
+
+  Notifier& broker_;
+  proto::HandleId last_id_ = 0;
+  std::map<proto::HandleId, SharedHandle> handles_;  // All but the closed ones.
+  std::size_t watched_ = 0;
+};
+
+// One call on a handle, for a scope.
+class CallInFlight {
+ public:
+  CallInFlight(Handles& handles, proto::HandleId id) : handles_(handles), id_(id) {
+    handles_.begin_call(id_);
+  }
+  CallInFlight(const CallInFlight&) = delete;
+  CallInFlight& operator=(const CallInFlight&) = delete;
+  ~CallInFlight() { handles_.end_call(id_); }
+
+ private:
+  Handles& handles_;
+  proto::HandleId id_;
 };
 
 }  // namespace tensorbus::detail

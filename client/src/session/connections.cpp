@@ -1,22 +1,20 @@
 #include "client/src/session/connections.h"
 
-#include <pthread.h>
-
 #include <map>
-#include <mutex>
 #include <set>
 
+#include "base/fork_hooks.h"
 #include "base/unix_socket.h"
-#include "client/src/session/connection.h"
 
 namespace tensorbus::detail {
 namespace {
 
-// Its mutex comes before any connection's. A connection's destructor takes it.
+// A socket is made and closed under this mutex, so a forked child never has one that it does not know of.
+std::mutex& connections_mutex() { return base::mutex_of(base::ForkStage::connections); }
+
 struct Connections {
-  std::mutex mutex;
   std::set<Connection*> all;
-  std::map<std::uint64_t, Connection*> by_broker;
+  std::map<std::uint64_t, std::weak_ptr<Connection>> by_broker;
 };
 
 // Never destroyed, because tensors in static objects may outlive anything that is.
@@ -25,54 +23,52 @@ Connections& connections() {
   return *everyone;
 }
 
-void before_fork() {
-  connections().mutex.lock();
-  for (Connection* connection : connections().all) connection->before_fork();
+template <void (Connection::*Step)() noexcept>
+void for_each_connection() UNCHECKED_LOCKING {
+  for (Connection* connection : connections().all) (connection->*Step)();
 }
 
-template <void (Connection::*Resume)() noexcept>
-void after_fork() {
-  const int fork_error = errno;
-  for (Connection* connection : connections().all) (connection->*Resume)();
-  connections().mutex.unlock();
-  errno = fork_error;
+[[gnu::constructor]] void take_connections_through_forks() {
+  base::set_fork_hooks(base::ForkStage::connections, {for_each_connection<&Connection::before_fork>,
+                                                      for_each_connection<&Connection::after_fork_in_parent>,
+                                                      for_each_connection<&Connection::after_fork_in_child>});
 }
 
-[[gnu::constructor]] void watch_forks() {
-  pthread_atfork(before_fork, after_fork<&Connection::after_fork_in_parent>,
-                 after_fork<&Connection::after_fork_in_child>);
+void end_connection(Connection* connection) {
+  connection->stop();
+  const std::lock_guard no_fork(connections_mutex());
+  connections().all.erase(connection);
+  std::erase_if(connections().by_broker, [](const auto& entry) { return entry.second.expired(); });
+  connection->say_last_words();
+  delete connection;
+}
+
+bool is_lost(Connection& connection) {
+  const Lock lock(connection.mutex());
+  return connection.link().is_lost();
 }
 
 }  // namespace
 
 std::shared_ptr<Connection> connection_to(const std::filesystem::path& socket) {
-  Connections& known = connections();
-  // These outlive each lock, in case one of them is the last reference.
+  // These outlive each lock of the mutex, which the last reference to a connection takes.
   std::shared_ptr<Connection> fresh;
   std::shared_ptr<Connection> existing;
   {
-    const std::lock_guard no_fork(known.mutex);
+    const std::lock_guard no_fork(connections_mutex());
     base::Fd stream = base::connect_if_listening(socket);
     if (!stream) return nullptr;
-    fresh = std::make_shared<Connection>(std::move(stream), absolute(socket));
-    known.all.insert(fresh.get());
+    fresh = {new Connection(std::move(stream), absolute(socket)), end_connection};
+    connections().all.insert(fresh.get());
   }
   fresh->greet();
 
-  const std::lock_guard held(known.mutex);
-  Connection*& chosen = known.by_broker[fresh->first_broker_id()];
-  if (chosen != nullptr) existing = chosen->weak_from_this().lock();
-  if (existing && !existing->is_lost(existing->lock())) return existing;
-  chosen = fresh.get();
+  const std::lock_guard held(connections_mutex());
+  std::weak_ptr<Connection>& chosen = connections().by_broker[fresh->broker_id()];
+  existing = chosen.lock();
+  if (existing && !is_lost(*existing)) return existing;
+  chosen = fresh;
   return fresh;
-}
-
-void unregister_connection(Connection& connection, const std::function<void()>& close_socket) {
-  Connections& known = connections();
-  const std::lock_guard no_fork(known.mutex);
-  known.all.erase(&connection);
-  std::erase_if(known.by_broker, [&](const auto& entry) { return entry.second == &connection; });
-  close_socket();
 }
 
 }  // namespace tensorbus::detail

@@ -1,103 +1,147 @@
-#include "client/src/session/connection.h"
+#include "client/src/session/housekeeper.h"
+
+#include "base/threads.h"
 
 namespace tensorbus::detail {
-namespace {
 
-using namespace std::chrono_literals;
+void Housekeeper::drop_storage(proto::StorageId id, std::uint64_t shared_bytes) noexcept {
+  constexpr std::size_t urgent_count = 2048;
+  std::unique_lock held(mutex_);
+  drops_.storages.push_back(id);
+  drops_.shared_bytes += shared_bytes;
+  announce_drop(held,
+                drops_.shared_bytes >= StorageHome::urgent_bytes || drops_.storages.size() >= urgent_count);
+}
 
-// While calls are being made the housekeeper looks in this often, and leaves the socket to the callers:
-// a second thread woken by each message would slow them all.
-constexpr auto busy_period = 10ms;
-constexpr auto tick_period = 1s;
-constexpr std::uint32_t idle_ticks_before_trim = 3;
+// Process A drops the last handle of a finished channel, and tells B by some other means. B opens that name,
+// and expects a new channel. If A's close were still to be sent, B would join the old one and find it ended.
+void Housekeeper::drop_handle(proto::HandleId id) noexcept {
+  std::unique_lock held(mutex_);
+  drops_.handles.push_back(id);
+  announce_drop(held, true);
+}
 
-}  // namespace
-
-void Connection::start_housekeeper() {
-  if (housekeeper_) return;
-  try {
-    housekeeper_ = std::make_unique<std::thread>(base::start_thread("tensorbus", [this] { keep_house(); }));
-  } catch (const Error& failure) {
-    lose(failure);
+void Housekeeper::announce_drop(std::unique_lock<std::mutex>& held, bool is_urgent) noexcept try {
+  // A forked child has no thread until its first call, and a drop alone should not start one.
+  if ((is_urgent || !thread_) && !ConnectionMutex::is_any_held_by_this_thread()) {
+    held.unlock();
+    if (send_drops()) return;
+    held.lock();
   }
+  has_chores_ = true;
+  if (is_urgent || is_parked_) flag_.raise();
+  start();
+} catch (const Error&) {
+  // The next call tries again, and can report the failure.
 }
 
-void Connection::stop_housekeeper() {
-  Lock held = lock();
-  stopping_ = true;
-  housekeeper_signal_.raise();
-  held.unlock();
-  if (housekeeper_) housekeeper_->join();
+bool Housekeeper::send_drops() {
+  const Lock lock(link_.mutex());
+  apply_drops();
+  if (link_.is_lost()) return true;
+  memory_.queue_releases();
+  link_.transport().send_queued();
+  return !link_.transport().has_backlog();
 }
 
-void Connection::note_chore() {
-  in_use_ = true;
-  if (housekeeper_parked_) housekeeper_signal_.raise();
+void Housekeeper::note_chore() {
+  const std::lock_guard held(mutex_);
+  has_chores_ = true;
+  if (is_parked_) flag_.raise();
 }
 
-void Connection::keep_house() {
-  Lock held = lock();
-  while (!stopping_ && !lost_) {
-    queue_releases();
-    read_events();
-    trim_when_due(held);
-    if (stopping_ || lost_) break;
+void Housekeeper::wake() {
+  const std::lock_guard held(mutex_);
+  flag_.raise();
+}
 
-    const bool busy = std::exchange(in_use_, false) || Clock::now() < trim_at_once_until_;
-    const bool listening = !busy || watched_endpoints_ > 0 || transport_->has_backlog();
-    const Clock::time_point next_trim = may_have_idle_memory() ? next_tick_ : never;
-    housekeeper_parked_ = !busy;
-    sleep(held, housekeeper_signal_, listening, busy ? Clock::now() + busy_period : next_trim);
-    housekeeper_parked_ = false;
+void Housekeeper::note_call() {
+  {
+    const std::lock_guard held(mutex_);
+    start();
+    has_chores_ = true;
+    std::swap(drops_, taken_);
   }
-
-  // Callers may still need the segments, for replies that came before the loss.
-  while (!stopping_ && !calls_.empty()) sleep(held, housekeeper_signal_, false, Clock::now() + busy_period);
-  if (stopping_) return;
-  trim(held, 0);
-  ledger_.remove_all_segments();
+  apply_taken();
 }
 
-bool Connection::may_have_idle_memory() const {
-  return arena_.may_have_idle_pieces() || device_arena_.has_empty_segments();
-}
-
-void Connection::trim_when_due(Lock& lock) {
-  if (!may_have_idle_memory()) return;
-  const Clock::time_point now = Clock::now();
-  if (now < trim_at_once_until_) return trim(lock, 0);
-  if (now < next_tick_) return;
-  next_tick_ = now + tick_period;
-  arena_.tick();
-  device_arena_.tick();
-  trim(lock, idle_ticks_before_trim);
-}
-
-void Connection::trim(Lock& lock, std::uint32_t idle_ticks) {
-  for (const proto::SegmentId idle : device_arena_.take_idle(idle_ticks)) {
-    ledger_.remove_segment(idle);
-    disown(idle);
+void Housekeeper::apply_drops() {
+  {
+    const std::lock_guard held(mutex_);
+    std::swap(drops_, taken_);
   }
-  std::vector<std::pair<Arena::IdlePieces, std::shared_ptr<const Mapping>>> runs;
-  for (const Arena::IdlePieces& idle : arena_.take_idle(idle_ticks))
-    runs.emplace_back(idle, ledger_.mapping(idle.segment));
-  for (const auto& [idle, mapping] : runs) {
-    lock.unlock();
-    const bool punched = mapping->punch(idle.pieces);
-    lock.lock();
-    if (!arena_.has(idle.segment))
-      continue;  // The broker has crashed, and its successor has nothing to surrender.
-    if (!punched) {
-      arena_.give_back({idle.segment, idle.pieces.offset(), idle.pieces.bytes()});
-      continue;
-    }
-    wire::Request request;
-    request.mutable_surrender()->set_segment(idle.segment);
-    request.mutable_surrender()->set_first(idle.pieces.first);
-    request.mutable_surrender()->set_count(idle.pieces.count);
-    notify(request);
-    arena_.retire(idle);
+  apply_taken();
+}
+
+void Housekeeper::apply_taken() {
+  for (const proto::StorageId id : taken_.storages) memory_.note_dropped(id);
+  for (const proto::HandleId id : taken_.handles) handles_.close(id);
+  taken_.storages.clear();
+  taken_.handles.clear();
+  taken_.shared_bytes = 0;
+}
+
+void Housekeeper::start() {
+  if (!thread_ && !is_stopped_)
+    thread_ = std::make_unique<std::thread>(base::start_thread("tensorbus", [this] { run(); }));
+}
+
+void Housekeeper::stop() {
+  {
+    const std::lock_guard held(mutex_);
+    is_stopped_ = true;
+    flag_.raise();
   }
+  if (thread_) thread_->join();
+}
+
+void Housekeeper::run() {
+  const Lock lock(link_.mutex());
+  while (!link_.is_lost()) {
+    apply_drops();
+    memory_.queue_releases();
+    link_.read_events();
+    trimmer_.trim_if_due();
+    if (!link_.is_lost() && !rest(trimmer_.is_in_a_hurry(), trimmer_.next_deadline())) return;
+  }
+  // A caller whose reply came before the loss still needs the segments of that reply.
+  while (!link_.calls().empty()) {
+    if (!rest(true, never)) return;
+  }
+  apply_drops();
+  trimmer_.trim_all();
+  memory_.segments = {};
+  // GPU memory that was lent and never sent still goes back to its allocator.
+  while (rest(false, never)) apply_drops();
+}
+
+// While calls are being made, it looks in by the clock and leaves the socket to the callers. A second thread
+// that each message woke would slow them all.
+bool Housekeeper::rest(bool is_busy, Clock::time_point deadline) {
+  constexpr std::chrono::milliseconds busy_period{10};
+  {
+    const std::lock_guard held(mutex_);
+    is_busy = std::exchange(has_chores_, false) || is_busy;
+    is_parked_ = !is_busy;
+  }
+  link_.rest(flag_, !is_busy || handles_.is_any_watched(), is_busy ? Clock::now() + busy_period : deadline);
+  const std::lock_guard held(mutex_);
+  is_parked_ = false;
+  flag_.clear();
+  return !is_stopped_;
+}
+
+void Housekeeper::after_fork_in_child() {
+  mutex_.unlock();
+  // The thread does not exist here, so its object can be neither joined nor destroyed as it is.
+  if (thread_) std::construct_at(thread_.get());
+  thread_.reset();
+  is_parked_ = false;
+  // The table of storages has found these dead by itself.
+  drops_.storages.clear();
+  is_stopped_ = true;
+  flag_.after_fork_in_child();
+  is_stopped_ = false;
 }
 
 }  // namespace tensorbus::detail

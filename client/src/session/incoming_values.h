@@ -3,26 +3,28 @@
 #include <functional>
 #include <vector>
 
-#include "client/src/session/connection.h"
+#include <tensorbus/value.h>
+
+#include "client/src/memory/memory.h"
 
 namespace tensorbus::detail {
 
-// The values that a call brought. It holds storages, so declare it before the lock.
+// The values that a call brings. One that cannot be used is reported by a call of its own, and takes no other
+// with it.
 class IncomingValues {
  public:
   enum class Gpus : std::uint8_t { open, leave_unopened };
 
-  // Values that cannot be used go back to `source`.
-  explicit IncomingValues(Connection& connection, const Endpoint* source = nullptr)
-      : connection_(connection), source_(source) {}
+  // Values that are not used go back to the handle `source`, unless that is 0.
+  explicit IncomingValues(Memory& memory, proto::HandleId source = 0) : memory_(memory), source_(source) {}
 
   // Makes the call, and takes over the holds of its reply. It calls again if the broker first wants to know
-  // that this process sees a GPU.
-  void fetch(Lock& lock, const std::function<wire::Reply()>& call, Gpus gpus = Gpus::open);
+  // that this process sees a GPU. After a crash it calls again too, unless there is a source.
+  void fetch(const std::function<wire::Reply()>& call, Gpus gpus = Gpus::open) REQUIRES(connection_lock);
+  // Builds the trees, which takes time, and so releases the lock meanwhile.
+  std::vector<Value> decode() REQUIRES(connection_lock);
 
   [[nodiscard]] const wire::Reply& reply() const { return reply_; }
-  // Builds the trees, which takes time, and so releases the lock meanwhile. Declare `values` before the lock.
-  void unpack_into(Lock& lock, std::vector<Value>& values);
   // Those of the first bundle.
   [[nodiscard]] const std::vector<SharedStorage>& storages() const { return tables_.at(0).storages; }
 
@@ -32,14 +34,14 @@ class IncomingValues {
     std::vector<SharedStorage> storages{};
   };
 
-  void see_devices(Lock& lock);
-  void adopt(const Lock& lock);
-  void prepare(Lock& lock);
+  void see_devices() REQUIRES(connection_lock);
+  void adopt() REQUIRES(connection_lock);
+  void prepare() REQUIRES(connection_lock);
   // Those values go to the front of their queue.
-  void give_back(std::size_t first, std::size_t end);
+  void give_back(std::size_t first, std::size_t end) REQUIRES(connection_lock);
 
-  Connection& connection_;
-  const Endpoint* source_;
+  Memory& memory_;
+  proto::HandleId source_;
   wire::Reply reply_;
   std::vector<Table> tables_;
   std::size_t usable_ = 0;  // So many tables, from the first.

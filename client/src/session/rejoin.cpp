@@ -1,157 +1,126 @@
+#include "client/src/session/rejoin.h"
+
 #include <set>
 
+#include "base/errors.h"
 #include "base/unix_socket.h"
 #include "client/src/cuda/finisher.h"
-#include "client/src/session/connection.h"
+#include "client/src/session/greeting.h"
 #include "proto/bundle.h"
-#include "proto/failure.h"
 
-// Nothing here waits for the new broker. All that it needs to know goes ahead of any other request, in one
-// stream.
 namespace tensorbus::detail {
 
-bool Connection::rejoin() {
-  // A broker that crashes before it has stored a socket hangs up as one that has stopped does, but says
-  // nothing first.
+void Rejoiner::note_greeted(const wire::Welcome& welcome) {
+  first_broker_id_ = first_broker_id(welcome);
+  current_broker_id_ = welcome.broker_id();
+}
+
+// The successor of a crashed broker only stops writing to the old socket, and a broker that stops closes it.
+// But one that crashes before it has stored a new socket closes that too, before it has said anything.
+bool Rejoiner::has_broker_stopped() {
   constexpr int most_silent_rejoins = 5;
-  silent_rejoins_ = transport_->has_received() ? 0 : silent_rejoins_ + 1;
-  const bool has_stopped =
-      transport_->is_hung_up() && (silent_rejoins_ == 0 || silent_rejoins_ > most_silent_rejoins);
-  if (has_stopped || (greeted_ && !has_feature(proto::feature_rejoin))) return false;
-  base::Fd socket;
-  try {
-    socket = base::connect_if_listening(path_);
-  } catch (const Error& failure) {
-    lose(
-        base::error(ErrorCode::broker_lost, "the broker has restarted, and this process {}", failure.what()));
+  silent_rejoins_ = link_.transport().has_received() ? 0 : silent_rejoins_ + 1;
+  return link_.transport().is_hung_up() && (silent_rejoins_ == 0 || silent_rejoins_ > most_silent_rejoins);
+}
+
+void Rejoiner::on_end_of_stream() try {
+  const Error stopped = base::error(ErrorCode::broker_lost, "the broker has stopped");
+  if (!retries_until_ && has_broker_stopped()) return link_.lose(stopped);
+  if (std::optional<base::Fd> socket = base::connect_without_waiting(socket_)) {
+    retries_until_.reset();
+    return *socket ? rejoin(std::move(*socket)) : link_.lose(stopped);
   }
-  if (!socket) return false;
+  retries_until_ = retries_until_.value_or(Clock::now() + base::connect_patience);
+  if (Clock::now() >= *retries_until_) throw base::system_failure("connect", EAGAIN);
+  link_.transport().suspend();
+} catch (const Error& failure) {
+  link_.lose(
+      base::error(ErrorCode::broker_lost, "the broker has restarted, and this process {}", failure.what()));
+}
 
-  if (greeted_) old_sockets_.push_back(std::make_shared<base::Fd>(transport_->take_socket()));
-  transport_.emplace(std::move(socket));
-  ++era_;
-  fail_calls();
-  wake_waiters();
-  housekeeper_signal_.raise();
-  if (!greeted_) return true;
+void Rejoiner::rejoin(base::Fd socket) {
+  if (first_broker_id_) old_sockets_.push_back(std::make_shared<base::Fd>(link_.transport().take_socket()));
+  const std::vector<proto::HandleId> abandoned = link_.calls().forget_abandoned();
+  link_.restart(std::move(socket));
+  if (!first_broker_id_) return;
 
-  punch_idle_pieces();
-  arena_ = Arena();
-  device_arena_ = cuda::Arena();
-  ledger_.clear_releases();
-  wire::Request request;
-  write_hello(request);
-  call_without_waiting(request, [this](const wire::Reply& reply) {
-    if (reply.welcome().broker_id() - reply.welcome().crashes() == first_broker_id_)
-      broker_id_ = reply.welcome().broker_id();
+  memory_.after_crash();
+  call_unattended(hello_request(), [this](const wire::Reply& reply) REQUIRES(connection_lock) {
+    if (first_broker_id(reply.welcome()) == first_broker_id_)
+      current_broker_id_ = reply.welcome().broker_id();
   });
-  register_again();
-  std::erase_if(endpoints_,
-                [](const auto& entry) { return entry.second->closed && entry.second->calls_in_flight == 0; });
-  for (const auto& [id, endpoint] : endpoints_) open_again(endpoint);
-  request.mutable_ping();
-  call_without_waiting(request, [this](const wire::Reply& /*confirmation*/) {
-    // Storages that were dropped before the crash are not registered again, and queued work may still read
-    // them.
+  register_storages();
+  for (const SharedHandle& handle : handles_.after_crash(abandoned)) open_again(handle);
+  wire::Request ping;
+  ping.mutable_ping();
+  call_unattended(ping, [this](const wire::Reply& /*all has been read*/) REQUIRES(connection_lock) {
     cuda::after_device_work([doomed = std::exchange(old_sockets_, {})] {});
   });
-  send_queued();
-  return true;
+  link_.transport().send_queued();
 }
 
-// A reply that has come is of no use either: the holds, credit or quota in it were the old broker's.
-void Connection::fail_calls() {
-  std::erase_if(calls_, [](const auto& entry) {
-    const PendingCall& pending = entry.second;
-    if (pending.abandoned && pending.source) --pending.source->calls_in_flight;
-    return pending.abandoned;
-  });
-  for (auto& [id, pending] : calls_) {
-    if (pending.reply && pending.outlasts_crash) continue;
-    pending.reply.reset();
-    pending.crashed = true;
-  }
-}
-
-// This is the last chance: nobody else knows that they are free, and their segments take no more storages.
-void Connection::punch_idle_pieces() {
-  for (const Arena::IdlePieces& idle : arena_.take_idle(0))
-    std::ignore = ledger_.mapping(idle.segment)->punch(idle.pieces);
-}
-
-void Connection::register_again() {
-  constexpr std::size_t most_bytes_in_a_frame = 1 << 20;
+void Rejoiner::register_storages() {
   wire::Request request;
   wire::Rejoin& rejoin = *request.mutable_rejoin();
-  const auto flush = [&] {
-    rejoin.set_first_broker_id(first_broker_id_);
-    transport_->queue(request);
+  const auto send = [&]() REQUIRES(connection_lock) {
+    rejoin.set_first_broker_id(*first_broker_id_);
+    link_.queue(request);
     rejoin.Clear();
   };
-  std::set<proto::SegmentId> in_use;
-  const auto add = [&](const proto::StorageSpec& spec, bool is_lent) {
-    if (spec.segment != proto::no_segment && in_use.insert(spec.segment).second) {
-      if (is_lent) rejoin.add_lent(spec.segment);
-      if (ledger_.has_segment(spec.segment)) rejoin.add_mapped(spec.segment);
-    }
-    proto::append_storage(*rejoin.mutable_storages(), spec);
-    if (rejoin.storages().size() >= most_bytes_in_a_frame) flush();
-  };
 
-  // A loan that only others hold is registered and given back, so that its return is still reported.
-  for (const auto& [id, loan] : lender_->loans()) {
-    add(loan.spec, true);
-    if (!ledger_.storages().contains(id)) ledger_.release(loan.spec, 1);
+  // A loan that only others hold is registered and given back at once, so that its return is still reported.
+  std::set<proto::SegmentId> in_use;
+  for (const auto& [id, loan] : memory_.lender.loans()) {
+    if (in_use.insert(loan.spec.segment).second) rejoin.add_lent(loan.spec.segment);
+    if (memory_.storages.contains(id)) continue;
+    proto::append_storage(*rejoin.mutable_storages(), loan.spec);
+    memory_.releases.add(id, 1);
   }
-  // Those that were never sent too, since their segments will have no owner to register them later.
-  for (const auto& [id, storage] : ledger_.storages()) {
-    storage->era = era_;
-    if (storage->holds == 0 && storage->spec.segment == proto::no_segment) continue;
-    storage->holds = 1;
-    if (!lender_->loans().contains(id)) add(storage->spec_now(), false);
-  }
-  flush();
-  queue_releases();
-  ledger_.keep_only_segments(in_use);
+  send();
+  // Those with bytes are registered even if they were never sent, since their segments will have no owner
+  // that could register them later.
+  memory_.storages.send_all(
+      [&](const proto::StorageSpec& spec, bool was_sent) {
+        in_use.insert(spec.segment);
+        return was_sent || spec.segment != proto::no_segment;
+      },
+      [&](std::string& table) REQUIRES(connection_lock) {
+        rejoin.mutable_storages()->swap(table);
+        send();
+      });
+  for (const proto::SegmentId segment : memory_.segments.keep_only(in_use)) rejoin.add_mapped(segment);
+  send();
+  memory_.queue_releases();
 }
 
-void Connection::open_again(const std::shared_ptr<Endpoint>& endpoint) {
-  endpoint->sent = 0;
-  endpoint->limit = 0;
-  if (!endpoint->opened) return;
-  endpoint->dropped_before_crash += std::exchange(endpoint->dropped, 0);
-  // It is a topic's subscribers that are told.
-  endpoint->must_report_crash = endpoint->role != wire::Open::PUBLISHER;
-
+void Rejoiner::open_again(const SharedHandle& handle) {
   wire::Request request;
   wire::Open& open = *request.mutable_open();
-  open.set_handle(endpoint->id);
-  open.set_role(endpoint->role);
-  open.set_name(endpoint->name);
-  open.set_capacity(endpoint->capacity);
-  open.set_drop_oldest(endpoint->drops_oldest);
-  open.set_rejoin(endpoint->serial);
+  open.set_handle(handle->id);
+  open.set_role(handle->role);
+  open.set_name(handle->name);
+  open.set_capacity(handle->capacity);
+  open.set_drop_oldest(handle->drops_oldest);
+  open.set_rejoin(handle->serial);
   open.set_again(true);
-  call_without_waiting(request, [this, endpoint](const wire::Reply& reply) {
-    endpoint->serial = reply.serial();
-    if (reply.has_failure())
-      lose(base::error(ErrorCode::broker_lost, "the restarted broker refuses a handle: {}",
-                       reply.failure().message()));
+  call_unattended(request, [this, handle](const wire::Reply& reply) REQUIRES(connection_lock) {
+    handle->serial = reply.serial();
+    if (!reply.has_failure()) return;
+    link_.lose(base::error(ErrorCode::broker_lost, "the restarted broker refuses a handle: {}",
+                           reply.failure().message()));
   });
-  if (!endpoint->readable) return;
-  endpoint->readable->raise();
-  request.Clear();
-  request.set_watch(endpoint->id);
-  transport_->queue(request);
+  request.set_watch(handle->id);
+  if (handle->readable) link_.queue(request);
 }
 
-void Connection::call_without_waiting(wire::Request& request,
-                                      std::function<void(const wire::Reply&)> on_reply) {
-  request.set_id(++last_request_);
-  PendingCall& pending = calls_[request.id()];
-  pending.abandoned = true;
-  pending.on_reply = std::move(on_reply);
-  transport_->queue(request);
+void Rejoiner::call_unattended(wire::Request request, Calls::ReplyHandler on_reply) {
+  link_.calls().start_unattended(request, std::move(on_reply));
+  link_.queue(request);
+}
+
+// They would hide the parent's death, but for a lost connection they are all that keeps its holds.
+void Rejoiner::after_fork_in_child() {
+  if (!link_.is_lost()) old_sockets_.clear();
 }
 
 }  // namespace tensorbus::detail

@@ -1,8 +1,11 @@
 #include <dlpack/dlpack.h>
 #include <tensorbus/tensor.h>
 
+#include <unordered_map>
+
 #include "base/errors.h"
-#include "client/src/session/connection.h"
+#include "base/fork_hooks.h"
+#include "client/src/value/storage_state.h"
 
 namespace tensorbus {
 namespace {
@@ -64,13 +67,23 @@ DLDataType dlpack_type(DType dtype) {
 
 // The pages that all exports of the storage share, unless their callers bring others.
 std::shared_ptr<const PrivatePages> common_pages(const Storage& storage) {
-  detail::StorageState& state = *detail::Access::state(storage);
-  if (const detail::Lock lock = state.connection->lock(); auto common = state.exported_pages.lock())
-    return common;
-  auto fresh = std::make_shared<const PrivatePages>(storage);
-  const detail::Lock lock = state.connection->lock();
-  if (auto of_another_thread = state.exported_pages.lock()) return of_another_thread;
-  state.exported_pages = fresh;
+  // Never destroyed, because a consumer may free an export at any point of the exit.
+  static auto* const all =
+      new std::unordered_map<const detail::StorageState*, std::weak_ptr<const PrivatePages>>;
+  const detail::StorageState* const key = detail::Access::state(storage).get();
+  std::mutex& mutex = base::mutex_of(base::ForkStage::common_pages);
+  const auto forget = [key, &mutex](const PrivatePages* pages) {
+    const std::unique_ptr<const PrivatePages> doomed(pages);
+    const std::lock_guard held(mutex);
+    // A later export may have put new pages there since these lost their last user.
+    if (const auto found = all->find(key); found != all->end() && found->second.expired()) all->erase(found);
+  };
+  const std::lock_guard held(mutex);
+  if (const auto found = all->find(key); found != all->end()) {
+    if (auto common = found->second.lock()) return common;
+  }
+  std::shared_ptr<const PrivatePages> fresh(new PrivatePages(storage), forget);
+  (*all)[key] = fresh;
   return fresh;
 }
 

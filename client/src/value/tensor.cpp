@@ -3,9 +3,7 @@
 #include <cstring>
 
 #include "base/errors.h"
-#include "client/src/memory/gpu_allocation.h"
-#include "client/src/meta/storages.h"
-#include "proto/limits.h"
+#include "client/src/value/storage_state.h"
 
 namespace tensorbus {
 namespace {
@@ -28,14 +26,6 @@ SharedStorage private_storage(void* data, std::uint64_t bytes, bool readonly,
   return std::make_shared<StorageState>(
       proto::StorageSpec{.id = {}, .kind = device.kind(), .bytes = bytes, .device = uuid},
       static_cast<std::byte*>(data), readonly, std::move(owner));
-}
-
-SharedStorage allocate_private(std::uint64_t bytes) {
-  constexpr std::align_val_t alignment{proto::storage_alignment};
-  void* data = operator new(bytes, alignment, std::nothrow);
-  if (data == nullptr) throw base::system_failure(fmt::format("allocate {} bytes", bytes), ENOMEM);
-  return private_storage(data, bytes, false,
-                         {data, [](void* memory) { operator delete(memory, alignment); }});
 }
 
 Tensor wrap_memory(void* data, Dims shape, DType dtype, bool readonly, std::shared_ptr<const void> owner,
@@ -92,17 +82,6 @@ void download(const Tensor& tensor, std::byte* destination) {
   Gather(tensor).copy(covered.data() + (first - extent.begin), destination);
 }
 
-SharedStorage contiguous_on_gpu(const Tensor& tensor) {
-  const StorageState& original = *Access::state(tensor.storage());
-  if (!original.connection) throw base::invalid("cannot rearrange a private cuda tensor. Share it first.");
-  std::vector<std::byte> elements(tensor.size_bytes());
-  tensor.copy_to(elements.data());
-  const cuda::Source source{elements, true};
-  return cuda::copy(*original.connection, cuda::Gpu::with(original.spec.device), {&source, 1}, false,
-                    [](std::uint64_t /*bytes*/) {})
-      .front();
-}
-
 }  // namespace
 
 Tensor::Tensor(Storage storage, DType dtype, Dims shape, Dims strides, std::int64_t offset,
@@ -148,23 +127,6 @@ void Tensor::copy_to(void* destination) const {
   if (first == nullptr) return;
   if (storage().kind() == StorageKind::cuda) return download(*this, static_cast<std::byte*>(destination));
   Gather(*this).copy(static_cast<const std::byte*>(first), static_cast<std::byte*>(destination));
-}
-
-Tensor Tensor::contiguous() const {
-  if (is_contiguous()) return *this;
-  proto::Layout dense = proto::Layout::dense(dtype(), shape());
-  if (storage().kind() == StorageKind::cuda)
-    return Access::tensor(contiguous_on_gpu(*this), std::move(dense), flags());
-  const StorageState& original = *Access::state(storage());
-  if (original.spec.kind == StorageKind::meta) {
-    return Access::tensor(detail::new_meta(original.connection.get(), size_bytes()), std::move(dense),
-                          flags(), stands_for());
-  }
-  SharedStorage copy = original.connection
-                           ? detail::allocate(*original.connection, StorageKind::cpu, size_bytes())
-                           : allocate_private(size_bytes());
-  copy_to(copy->data);
-  return Access::tensor(std::move(copy), std::move(dense), flags());
 }
 
 Tensor wrap(void* data, Dims shape, DType dtype, std::shared_ptr<const void> owner) {

@@ -6,7 +6,7 @@
 #include <fmt/ranges.h>
 
 #include "base/errors.h"
-#include "client/src/value/state.h"
+#include "client/src/value/storage_state.h"
 
 namespace tensorbus {
 namespace {

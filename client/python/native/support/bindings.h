@@ -11,7 +11,6 @@ void bind_errors();
 void bind_tensors(nb::module_& module);
 void bind_views(nb::module_& module);
 void bind_meta(nb::module_& module);
-void bind_torch_metas(nb::module_& module);
 void bind_torch_storages(nb::module_& module);
 void bind_encoding(nb::module_& module);
 void bind_decoding(nb::module_& module);

@@ -6,6 +6,7 @@ from typing import Any
 from tensorbus import _native
 from tensorbus._codec import _classes, _composites, _frameworks, _numpy
 from tensorbus._codec._classes import Lookup
+from tensorbus._codec._kinds import TORCH_NAMES
 from tensorbus._codec._paths import locate_fault
 from tensorbus._codec._torch_adapter import torch_adapter
 from tensorbus._errors import Error, InvalidArgument
@@ -21,7 +22,7 @@ def _assembler(framework: Framework | None, lookup: Lookup) -> Callable[[str, di
     def assemble(tag: str, fields: dict[Any, Any]) -> object:
         if framework is not Framework.NONE and tag == _numpy.SCALAR:
             return _numpy.to_scalar(fields)
-        if tag in _frameworks.TORCH_NAMES:
+        if tag in TORCH_NAMES:
             return torch_adapter().from_name(tag, fields["name"])
         if tag == TORCH_STORAGE and framework is Framework.NONE and isinstance(fields.get("bytes"), Tensor):
             whole = fields["bytes"]

@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 
 from tensorbus import _native
-from tensorbus._codec import _classes, _composites, _frameworks, _numpy
+from tensorbus._codec import _classes, _frameworks, _numpy
+from tensorbus._codec._kinds import Leaf, Splitter, kind_of
 from tensorbus._codec._paths import locate_fault
 from tensorbus._codec._torch_adapter import torch_adapter
 from tensorbus._native import Composite
@@ -28,35 +29,27 @@ def _plain_key(key: object) -> object:
     raise TypeError(f"a key must be a str or an int, not {type(key).__name__}")
 
 
-def _composite_converter(tag: str) -> Converter:
-    return lambda instance, _: Composite(*_composites.take_apart(instance, tag))
+def _split_by(split: Splitter) -> Converter:
+    def convert(instance: object, _bus: _native.Bus) -> object:
+        tag, parts = split(instance)
+        return parts if tag is None else Composite(tag, parts)
+
+    return convert
 
 
 @functools.lru_cache(maxsize=256)
 def converter_for(cls: type) -> Converter:
-    tag = _composites.tag_of(cls)
-    if tag and _classes.has_codec(cls):
-        return _composite_converter(tag)
-    if _frameworks.is_torch(cls):
+    kind = kind_of(cls)
+    if callable(kind):
+        return _split_by(kind)
+    if kind is Leaf.TORCH_TENSOR:
         return torch_adapter().to_node
-    if _frameworks.is_torch_storage(cls):
+    if kind is Leaf.TORCH_STORAGE:
         return torch_adapter().storage_node
-    if issubclass(cls, np.ndarray):
+    if kind is Leaf.ARRAY:
         return lambda array, _: _numpy.to_leaf(array)
-    if issubclass(cls, np.str_):
-        return lambda text, _: str.__str__(text)
-    if issubclass(cls, np.bytes_):
-        return lambda data, _: bytes(memoryview(data))
-    if issubclass(cls, np.generic):
-        return lambda scalar, _: Composite(_numpy.SCALAR, _numpy.scalar_fields(scalar))
-    if hasattr(cls, "__dlpack__"):
+    if kind is Leaf.DLPACK:
         return lambda producer, _: _frameworks.leaf_from_dlpack(producer)
-    if tag:
-        return _composite_converter(tag)
-    if _frameworks.is_torch_name(cls):
-        return lambda name, _: Composite(*_frameworks.take_name_apart(name))
-    if issubclass(cls, (list, tuple)):
-        return lambda items, _: _composites.plain_sequence(items)
     raise TypeError(
         f"the bus does not take the type {cls.__qualname__}. Give tensorbus.register its encode= and decode=."
     )

@@ -1,37 +1,16 @@
-"""Tells the tensors of NumPy, torch and other libraries apart, without importing those that are optional."""
+"""Calls that take or give a tensor of any library, and import none that is optional."""
 
 import sys
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
-
 from tensorbus import _native
 from tensorbus._codec import _numpy
+from tensorbus._codec._kinds import TORCHS, Leaf, leaf_kind
 from tensorbus._codec._torch_adapter import torch_adapter
 from tensorbus._native import PrivateView, Storage, Tensor
 
 if TYPE_CHECKING:
     import torch
-
-# The tags of what torch knows by a name alone.
-TORCH_NAMES = "torch.dtype", "torch.device"
-
-
-def is_torch(cls: type, base: str = "Tensor") -> bool:
-    """No class is one of torch's until torch has been imported."""
-    return issubclass(cls, getattr(sys.modules.get("torch"), base, ()))
-
-
-def is_torch_storage(cls: type) -> bool:
-    return is_torch(cls, "UntypedStorage") or is_torch(cls, "TypedStorage")
-
-
-def is_torch_name(cls: type) -> bool:
-    return is_torch(cls, "dtype") or is_torch(cls, "device")
-
-
-def take_name_apart(value: object) -> tuple[str, dict[str, str]]:
-    return f"torch.{type(value).__name__}", {"name": str(value).removeprefix("torch.")}
 
 
 def started_torch_cuda() -> Any:
@@ -63,19 +42,16 @@ def leaf_from_dlpack(producer: Any) -> Tensor | PrivateView:
     return _native.leaf_from_capsule(capsule)
 
 
-def _storage_of(value: object) -> Storage | None:
-    if isinstance(value, Storage):
-        return value
-    if isinstance(value, Tensor):
-        return value.storage
-    if isinstance(value, np.ndarray):
+def _storage_of(value: Any) -> Storage | None:
+    kind = leaf_kind(type(value))
+    if kind is None:
+        raise TypeError(f"a {type(value).__name__} is not a tensor or a storage")
+    if kind is Leaf.ARRAY:
         return _numpy.storage_of(value)
-    if is_torch(type(value)) or is_torch_storage(type(value)):
+    if kind in TORCHS:
         return torch_adapter().storage_of(value)
-    if hasattr(value, "__dlpack__"):
-        leaf = leaf_from_dlpack(value)
-        return leaf.storage if isinstance(leaf, Tensor) else None
-    raise TypeError(f"a {type(value).__name__} is not a tensor or a storage")
+    leaf = leaf_from_dlpack(value) if kind is Leaf.DLPACK else value
+    return leaf.storage if isinstance(leaf, Tensor) else leaf if isinstance(leaf, Storage) else None
 
 
 def storage_id(tensor: object) -> str | None:

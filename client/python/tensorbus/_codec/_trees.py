@@ -11,17 +11,16 @@ from typing import Any
 import numpy as np
 
 from tensorbus import _native
-from tensorbus._codec import _classes, _composites, _frameworks
+from tensorbus._codec import _classes, _composites
+from tensorbus._codec._kinds import leaf_kind
 from tensorbus._errors import InvalidArgument
-from tensorbus._native import Storage
 
 # What these refer to belongs to the whole program.
 _GLOBAL = (type, types.ModuleType, types.FrameType, logging.Logger)
 
 
 def _is_leaf(node: object) -> bool:
-    cls = type(node)
-    return hasattr(cls, "__dlpack__") or cls is Storage or _frameworks.is_torch_storage(cls)
+    return leaf_kind(type(node)) is not None
 
 
 def _is_module(node: object) -> bool:

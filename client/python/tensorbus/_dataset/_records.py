@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 
 from tensorbus import _native
-from tensorbus._codec import _classes, _composites, _frameworks, _numpy
+from tensorbus._codec import _classes, _composites, _numpy
+from tensorbus._codec._kinds import TORCH_NAMES, Leaf, kind_of
 from tensorbus._codec._paths import locate_fault
 from tensorbus._codec._torch_adapter import torch_adapter
 
@@ -15,25 +16,15 @@ _TENSOR = "torch.tensor"
 
 
 def take_apart(node: Any) -> tuple[str | None, object]:
-    tag = _composites.tag_of(type(node))
-    if tag and _classes.has_codec(type(node)):
-        return _composites.take_apart(node, tag)
-    if isinstance(node, np.ndarray):
+    kind = kind_of(node.__class__)
+    if callable(kind):
+        return kind(node)
+    if kind is Leaf.ARRAY:
         _numpy.check_class(node)
         dtype = _numpy.name_of_dtype_like(node.dtype)
         return _ARRAY, {"dtype": dtype, "shape": node.shape, "bytes": bytearray(node.tobytes())}
-    if isinstance(node, (np.str_, np.bytes_)):
-        return None, str.__str__(node) if isinstance(node, str) else bytes(memoryview(node))
-    if isinstance(node, np.generic):
-        return _numpy.SCALAR, _numpy.scalar_fields(node)
-    if _frameworks.is_torch(type(node)):
+    if kind is Leaf.TORCH_TENSOR:
         return _TENSOR, torch_adapter().to_fields(node)
-    if tag:
-        return _composites.take_apart(node, tag)
-    if _frameworks.is_torch_name(type(node)):
-        return _frameworks.take_name_apart(node)
-    if isinstance(node, (list, tuple)):
-        return None, _composites.plain_sequence(node)
     raise TypeError(f"a record cannot have the type {type(node).__qualname__}")
 
 
@@ -44,7 +35,7 @@ def assemble(lookup: _classes.Lookup, tag: str, fields: dict[Any, Any]) -> objec
         return _numpy.to_scalar(fields)
     if tag == _TENSOR:
         return torch_adapter().from_fields(fields)
-    if tag in _frameworks.TORCH_NAMES:
+    if tag in TORCH_NAMES:
         return torch_adapter().from_name(tag, fields["name"])
     return _composites.assemble(tag, fields, lookup)
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
-from tensorbus import _meta
+from tensorbus import _native
 from tensorbus._codec import _trees
 from tensorbus.torch import _fake, _plans, _private
 
@@ -43,8 +43,8 @@ def dry_run() -> Iterator[None]:
     arrive in. Workers that are forked afterwards have the same plan, and materialize the same memory.
     """
     with _fake.current_mode(), _DryRunMode():
-        _meta.thread.dry_runs += 1
+        was_in_a_dry_run = _native.set_dry_run(True)
         try:
             yield
         finally:
-            _meta.thread.dry_runs -= 1
+            _native.set_dry_run(was_in_a_dry_run)

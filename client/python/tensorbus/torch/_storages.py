@@ -66,12 +66,12 @@ def _over(view: Tensor) -> UntypedStorage:
     return storage
 
 
-def _meta_to_torch(shared: Storage) -> UntypedStorage:
-    storage = _native.torch_meta_of(shared)
+def _meta_to_torch(view: Tensor) -> UntypedStorage:
+    nbytes, storage = view.storage.nbytes, _native.torch_storage_of(view)
     if storage is None:
-        storage = _native.pair_meta(shared, UntypedStorage(shared.nbytes, device="meta"))
-    if storage.nbytes() < shared.nbytes:
-        storage.resize_(shared.nbytes)
+        storage = _native.adopt_torch_storage(view, UntypedStorage(nbytes, device="meta"))
+    if storage.nbytes() < nbytes:
+        storage.resize_(nbytes)
     return storage
 
 
@@ -79,7 +79,7 @@ def to_torch(view: Tensor) -> UntypedStorage:
     """All of the storage under the view."""
     storage = view.storage
     if storage.device == "meta":
-        return _meta_to_torch(storage)
+        return _meta_to_torch(view)
     found = _native.torch_storage_of(view)
     if found is not None:
         return found

@@ -1,0 +1,73 @@
+#pragma once
+
+#include <functional>
+#include <map>
+#include <optional>
+#include <vector>
+
+#include "client/src/link/notifier.h"
+#include "client/src/link/wait.h"
+#include "proto/ids.h"
+
+namespace tensorbus::detail {
+
+// The calls that this process has made and not finished with: their ids, their replies and their
+// cancellation. It touches no socket and reads no clock.
+//
+// A call is *abandoned* if its caller has left before the reply came, as when the broker is stopped.
+class Calls {
+ public:
+  using ReplyHandler = std::function<void(const wire::Reply&)>;
+
+  explicit Calls(Notifier& broker) : broker_(broker) {}
+
+  // Gives the request its id.
+  void start(wire::Request& request);
+  // The same, for a call that no thread waits for.
+  void start_unattended(wire::Request& request, ReplyHandler on_reply);
+  // Takes a reply over, unless its call is abandoned. Then it returns that call's source, and the caller must
+  // give back what the reply has. Throws ProtocolError.
+  std::optional<proto::HandleId> answer(wire::Reply& reply);
+  // Forgets the call. Nothing if no reply has come.
+  std::optional<wire::Reply> finish(proto::RequestId id);
+  // `source` is the handle that the call takes values from, or 0.
+  void abandon(proto::RequestId id, proto::HandleId source);
+
+  // `wait` must last until end_wait(), which cancels the call unless that is over.
+  void begin_wait(proto::RequestId id, Wait& wait);
+  void end_wait(proto::RequestId id);
+  void end_closed_waits();
+  // Also gives up a claim that a finished call has won.
+  void cancel(proto::RequestId id);
+
+  [[nodiscard]] bool is_over(proto::RequestId id) const { return calls_.at(id).is_over(); }
+  [[nodiscard]] bool has_crashed(proto::RequestId id) const { return calls_.at(id).has_crashed; }
+  [[nodiscard]] bool brought_values(proto::RequestId id) const;
+  [[nodiscard]] bool has_abandoned(proto::HandleId source) const;
+  [[nodiscard]] bool empty() const { return calls_.empty(); }
+
+  // No reply will come any more. Returns the sources of the abandoned calls, which it forgets.
+  std::vector<proto::HandleId> forget_abandoned();
+  void after_crash();
+  // The threads that made the calls do not exist here.
+  void after_fork_in_child() { calls_.clear(); }
+
+ private:
+  struct Call {
+    bool outlasts_crash = false;  // Its reply stays true.
+    std::optional<wire::Reply> reply{};
+    Wait* wait = nullptr;
+    bool is_abandoned = false;
+    proto::HandleId source = 0;
+    ReplyHandler on_reply{};
+    bool has_crashed = false;
+
+    [[nodiscard]] bool is_over() const { return reply || has_crashed; }
+  };
+
+  Notifier& broker_;
+  proto::RequestId last_id_ = 0;
+  std::map<proto::RequestId, Call> calls_;
+};
+
+}  // namespace tensorbus::detail

@@ -1,0 +1,256 @@
+#include "client/src/link/link.h"
+
+#include <sys/socket.h>
+
+#include <algorithm>
+#include <array>
+
+#include "base/errors.h"
+#include "proto/failure.h"
+
+namespace tensorbus::detail {
+namespace {
+
+using namespace std::chrono_literals;
+
+// How long a broker may be silent, as a stopped one is, before a call with a timeout gives up on it.
+// A call that never meant to wait allows more, because the broker may be busy with a large value.
+constexpr auto patience_after_a_wait = 1s;
+constexpr auto patience_without_a_wait = 10s;
+
+Error silent_broker() {
+  return base::error(ErrorCode::timeout, "the broker does not answer, and may be stopped");
+}
+
+}  // namespace
+
+void Link::begin_call() {
+  owner_.on_call();
+  throw_if_lost();
+}
+
+wire::Reply Link::call(wire::Request& request, base::SharedFd descriptor) {
+  throw_if_lost();
+  calls_.start(request);
+  post(request, std::move(descriptor));
+  wait_until(never, [&]() REQUIRES(connection_lock) { return calls_.is_over(request.id()); });
+  return take_reply(request.id());
+}
+
+wire::Reply Link::call(wire::Request& request, Wait& wait, proto::HandleId source) {
+  if (source != 0 && calls_.has_abandoned(source)) await_abandoned_calls(wait, source);
+  throw_if_lost();
+  calls_.start(request);
+  post(request);
+  const proto::RequestId id = request.id();
+  const Condition is_answered = [this, id]() REQUIRES(connection_lock) { return calls_.is_over(id); };
+  if (wait.blocks) {
+    calls_.begin_wait(id, wait);
+    wait_until(wait, is_answered);
+    calls_.end_wait(id);
+  }
+  const bool has_heard = hear_from_broker(wait, is_answered);
+  const bool was_closed = wait.cancelled && wait.is_closed() && !calls_.brought_values(id);
+  if (has_heard && !was_closed) return take_reply(id);
+  if (has_heard) {
+    calls_.finish(id);
+  } else {
+    calls_.abandon(id, source);
+    if (source != 0) owner_.on_abandoned(source);
+  }
+  throw was_closed ? base::error(ErrorCode::closed, "the handle was closed during the wait")
+                   : silent_broker();
+}
+
+// An abandoned receive may yet bring value 1, which then goes back to its queue. If the next receive did not
+// wait for that, it could take value 2 first.
+void Link::await_abandoned_calls(Wait& wait, proto::HandleId source) {
+  const std::uint64_t era = era_;
+  const Condition is_settled = [&]() REQUIRES(connection_lock) { return !calls_.has_abandoned(source); };
+  wait_until(wait, is_settled);
+  if (!hear_from_broker(wait, is_settled)) throw silent_broker();
+  if (era != era_) throw Crash();
+}
+
+wire::Reply Link::take_reply(proto::RequestId id) {
+  const bool has_crashed = calls_.has_crashed(id);
+  std::optional<wire::Reply> reply = calls_.finish(id);
+  if (has_crashed && !lost_) throw Crash();
+  if (!reply) throw Error(*lost_);
+  if (reply->has_failure() && reply->unseen_devices().empty()) throw proto::read_failure(reply->failure());
+  return std::move(*reply);
+}
+
+void Link::send(const wire::Request& request, const Wait& wait) {
+  throw_if_lost();
+  const std::uint64_t end = post(request);
+  if (transport_->has_sent(end)) return;
+  const Condition is_sent = [&, era = era_]() REQUIRES(connection_lock) {
+    if (era != era_) throw Crash();
+    return transport_->has_sent(end);
+  };
+  wait_until(wait.deadline, [&] { return is_sent() || wait.is_closed(); });
+  if (wait_while_moving(patience_without_a_wait, is_sent)) return;
+  throw_if_lost();
+  // Not a timeout, after which a caller would rightly send the value again.
+  throw base::error(ErrorCode::unavailable,
+                    "the broker does not read, and may be stopped. The value is still delivered if it goes "
+                    "on while this process is connected.");
+}
+
+void Link::notify(const wire::Request& request) {
+  if (!lost_) post(request);
+}
+
+void Link::queue(const wire::Request& request, base::SharedFd descriptor) {
+  if (!lost_) transport_->queue(request, std::move(descriptor));
+}
+
+std::uint64_t Link::post(const wire::Request& request, base::SharedFd descriptor) {
+  owner_.on_request();
+  const std::uint64_t end = transport_->queue(request, std::move(descriptor));
+  write_queued();
+  if (transport_->has_backlog()) {
+    // Whoever polls the socket must now wait for room in it too.
+    waiter_.wake_all();
+    note_chore();
+  }
+  return end;
+}
+
+void Link::write_queued() {
+  if (!lost_ && transport_->has_backlog()) transport_->send_queued();
+}
+
+bool Link::read_once() try {
+  if (lost_) return false;
+  const auto bytes = transport_->receive([this](wire::Event& event, base::Fd file) REQUIRES(connection_lock) {
+    if (lost_) return;
+    if (!event.has_reply()) return owner_.on_event(event, std::move(file));
+    if (const auto source = calls_.answer(*event.mutable_reply()))
+      owner_.on_late_reply(*event.mutable_reply(), *source);
+  });
+  if (!bytes && !lost_) owner_.on_end_of_stream();
+  return bytes > 0U;
+} catch (const proto::ProtocolError& violation) {
+  lose(violation);
+  return false;
+}
+
+void Link::read_events() {
+  bool has_moved = !lost_ && transport_->has_backlog();
+  write_queued();
+  while (read_once()) has_moved = true;
+  if (has_moved) waiter_.wake_all();
+}
+
+void Link::sync() {
+  wire::Request request;
+  request.mutable_sync();
+  despite_crashes([&]() REQUIRES(connection_lock) { call(request); });
+}
+
+void Link::end_closed_waits() {
+  calls_.end_closed_waits();
+  waiter_.wake_all();
+}
+
+void Link::rest(const EventFlag& flag, bool listens, Clock::time_point deadline) {
+  const bool needs_socket = !lost_ && (listens || transport_->has_backlog());
+  waiter_.poll_beside(flag, needs_socket ? &*transport_ : nullptr, deadline);
+}
+
+bool Link::wait_once(Clock::time_point deadline) {
+  if (waiter_.has_poller()) return waiter_.sleep(deadline);
+  const bool signalled = waiter_.poll(*transport_, deadline);
+  write_queued();
+  read_once();
+  waiter_.wake_sleepers();
+  return signalled;
+}
+
+bool Link::wait_until(Clock::time_point deadline, const Condition& done) {
+  while (!done()) {
+    if (lost_ || (deadline != never && Clock::now() >= deadline)) return false;
+    wait_once(deadline);
+  }
+  return true;
+}
+
+void Link::wait_until(Wait& wait, const Condition& done) {
+  const auto is_over = [&] { return done() || wait.is_closed(); };
+  while (!is_over() && !lost_ && (wait.deadline == never || Clock::now() < wait.deadline)) {
+    const bool signalled = wait_once(wait.deadline);
+    if (!wait.ends_on_signal || is_over()) continue;
+    // A signal that comes while this thread is awake, between two sleeps, interrupts nothing. So after any
+    // wake-up the wait ends soon, and its caller looks for itself.
+    wait.deadline = std::min(wait.deadline, Clock::now() + (signalled ? 0ms : 50ms));
+  }
+}
+
+bool Link::wait_while_moving(Clock::duration patience, const Condition& done) {
+  while (!done()) {
+    const std::uint64_t before = transport_->progress();
+    if (wait_until(Clock::now() + patience, done)) break;
+    // The time may have run out because this process was stopped, with the broker's answer in the socket.
+    read_events();
+    if (!done() && (lost_ || transport_->progress() == before)) return false;
+  }
+  return true;
+}
+
+bool Link::hear_from_broker(const Wait& wait, const Condition& done) {
+  return wait_while_moving(wait.blocks ? patience_after_a_wait : patience_without_a_wait, done) || lost_;
+}
+
+// The socket stays open, so that a broker which is still there keeps this process's holds.
+void Link::lose(const Error& reason) {
+  if (lost_) return;
+  lost_ = reason;
+  calls_.forget_abandoned();
+  waiter_.wake_all();
+  owner_.on_lost();
+}
+
+void Link::lose(const proto::ProtocolError& violation) {
+  lose(base::error(ErrorCode::broker_lost, "the broker broke the protocol: {}", violation.what()));
+}
+
+void Link::throw_if_lost() const {
+  if (lost_) throw Error(*lost_);
+}
+
+void Link::restart(base::Fd socket) {
+  transport_.emplace(std::move(socket));
+  ++era_;
+  calls_.after_crash();
+  waiter_.wake_all();
+}
+
+void Link::before_fork(const wire::Request& fork) {
+  base::SharedFd brokers_end;
+  if (std::array<int, 2> ends{}; socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends.data()) == 0) {
+    child_socket_ = base::Fd(ends[0]);
+    brokers_end = std::make_shared<base::Fd>(ends[1]);
+  }
+  post(fork, std::move(brokers_end));
+  // The parent could be killed right after the fork, so the kernel must have the request now. This is the one
+  // wait that keeps the lock: the child gets holds on what has been listed, so no thread may add a storage.
+  while (!lost_ && transport_->has_backlog()) {
+    pollfd socket = transport_->interest();
+    poll(&socket, 1, transport_->must_retry() ? 2 : -1);
+    read_events();
+  }
+}
+
+void Link::after_fork_in_child() {
+  calls_.after_fork_in_child();
+  // The parent's socket, left open here, would hide the parent's death. But a parent that had lost its
+  // connection could ask for no holds. If its broker still runs, that socket is all that keeps the old ones.
+  if (!lost_) transport_.reset();
+  if (child_socket_) transport_.emplace(std::move(child_socket_));
+  waiter_.after_fork_in_child();
+  if (!transport_) throw base::system_failure("make a socket pair", EMFILE);
+}
+
+}  // namespace tensorbus::detail

@@ -1,0 +1,138 @@
+#pragma once
+
+#include <functional>
+#include <mutex>
+#include <optional>
+
+#include "client/src/link/calls.h"
+#include "client/src/link/crash.h"
+#include "client/src/link/lock.h"
+#include "client/src/link/transport.h"
+#include "client/src/link/waiter.h"
+#include "proto/protocol_error.h"
+
+namespace tensorbus::detail {
+
+// What a Link tells the connection that owns it, always under the lock. None of these may wait.
+class LinkOwner {
+ public:
+  virtual ~LinkOwner() = default;
+
+  // A caller has taken the lock.
+  virtual void on_call() REQUIRES(connection_lock) = 0;
+  // The last chance to queue what must go ahead of the next request.
+  virtual void on_request() REQUIRES(connection_lock) = 0;
+  // There is work that must get done even if no further call comes.
+  virtual void on_chore() REQUIRES(connection_lock) = 0;
+  // Any event but a reply. Throws ProtocolError.
+  virtual void on_event(const wire::Event& event, base::Fd descriptor) REQUIRES(connection_lock) = 0;
+  // A call on this handle has lost its caller. on_late_reply() follows once the broker answers it.
+  virtual void on_abandoned(proto::HandleId source) REQUIRES(connection_lock) = 0;
+  virtual void on_late_reply(wire::Reply& reply, proto::HandleId source) REQUIRES(connection_lock) = 0;
+  // It must lose the connection, restart it, or suspend its transport.
+  virtual void on_end_of_stream() REQUIRES(connection_lock) = 0;
+  virtual void on_lost() REQUIRES(connection_lock) = 0;
+};
+
+// Sends requests to a broker, and waits for the replies.
+//
+// A wait releases the lock. During a wait, and in read_events(), the connection may rejoin a broker that has
+// crashed. That starts a new era, and the calls under way throw Crash.
+class Link final : public Notifier {
+ public:
+  Link(ConnectionMutex& mutex, LinkOwner& owner, base::Fd socket)
+      : mutex_(mutex), owner_(owner), transport_(std::in_place, std::move(socket)), waiter_(mutex) {}
+
+  [[nodiscard]] ConnectionMutex& mutex() const { return mutex_; }
+  // Throws broker_lost.
+  void begin_call() REQUIRES(connection_lock);
+
+  // Both return the reply, or throw its failure unless that is about unseen devices.
+  wire::Reply call(wire::Request& request, base::SharedFd descriptor = nullptr) REQUIRES(connection_lock);
+  // `source` is the handle that the call takes values from. Values that come too late go back to it.
+  wire::Reply call(wire::Request& request, Wait& wait, proto::HandleId source = 0) REQUIRES(connection_lock);
+  // Returns once the kernel has the whole request.
+  void send(const wire::Request& request, const Wait& wait) REQUIRES(connection_lock);
+  // What the socket does not take now, it is offered later.
+  void notify(const wire::Request& request) override REQUIRES(connection_lock);
+  // The same, but it goes only with the next request or read_events().
+  void queue(const wire::Request& request, base::SharedFd descriptor = nullptr) REQUIRES(connection_lock);
+
+  // Writes what is queued, and handles the events that have arrived.
+  void read_events() REQUIRES(connection_lock);
+  // Returns once this process has heard of every client that had gone by now.
+  void sync() REQUIRES(connection_lock);
+  void end_closed_waits() REQUIRES(connection_lock);
+  void note_chore() REQUIRES(connection_lock) { owner_.on_chore(); }
+  // For the housekeeper: sleeps until the flag, the deadline or, if it listens, the socket.
+  void rest(const EventFlag& flag, bool listens, Clock::time_point deadline) REQUIRES(connection_lock);
+
+  // Every call fails from now on.
+  void lose(const Error& reason) REQUIRES(connection_lock);
+  void lose(const proto::ProtocolError& violation) REQUIRES(connection_lock);
+  [[nodiscard]] bool is_lost() const REQUIRES(connection_lock) { return lost_.has_value(); }
+  void throw_if_lost() const REQUIRES(connection_lock);
+
+  Calls& calls() REQUIRES(connection_lock) { return calls_; }
+  // Not once the connection is lost.
+  Transport& transport() REQUIRES(connection_lock) { return *transport_; }
+  [[nodiscard]] std::uint64_t era() const REQUIRES(connection_lock) { return era_; }
+  // The broker has crashed, and its successor has no room for a connection yet.
+  [[nodiscard]] bool is_suspended() const REQUIRES(connection_lock) {
+    return !lost_ && transport_->is_suspended();
+  }
+  // Goes on over a new socket, in a new era.
+  void restart(base::Fd socket) REQUIRES(connection_lock);
+
+  // Sends a Fork with one end of a new socket pair, of which the child gets the other. It returns once the
+  // kernel has all that is queued.
+  void before_fork(const wire::Request& fork) REQUIRES(connection_lock);
+  void after_fork_in_parent() REQUIRES(connection_lock) { child_socket_ = base::Fd(); }
+  // Throws Error.
+  void after_fork_in_child() REQUIRES(connection_lock);
+
+ private:
+  using Condition = std::function<bool()>;
+
+  // Returns the position in the stream at which the request ends.
+  std::uint64_t post(const wire::Request& request, base::SharedFd descriptor = nullptr)
+      REQUIRES(connection_lock);
+  void write_queued() REQUIRES(connection_lock);
+  // Returns whether there was anything to read.
+  bool read_once() REQUIRES(connection_lock);
+  void await_abandoned_calls(Wait& wait, proto::HandleId source) REQUIRES(connection_lock);
+  wire::Reply take_reply(proto::RequestId id) REQUIRES(connection_lock);
+
+  // Sleeps until something may have changed. Returns whether a signal handler ended that.
+  bool wait_once(Clock::time_point deadline) REQUIRES(connection_lock);
+  // False at the deadline, and once the connection is lost.
+  bool wait_until(Clock::time_point deadline, const Condition& done) REQUIRES(connection_lock);
+  // It also ends if the wait's handle is closed, and a signal may bring its deadline forward.
+  void wait_until(Wait& wait, const Condition& done) REQUIRES(connection_lock);
+  // False once the broker has neither read nor written for that long, or the connection is lost.
+  bool wait_while_moving(Clock::duration patience, const Condition& done) REQUIRES(connection_lock);
+  // False if the broker stays silent. If it has gone, the caller finds that out next.
+  bool hear_from_broker(const Wait& wait, const Condition& done) REQUIRES(connection_lock);
+
+  ConnectionMutex& mutex_;
+  LinkOwner& owner_;
+  std::optional<Transport> transport_
+      GUARDED_BY(connection_lock);  // Absent only once the connection is lost.
+  Calls calls_ GUARDED_BY(connection_lock){*this};
+  Waiter waiter_ GUARDED_BY(connection_lock);
+  std::optional<Error> lost_ GUARDED_BY(connection_lock);
+  std::uint64_t era_ GUARDED_BY(connection_lock) = 0;
+  base::Fd child_socket_ GUARDED_BY(connection_lock);  // During a fork.
+};
+
+// The lock, for a public call. Throws broker_lost.
+class SCOPED_LOCK CallLock {
+ public:
+  explicit CallLock(Link& link) ACQUIRE(connection_lock) : lock_(link.mutex()) { link.begin_call(); }
+  ~CallLock() RELEASE() {}  // NOLINT(modernize-use-equals-default): the annotation needs a body.
+
+ private:
+  Lock lock_;
+};
+
+}  // namespace tensorbus::detail

@@ -1,0 +1,30 @@
+#pragma once
+
+#include <chrono>
+#include <functional>
+
+#include <tensorbus/options.h>
+
+namespace tensorbus::detail {
+
+using Clock = std::chrono::steady_clock;
+
+inline constexpr Clock::time_point never = Clock::time_point::max();
+
+// The terms of a call that the broker may keep waiting.
+struct Wait {
+  Wait(Timeout timeout, std::function<bool()> is_its_handle_closed)
+      : blocks(timeout.duration() != Clock::duration::zero()),
+        ends_on_signal(timeout.ends_on_signal()),
+        is_closed(std::move(is_its_handle_closed)) {
+    if (const auto duration = timeout.duration()) deadline = Clock::now() + *duration;
+  }
+
+  Clock::time_point deadline = never;
+  bool blocks;  // False if the broker is to answer at once.
+  bool ends_on_signal;
+  std::function<bool()> is_closed;  // The wait ends once this is true. It runs under the connection's lock.
+  bool cancelled = false;           // Set once the broker has been told to stop waiting.
+};
+
+}  // namespace tensorbus::detail

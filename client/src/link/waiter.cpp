@@ -1,0 +1,41 @@
+#include "client/src/link/waiter.h"
+
+#include <poll.h>
+
+#include <algorithm>
+#include <array>
+
+namespace tensorbus::detail {
+
+bool Waiter::poll(const Transport& transport, Clock::time_point deadline) {
+  has_poller_ = true;
+  const bool signalled = poll_beside(poller_flag_, &transport, deadline);
+  poller_flag_.clear();
+  has_poller_ = false;
+  return signalled;
+}
+
+bool Waiter::poll_beside(const EventFlag& flag, const Transport* transport, Clock::time_point deadline) {
+  constexpr std::chrono::milliseconds retry_period{2};
+  std::array<pollfd, 2> watched{{{flag.descriptor(), POLLIN, 0}, {-1, 0, 0}}};
+  if (transport != nullptr) watched[1] = transport->interest();
+  if (transport != nullptr && transport->must_retry())
+    deadline = std::min(deadline, Clock::now() + retry_period);
+  timespec left{};
+  if (deadline != never) left = to_timespec(std::max(deadline - Clock::now(), Clock::duration::zero()));
+  const Unlocked unlocked(mutex_);
+  return ppoll(watched.data(), watched.size(), deadline == never ? nullptr : &left, nullptr) < 0;
+}
+
+void Waiter::wake_all() {
+  wake_sleepers();
+  if (has_poller_) poller_flag_.raise();
+}
+
+void Waiter::after_fork_in_child() {
+  has_poller_ = false;
+  changed_.after_fork_in_child();
+  poller_flag_.after_fork_in_child();
+}
+
+}  // namespace tensorbus::detail

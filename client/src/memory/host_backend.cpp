@@ -1,0 +1,107 @@
+#include "client/src/memory/host_backend.h"
+
+#include <algorithm>
+#include <cstring>
+
+#include "base/errors.h"
+#include "base/system_limits.h"
+#include "base/text.h"
+
+namespace tensorbus::detail {
+
+// Before the last try, the wait for the broker's refusal has brought all that has been freed.
+void HostBackend::collect_freed(bool is_last_try) {
+  if (!is_last_try) memory_.link.read_events();
+}
+
+Arena::Claim HostBackend::claim_and_reserve(std::uint64_t bytes) {
+  Arena& arena = memory_.arena;
+  if (const std::optional<Arena::Claim> claim = arena.claim(bytes)) {
+    try {
+      reserve_pieces(memory_.link, claim->block.segment, claim->fresh);
+    } catch (const Error& failure) {
+      if (arena.has(claim->block.segment)) arena.abandon(*claim);
+      memory_.link.note_chore();
+      if (failure.code() != ErrorCode::out_of_memory || claim->fresh.bytes() >= bytes) throw;
+      throw base::error(ErrorCode::out_of_memory,
+                        "{} This process's idle memory has the rest of the {} asked for.", failure.what(),
+                        base::describe_bytes(bytes));
+    }
+    return *claim;
+  }
+  const std::uint64_t segment_bytes = arena.next_segment_bytes(bytes);
+  NewSegment segment(memory_);
+  segment.create(segment_bytes, proto::SegmentState::writable, proto::Pieces::covering(0, bytes));
+  segment.keep(std::make_shared<Mapping>(segment.file(), proto::SegmentState::writable));
+  return arena.add_segment(segment.id(), segment_bytes, bytes);
+}
+
+Placement HostBackend::grow(std::uint64_t bytes) {
+  Arena& arena = memory_.arena;
+  const Arena::Claim claim = claim_and_reserve(bytes);
+  const SharedMapping mapping = memory_.segments.mapping(claim.block.segment);
+  try {
+    // A process that shares a few small tensors should not pay for a huge page.
+    if (arena.has_reserved_pieces() || bytes >= proto::piece_bytes) {
+      const Unlocked unlocked(memory_.link.mutex());
+      mapping->populate(claim.fresh);
+    }
+  } catch (const Error&) {
+    if (arena.has(claim.block.segment)) arena.settle(claim);
+    memory_.free_block(claim.block);
+    memory_.link.note_chore();
+    throw;
+  }
+  // The broker has crashed while the lock was released, and the arena has started anew.
+  if (!arena.has(claim.block.segment)) {
+    std::ignore = mapping->punch(claim.fresh);
+    throw Crash();
+  }
+  arena.settle(claim);
+  return {claim.block, std::min(bytes, claim.fresh.offset() - claim.block.offset)};
+}
+
+void HostBackend::clear(StorageState& storage, std::uint64_t bytes) { std::memset(storage.data, 0, bytes); }
+
+void HostBackend::copy(const SharedStorage& storage, const Source& source, const OnCopied& on_copied) {
+  std::memcpy(storage->data, source.bytes.data(), source.bytes.size());
+  on_copied(source.bytes.size());
+}
+
+// The mapping is made under the lock, so that no fork comes before it is marked to stay out of children.
+void HostBackend::stage(NewSegment& segment, std::uint64_t bytes) {
+  segment.create(proto::round_up(bytes, base::page_bytes()), proto::SegmentState::staged,
+                 proto::Pieces::covering(0, bytes));
+  staged_ = std::make_shared<Mapping>(segment.file(), proto::SegmentState::staged);
+}
+
+// Each piece is filled right after the kernel has cleared it, while it is in the cache.
+SegmentMemory HostBackend::fill_and_seal(const NewSegment& segment, std::span<const proto::StorageSpec> specs,
+                                         std::span<const Source> sources, const OnCopied& on_copied) {
+  std::uint64_t populated = 0;
+  for (std::size_t index = 0; index < specs.size(); ++index) {
+    std::uint64_t offset = specs[index].offset;
+    for (std::span<const std::byte> rest = sources[index].bytes; !rest.empty();) {
+      for (; populated * proto::piece_bytes <= offset; ++populated) staged_->populate({populated, 1});
+      const std::uint64_t run = std::min<std::uint64_t>(rest.size(), populated * proto::piece_bytes - offset);
+      std::memcpy(staged_->data() + offset, rest.data(), run);
+      on_copied(run);
+      rest = rest.subspan(run);
+      offset += run;
+    }
+  }
+  return seal(segment);
+}
+
+void HostBackend::unstage() {
+  if (staged_.use_count() > 1) staged_->leave_file();
+  staged_.reset();
+}
+
+SharedMapping HostBackend::seal(const NewSegment& segment) {
+  unstage();
+  proto::seal_segment_file(segment.file());
+  return std::make_shared<Mapping>(segment.file(), proto::SegmentState::sealed);
+}
+
+}  // namespace tensorbus::detail

@@ -1,0 +1,51 @@
+#pragma once
+
+#include <set>
+#include <span>
+
+#include "client/src/cuda/lender.h"
+#include "client/src/link/link.h"
+#include "client/src/memory/arena.h"
+#include "client/src/memory/gpu_arena.h"
+#include "client/src/memory/segment_table.h"
+#include "client/src/memory/storage_table.h"
+#include "client/src/value/storage_state.h"
+
+namespace tensorbus::detail {
+
+// What one connection has of its broker's memory. Its members each keep one table, and its functions are the
+// steps that change several of those at once. None of them waits.
+struct Memory {
+  Memory(Link& its_link, StorageHome& its_home) : link(its_link), home(its_home) {}
+
+  // The one object of this id, with `holds` more. Its segment must have been checked.
+  SharedStorage obtain(const proto::StorageSpec& spec, std::uint64_t holds = 0) REQUIRES(connection_lock);
+  // For the storages of a request. The lock must be kept from now until that has been posted.
+  void note_sent(std::span<const SharedStorage> mentioned) REQUIRES(connection_lock);
+  void note_dropped(proto::StorageId id) REQUIRES(connection_lock);
+  // Gives up the holds that came with a reply. Its values go back to the handle `source`, unless that is 0.
+  void decline(wire::Reply& reply, proto::HandleId source) REQUIRES(connection_lock);
+  void queue_releases() REQUIRES(connection_lock);
+
+  void free_block(const Arena::Block& block) REQUIRES(connection_lock);
+  // False if the storage is no loan of this process's.
+  bool end_loan(proto::StorageId id) REQUIRES(connection_lock);
+  // Tells the broker that a segment takes no more storages.
+  void disown(proto::SegmentId segment) REQUIRES(connection_lock);
+
+  void after_fork_in_child() REQUIRES(connection_lock);
+  void after_crash() REQUIRES(connection_lock);
+
+  Link& link;
+  StorageHome& home;
+  Releases releases GUARDED_BY(connection_lock);
+  StorageTable storages GUARDED_BY(connection_lock){releases};
+  SegmentTable segments GUARDED_BY(connection_lock);
+  Arena arena GUARDED_BY(connection_lock);
+  GpuArena gpu_arena GUARDED_BY(connection_lock);
+  cuda::Lender lender GUARDED_BY(connection_lock);
+  // The files of segments in the making, which a forked child closes.
+  std::set<base::Fd*> unfinished_files GUARDED_BY(connection_lock);
+};
+
+}  // namespace tensorbus::detail

@@ -1,0 +1,149 @@
+#include "client/src/routes/handles.h"
+
+#include "base/errors.h"
+#include "proto/failure.h"
+
+namespace tensorbus::detail {
+namespace {
+
+bool is_inherited(const Handle& handle) {
+  return handle.state == Handle::State::open && handle.role != wire::Open::SUBSCRIBER;
+}
+
+}  // namespace
+
+SharedHandle Handles::begin_open(wire::Open& request, const void* opener) {
+  request.set_handle(++last_id_);
+  // It is listed from now on, because its credit comes before the reply.
+  return handles_[last_id_] = std::make_shared<Handle>(
+             Handle{last_id_, request.role(), request.name(), request.drop_oldest(), opener});
+}
+
+void Handles::finish_open(Handle& handle, const wire::Reply& reply) {
+  handle.capacity = reply.number();
+  handle.serial = reply.serial();
+  handle.state = handle.is_closed() ? Handle::State::closing : Handle::State::open;
+  end_call(handle.id);
+}
+
+void Handles::fail_open(Handle& handle) {
+  handle.state = Handle::State::closed;
+  handles_.erase(handle.id);
+}
+
+void Handles::begin_call(proto::HandleId id) { ++handles_.at(id)->calls_in_flight; }
+
+void Handles::end_call(proto::HandleId id) {
+  Handle& handle = *handles_.at(id);
+  if (--handle.calls_in_flight > 0 || handle.state != Handle::State::closing) return;
+  handle.state = Handle::State::closed;
+  handles_.erase(id);
+  wire::Request request;
+  request.set_close(id);
+  broker_.notify(request);
+}
+
+void Handles::close(proto::HandleId id) {
+  Handle* const handle = find(id);
+  if (handle == nullptr || handle->is_closed()) return;
+  handle->state = handle->is_at_broker() ? Handle::State::closing : Handle::State::closed_while_opening;
+  if (handle->readable) {
+    handle->readable->raise();
+    --watched_;
+  }
+  begin_call(id);
+  end_call(id);
+}
+
+void Handles::close_all_of(const void* opener) {
+  for (auto next = handles_.begin(); next != handles_.end();) {
+    if (const Handle& handle = *next++->second; handle.opener == opener) close(handle.id);
+  }
+}
+
+void Handles::watch(Handle& handle) {
+  handle.readable.emplace();
+  ++watched_;
+  // Only a receive reports these.
+  if (handle.must_report_crash || handle.late_refusal) handle.readable->raise();
+  wire::Request request;
+  request.set_watch(handle.id);
+  broker_.notify(request);
+}
+
+void Handles::on_credit(const wire::Credit& credit) {
+  if (Handle* sender = find(credit.handle())) sender->limit = credit.limit();
+}
+
+void Handles::on_readable(proto::HandleId id) {
+  if (Handle* receiver = find(id); receiver != nullptr && receiver->readable) receiver->readable->raise();
+}
+
+void Handles::on_refusal(const wire::Refusal& refusal) {
+  const Error reason = proto::read_failure(refusal.failure());
+  if (Handle* sender = find(refusal.handle()))
+    sender->late_refusal = base::error(reason.code(), "an earlier send was refused: {}", reason.what());
+}
+
+void Handles::wake_watchers() {
+  for (const auto& [id, handle] : handles_) on_readable(id);
+}
+
+std::vector<proto::HandleId> Handles::inherited() const {
+  std::vector<proto::HandleId> ids;
+  for (const auto& [id, handle] : handles_) {
+    if (is_inherited(*handle)) ids.push_back(id);
+  }
+  return ids;
+}
+
+void Handles::after_fork_in_child() {
+  std::vector<SharedHandle> watched;
+  watched_ = 0;
+  std::erase_if(handles_, [&](const auto& entry) {
+    Handle& handle = *entry.second;
+    if (!is_inherited(handle)) handle.state = Handle::State::closed;
+    handle.calls_in_flight = handle.sent = handle.limit = 0;
+    handle.late_refusal.reset();
+    if (handle.readable) watched.push_back(entry.second);
+    if (handle.readable && !handle.is_closed()) ++watched_;
+    return handle.is_closed();
+  });
+  // A raised flag makes its watcher try a receive. That starts the housekeeper, which keeps the flag up to
+  // date.
+  std::optional<Error> failure;
+  for (const SharedHandle& handle : watched) {
+    try {
+      handle->readable->after_fork_in_child();
+      handle->readable->raise();
+    } catch (const Error& reason) {
+      failure = reason;
+    }
+  }
+  if (failure) throw Error(*failure);
+}
+
+std::vector<SharedHandle> Handles::after_crash(const std::vector<proto::HandleId>& abandoned) {
+  for (const proto::HandleId id : abandoned) --handles_.at(id)->calls_in_flight;
+  std::vector<SharedHandle> reopened;
+  std::erase_if(handles_, [&](const auto& entry) {
+    Handle& handle = *entry.second;
+    handle.sent = handle.limit = 0;
+    if (handle.is_closed() && handle.calls_in_flight == 0) handle.state = Handle::State::closed;
+    if (!handle.is_at_broker()) return handle.state == Handle::State::closed;
+    handle.dropped_before_crash += std::exchange(handle.dropped, 0);
+    // On a topic, it is the subscribers that may have missed something.
+    handle.must_report_crash = handle.role != wire::Open::PUBLISHER;
+    reopened.push_back(entry.second);
+    return false;
+  });
+  wake_watchers();
+  return reopened;
+}
+
+Handle* Handles::find(proto::HandleId id) const {
+  const auto found = handles_.find(id);
+  return found == handles_.end() ? nullptr : found->second.get();
+}
+
+}  // namespace tensorbus::detail
