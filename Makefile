@@ -3,6 +3,8 @@
 .NOTPARALLEL:
 
 JOBS ?= $(shell nproc)
+# Tests spend much of their time waiting.
+TEST_JOBS ?= $(shell expr 2 '*' $(JOBS))
 SOURCES = $(shell find base bench client daemon examples proto tests -name '*.cpp' -o -name '*.h' -o -name '*.proto')
 VENV = $(CURDIR)/build/venv/bin
 WITH_PYTHON = -DTENSORBUS_BUILD_PYTHON=ON -DPython_EXECUTABLE="$(VENV)/python"
@@ -40,7 +42,7 @@ test:
 	@deploy/install-packages build test python
 	@deploy/make-venv test
 	@$(call compile,dev,$(WITH_PYTHON))
-	@ctest --preset dev --parallel $(JOBS)
+	@ctest --preset dev --parallel $(TEST_JOBS)
 	@$(DEV_PYTHON) -m pytest
 	@tests/cuda/stand_in/run build/dev/stand_in env $(DEV_PYTHON) -m pytest tests/python/cuda
 
@@ -52,7 +54,7 @@ test-asan test-tsan: test-%:
 	@deploy/install-packages build test python
 	@deploy/make-venv cuda
 	@$(call compile,$*)
-	@setarch -R ctest --preset $* --parallel $(JOBS)
+	@setarch -R ctest --preset $* --parallel $(TEST_JOBS)
 
 compose-test:
 	@tests/compose/run
@@ -99,7 +101,10 @@ lint:
 	@"$(VENV)/ruff" format --check --quiet
 	@"$(VENV)/ruff" check
 	@"$(VENV)/mypy"
-	@$(call compile,lint,$(WITH_PYTHON),-- -k 0)
+	@"$(VENV)/python" tests/lint/check_layers.py
+	@$(call compile,lint,$(WITH_PYTHON))
+	@$(call compile,alone,$(WITH_PYTHON))
+	@tests/lint/tidy $(JOBS)
 
 format:
 	@deploy/install-packages python lint

@@ -17,8 +17,8 @@ if(CMAKE_UNITY_BUILD AND CMAKE_CXX_COMPILER_ID STREQUAL GNU)
   # GCC takes an included source file for a header.
   add_compile_options(-Wno-subobject-linkage)
 endif()
-if(CMAKE_CXX_CLANG_TIDY)
-  # It looks for its settings above the file that it is given, which is in the build tree.
+if(CMAKE_EXPORT_COMPILE_COMMANDS)
+  # clang-tidy looks for its settings above the file that it is given, which is in the build tree.
   foreach(settings .clang-tidy tests/.clang-tidy tests/cuda/stand_in/.clang-tidy)
     configure_file(${settings} ${settings} COPYONLY)
   endforeach()

@@ -5,7 +5,7 @@ find_package(nanobind REQUIRED CONFIG)
 
 nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS)
 add_sources(_native native native/records native/torch native/codec native/value)
-set_target_properties(nanobind-static PROPERTIES CXX_CLANG_TIDY "")
+set_target_properties(nanobind-static PROPERTIES EXPORT_COMPILE_COMMANDS OFF)
 target_compile_options(nanobind-static PRIVATE -w)
 target_compile_definitions(_native PRIVATE TENSORBUS_VERSION="${PROJECT_VERSION}")
 target_compile_options(_native PRIVATE "-iquote${PROJECT_SOURCE_DIR}")
