@@ -282,7 +282,7 @@ TEST_F(Channels, OnceItsLastHandleIsDroppedAnotherProcessGetsANewChannel) {
       EXPECT_FAILS(jobs.recv(), closed, "");
     }
     wire::Request request;
-    request.mutable_open()->set_handle(round);
+    request.mutable_open()->set_handle(static_cast<proto::HandleId>(round));
     request.mutable_open()->set_name("jobs");
     request.mutable_open()->set_capacity(4);
     ASSERT_EQ(other.call(request).failure().message(), "") << round;
