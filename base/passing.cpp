@@ -12,12 +12,11 @@ struct alignas(cmsghdr) ControlBuffer {
   std::array<char, CMSG_SPACE(sizeof(int) * most_unread_descriptors)> bytes;
 };
 
-}  // namespace
-
-ssize_t send_with(int socket, std::string_view bytes, const Fd* descriptor, int flags) {
+// Calls `send` once `message` describes the bytes and the descriptor.
+template <typename Send>
+ssize_t send_as(msghdr& message, std::string_view bytes, const Fd* descriptor, const Send& send) {
   iovec part{const_cast<char*>(bytes.data()), bytes.size()};
   ControlBuffer buffer{};
-  msghdr message{};
   message.msg_iov = &part;
   message.msg_iovlen = 1;
   if (descriptor != nullptr) {
@@ -30,10 +29,34 @@ ssize_t send_with(int socket, std::string_view bytes, const Fd* descriptor, int 
     control->cmsg_len = CMSG_LEN(sizeof number);
     std::memcpy(CMSG_DATA(control), &number, sizeof number);
   }
-  return sendmsg(socket, &message, flags | MSG_NOSIGNAL);
+  const ssize_t count = send();
+  message = {};
+  return count;
 }
 
-ssize_t receive_with(int socket, std::span<char> space, std::deque<Fd>& descriptors) {
+}  // namespace
+
+ssize_t send_with(int socket, std::string_view bytes, const Fd* descriptor, int flags) {
+  msghdr message{};
+  return send_as(message, bytes, descriptor, [&] { return sendmsg(socket, &message, flags | MSG_NOSIGNAL); });
+}
+
+ssize_t send_counted(int socket, std::string_view bytes, const Fd* descriptor, mmsghdr& header) {
+  return send_as(header.msg_hdr, bytes, descriptor, [&]() -> ssize_t {
+    return sendmmsg(socket, &header, 1, MSG_DONTWAIT | MSG_NOSIGNAL) == 1 ? ssize_t{header.msg_len} : -1;
+  });
+}
+
+ssize_t receive_counted(int socket, std::span<char> space, mmsghdr& header) {
+  iovec part{space.data(), space.size()};
+  header.msg_hdr.msg_iov = &part;
+  header.msg_hdr.msg_iovlen = 1;
+  const int messages = recvmmsg(socket, &header, 1, MSG_DONTWAIT, nullptr);
+  header.msg_hdr = {};
+  return messages == 1 ? ssize_t{header.msg_len} : -1;
+}
+
+ssize_t receive_with(int socket, std::span<char> space, std::deque<Fd>& descriptors, int flags) {
   iovec part{space.data(), space.size()};
   ControlBuffer buffer{};
   msghdr message{};
@@ -41,7 +64,7 @@ ssize_t receive_with(int socket, std::span<char> space, std::deque<Fd>& descript
   message.msg_iovlen = 1;
   message.msg_control = buffer.bytes.data();
   message.msg_controllen = buffer.bytes.size();
-  const ssize_t count = recvmsg(socket, &message, MSG_DONTWAIT | MSG_CMSG_CLOEXEC);
+  const ssize_t count = recvmsg(socket, &message, flags | MSG_DONTWAIT | MSG_CMSG_CLOEXEC);
   if (count <= 0) return count;
   const cmsghdr* control = CMSG_FIRSTHDR(&message);
   if (control != nullptr && control->cmsg_level == SOL_SOCKET && control->cmsg_type == SCM_RIGHTS) {

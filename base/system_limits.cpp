@@ -36,6 +36,11 @@ void raise_descriptor_limit() {
   setrlimit(RLIMIT_NOFILE, &limit);
 }
 
+std::uint64_t file_size_limit() {
+  rlimit limit{};
+  return getrlimit(RLIMIT_FSIZE, &limit) == 0 ? limit.rlim_cur : unlimited;
+}
+
 std::uint64_t page_bytes() { return static_cast<std::uint64_t>(getpagesize()); }
 
 std::uint64_t physical_memory_bytes() {

@@ -10,6 +10,9 @@ std::uint64_t descriptor_limit();
 // As far as it may.
 void raise_descriptor_limit();
 
+// `ulimit -f`, which counts for a memfd too. With no limit, the largest number.
+std::uint64_t file_size_limit();
+
 std::uint64_t physical_memory_bytes();
 std::uint64_t page_bytes();
 

@@ -16,11 +16,14 @@
 namespace tensorbus::base {
 namespace {
 
-std::filesystem::path default_directory() {
+constexpr std::string_view own_descriptors = "/proc/self/fd/";
+
+// The runtime folder goes at the user's last logout, which a job outlasts.
+std::filesystem::path default_directory(bool is_for_a_job) {
   // su and batch schedulers pass on an XDG_RUNTIME_DIR that is another user's, or another machine's.
   const std::filesystem::path runtime = environment("XDG_RUNTIME_DIR");
   struct stat status {};
-  if (runtime.is_absolute() && stat(runtime.c_str(), &status) == 0 && status.st_uid == geteuid()) {
+  if (!is_for_a_job && runtime.is_absolute() && stat(runtime.c_str(), &status) == 0 && status.st_uid == geteuid()) {
     return runtime / "tensorbus";
   }
   const std::filesystem::path temporary = environment("TMPDIR");
@@ -39,15 +42,6 @@ void make_private_directory(const std::filesystem::path& path) {
   }
 }
 
-std::optional<Fd> connect_with(Fd socket, const std::filesystem::path& path) {
-  const sockaddr_un address = socket_address(path);
-  const auto* generic = reinterpret_cast<const sockaddr*>(&address);
-  if (TEMP_FAILURE_RETRY(connect(socket.get(), generic, sizeof address)) == 0) return socket;
-  if (errno == ENOENT || errno == ECONNREFUSED) return Fd();
-  if (errno == EAGAIN) return std::nullopt;
-  throw file_failure("connect to", path);
-}
-
 }  // namespace
 
 sockaddr_un socket_address(const std::filesystem::path& path) {
@@ -62,6 +56,29 @@ sockaddr_un socket_address(const std::filesystem::path& path) {
   return address;
 }
 
+std::filesystem::path path_of(int descriptor) { return fmt::format("{}{}", own_descriptors, descriptor); }
+
+ShortAddress::ShortAddress(const std::filesystem::path& path) {
+  constexpr std::size_t longest_name = 80;
+  if (path.native().size() < sizeof address.sun_path || path.filename().native().size() > longest_name ||
+      path.native().find('\0') != std::string::npos) {
+    address = socket_address(path);
+    return;
+  }
+  folder = Fd(open(path.parent_path().c_str(), O_PATH | O_DIRECTORY | O_CLOEXEC));
+  // Without the folder, the address leads nowhere, just as the path does.
+  if (!folder && errno != ENOENT) throw file_failure("open", path.parent_path());
+  address = socket_address(path_of(folder.get()) / path.filename());
+}
+
+std::filesystem::path bound_path(const Fd& socket) {
+  sockaddr_un address{};
+  socklen_t length = sizeof address - 1;
+  getsockname(socket.get(), reinterpret_cast<sockaddr*>(&address), &length);
+  const std::string_view path = address.sun_path;
+  return path.starts_with(own_descriptors) ? "" : path;
+}
+
 Fd stream_socket() {
   Fd made(socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0));
   if (!made) throw system_failure("make a socket");
@@ -72,14 +89,10 @@ Fd connect_if_listening(const std::filesystem::path& path) {
   Fd socket = stream_socket();
   const timeval patience{.tv_sec = connect_patience.count(), .tv_usec = 0};
   setsockopt(socket.get(), SOL_SOCKET, SO_SNDTIMEO, &patience, sizeof patience);
-  if (std::optional<Fd> connected = connect_with(std::move(socket), path)) return std::move(*connected);
-  throw system_failure("connect to " + quote(path.native()), EAGAIN);
-}
-
-std::optional<Fd> connect_without_waiting(const std::filesystem::path& path) {
-  Fd socket = stream_socket();
-  fcntl(socket.get(), F_SETFL, O_NONBLOCK);
-  return connect_with(std::move(socket), path);
+  const ShortAddress address(path);
+  if (TEMP_FAILURE_RETRY(connect(socket.get(), address.get(), sizeof address.address)) == 0) return socket;
+  if (errno == ENOENT || errno == ECONNREFUSED) return {};
+  throw file_failure("connect to", path);
 }
 
 bool has_option(const Fd& file, int option, int value) {
@@ -106,9 +119,9 @@ std::string environment(const char* variable) {
 std::filesystem::path configured_socket_path() { return environment("TENSORBUS_SOCKET"); }
 
 std::filesystem::path default_socket_path() {
-  const std::filesystem::path directory = default_directory();
-  make_private_directory(directory);
   const std::string job = environment("SLURM_JOB_ID");
+  const std::filesystem::path directory = default_directory(!job.empty());
+  make_private_directory(directory);
   if (job.empty()) return directory / "bus.sock";
   if (!std::ranges::all_of(job, [](unsigned char letter) { return std::isalnum(letter) != 0; })) {
     throw invalid("SLURM_JOB_ID is {}, which is no job id", quote(job));

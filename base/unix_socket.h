@@ -1,10 +1,10 @@
 #pragma once
 
+#include <sys/socket.h>
 #include <sys/un.h>
 
 #include <chrono>
 #include <filesystem>
-#include <optional>
 #include <string>
 
 #include "base/fd.h"
@@ -14,6 +14,23 @@ namespace tensorbus::base {
 // Throws invalid_argument for a path that a socket cannot have.
 sockaddr_un socket_address(const std::filesystem::path& path);
 
+// A short path that leads to what this descriptor is of.
+std::filesystem::path path_of(int descriptor);
+
+// The address of a socket at this path. One that is too long goes through a descriptor of its folder, and so
+// works only in this process, and while this object lives. Throws Error.
+struct ShortAddress {
+  explicit ShortAddress(const std::filesystem::path& path);
+
+  [[nodiscard]] const sockaddr* get() const { return reinterpret_cast<const sockaddr*>(&address); }
+
+  Fd folder;
+  sockaddr_un address{};
+};
+
+// The path that a socket was bound to. Empty if it went through a descriptor.
+std::filesystem::path bound_path(const Fd& socket);
+
 // Close-on-exec, as every descriptor of tensorbus is.
 Fd stream_socket();
 
@@ -22,8 +39,6 @@ inline constexpr std::chrono::seconds connect_patience{10};
 
 // Empty if nothing listens there. Throws for any other failure.
 Fd connect_if_listening(const std::filesystem::path& path);
-// The same, but nothing if the backlog is full.
-std::optional<Fd> connect_without_waiting(const std::filesystem::path& path);
 
 // Whether this is a socket whose SOL_SOCKET option has that value.
 bool has_option(const Fd& file, int option, int value);

@@ -72,7 +72,10 @@ int run(const Arguments& arguments, store::Program program) {
     spdlog::error("--systemd needs a socket from systemd. Start tensorbus.socket.");
     return exit_usage;
   }
-  server::serve(choose_options(arguments), std::move(inheritance), std::move(program));
+  server::Options options = choose_options(arguments);
+  options.socket = base::bound_path(inheritance.files.at(store::listener_name));
+  if (options.socket.empty() && !arguments.systemd) options.socket = choose_socket(arguments);
+  server::serve(options, std::move(inheritance), std::move(program));
   spdlog::info("stopped");
   return EXIT_SUCCESS;
 }

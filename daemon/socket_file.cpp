@@ -28,7 +28,7 @@ bool has_listener_that_stays(const std::filesystem::path& path) {
 }  // namespace
 
 SocketFile::SocketFile(std::filesystem::path path, std::optional<gid_t> group) : path_(std::move(path)) {
-  std::ignore = base::socket_address(path_);
+  std::ignore = base::ShortAddress(path_);
   if (path_.has_parent_path()) std::filesystem::create_directories(path_.parent_path());
   take_lock();
   remove_stale_socket();
@@ -62,9 +62,9 @@ void SocketFile::remove_stale_socket() const {
 
 void SocketFile::listen(std::optional<gid_t> group) {
   socket_ = base::stream_socket();
-  const sockaddr_un address = base::socket_address(path_);
+  const base::ShortAddress address(path_);
   const mode_t mode = S_IRUSR | S_IWUSR | (group ? S_IRGRP | S_IWGRP : 0);
-  if (bind(socket_.get(), reinterpret_cast<const sockaddr*>(&address), sizeof address) != 0 ||
+  if (bind(socket_.get(), address.get(), sizeof address.address) != 0 ||
       chmod(path_.c_str(), mode) != 0) {
     throw base::file_failure("create the socket", path_);
   }

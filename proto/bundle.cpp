@@ -1,5 +1,6 @@
 #include "proto/bundle.h"
 
+#include <algorithm>
 #include <limits>
 
 #include <google/protobuf/io/coded_stream.h>
@@ -27,7 +28,9 @@ void take_record(std::string_view& table, google::protobuf::MessageLite& record)
   table.remove_prefix(length);
 }
 
-StorageSpec check_storage(const wire::StorageRecord& record) {
+}  // namespace
+
+StorageSpec read_storage(const wire::StorageRecord& record) {
   if (record.kind() > static_cast<std::uint32_t>(StorageKind::cuda)) {
     throw ProtocolError("a storage is of an unknown kind");
   }
@@ -54,7 +57,24 @@ StorageSpec check_storage(const wire::StorageRecord& record) {
   return spec;
 }
 
-}  // namespace
+void write_pages(wire::Pieces& pieces, SegmentId segment, Extent pages) {
+  const Pieces touched = Pieces::covering(pages.begin, pages.bytes());
+  pieces.set_segment(segment);
+  pieces.set_first(touched.first);
+  pieces.set_count(touched.count);
+  pieces.set_skipped_at_start(pages.begin - touched.offset());
+  pieces.set_skipped_at_end(touched.offset() + touched.bytes() - pages.end);
+}
+
+Extent read_pages(const wire::Pieces& pieces) {
+  const Pieces touched{pieces.first(), pieces.count()};
+  if (std::max(touched.first, touched.count) > max_segment_bytes / piece_bytes)
+    throw ProtocolError("pieces lie outside their segment");
+  if (std::max(pieces.skipped_at_start(), pieces.skipped_at_end()) >= piece_bytes ||
+      pieces.skipped_at_start() + pieces.skipped_at_end() > touched.bytes())
+    throw ProtocolError("more of a run of pieces is skipped than it has");
+  return {touched.offset() + pieces.skipped_at_start(), touched.offset() + touched.bytes() - pieces.skipped_at_end()};
+}
 
 void append_record(std::string& table, const google::protobuf::MessageLite& record) {
   const auto length = static_cast<std::uint32_t>(record.ByteSizeLong());
@@ -64,8 +84,7 @@ void append_record(std::string& table, const google::protobuf::MessageLite& reco
   record.SerializeWithCachedSizesToArray(CodedOutputStream::WriteVarint32ToArray(length, target));
 }
 
-void append_storage(std::string& table, const StorageSpec& storage) {
-  wire::StorageRecord record;
+void write_storage(wire::StorageRecord& record, const StorageSpec& storage) {
   record.set_id_high(storage.id.high);
   record.set_id_low(storage.id.low);
   record.set_kind(static_cast<std::uint32_t>(storage.kind));
@@ -74,6 +93,11 @@ void append_storage(std::string& table, const StorageSpec& storage) {
   record.set_offset(storage.offset);
   record.set_device_high(storage.device.high);
   record.set_device_low(storage.device.low);
+}
+
+void append_storage(std::string& table, const StorageSpec& storage) {
+  wire::StorageRecord record;
+  write_storage(record, storage);
   append_record(table, record);
 }
 
@@ -83,7 +107,7 @@ std::vector<StorageSpec> read_storages(std::string_view table) {
   while (!table.empty()) {
     if (storages.size() == max_value_items) throw ProtocolError("a value has too many storages");
     take_record(table, record);
-    storages.push_back(check_storage(record));
+    storages.push_back(read_storage(record));
   }
   return storages;
 }

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "proto/ids.h"
+#include "proto/layout.h"
 #include "proto/tensorbus.pb.h"
 
 // Writes and reads the two tables of a bundle. Readers trust nothing, and throw ProtocolError.
@@ -23,6 +24,13 @@ inline void write_id(wire::Id& target, Id128 id) {
   target.set_high(id.high);
   target.set_low(id.low);
 }
+
+void write_storage(wire::StorageRecord& record, const StorageSpec& storage);
+StorageSpec read_storage(const wire::StorageRecord& record);
+
+// Both are for a run of whole pages.
+void write_pages(wire::Pieces& pieces, SegmentId segment, Extent pages);
+Extent read_pages(const wire::Pieces& pieces);
 
 void append_record(std::string& table, const google::protobuf::MessageLite& record);
 void append_storage(std::string& table, const StorageSpec& storage);

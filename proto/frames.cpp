@@ -37,12 +37,17 @@ void FrameReader::make_room() {
 }
 
 std::optional<std::size_t> FrameReader::fill(int socket, std::size_t most_bytes) {
+  return fill([socket](std::span<char> space, std::deque<base::Fd>& descriptors) {
+    return base::receive_with(socket, space, descriptors);
+  }, most_bytes);
+}
+
+std::optional<std::size_t> FrameReader::fill(const Receive& receive, std::size_t most_bytes) {
   make_room();
   FrameHeader begun{};
   if (end_ >= sizeof begun) std::memcpy(&begun, buffer_.data(), sizeof begun);
   const std::size_t wanted = std::max<std::size_t>(most_bytes, begun.payload_bytes);
-  const ssize_t count = base::receive_with(
-      socket, {buffer_.data() + end_, std::min(buffer_.size() - end_, wanted)}, descriptors_);
+  const ssize_t count = receive({buffer_.data() + end_, std::min(buffer_.size() - end_, wanted)}, descriptors_);
   if (count < 0 && (errno == EAGAIN || errno == ENOMEM || errno == ENOBUFS)) return 0;
   if (count <= 0) return std::nullopt;
   end_ += static_cast<std::size_t>(count);
@@ -88,22 +93,28 @@ void FrameWriter::append(const google::protobuf::MessageLite& message, base::Sha
 }
 
 FrameWriter::Status FrameWriter::flush(int socket) {
+  return flush(socket, [socket](std::string_view bytes, const base::Fd* descriptor) {
+    return base::send_with(socket, bytes, descriptor, MSG_DONTWAIT);
+  });
+}
+
+FrameWriter::Status FrameWriter::flush(int socket, const Send& send) {
   Status status = Status::done;
-  while (backlog() > 0 && status == Status::done) status = write_once(socket);
+  while (backlog() > 0 && status == Status::done) status = write_once(socket, send);
   if (begin_ >= backlog()) buffer_.erase(0, std::exchange(begin_, 0));
   if (buffer_.empty() && buffer_.capacity() > most_kept_bytes) buffer_.shrink_to_fit();
   return status;
 }
 
 // Writes up to the next frame that has a descriptor, so that each goes with its own header.
-FrameWriter::Status FrameWriter::write_once(int socket) {
+FrameWriter::Status FrameWriter::write_once(int socket, const Send& send) {
   const bool attaching = !attachments_.empty() && attachments_.front().position == written_;
   if (attaching && !may_send_descriptor(socket)) return Status::postponed;
   const std::size_t later = attaching ? 1 : 0;
   const std::size_t bytes = later < attachments_.size() ? attachments_[later].position - written_ : backlog();
   const ssize_t count =
-      base::send_with(socket, {buffer_.data() + begin_, bytes},
-                      attaching ? attachments_.front().descriptor.get() : nullptr, MSG_DONTWAIT);
+      send({buffer_.data() + begin_, bytes},
+                      attaching ? attachments_.front().descriptor.get() : nullptr);
   if (count < 0) {
     if (errno == EAGAIN) return Status::socket_full;
     return errno == ETOOMANYREFS || errno == ENOBUFS || errno == ENOMEM ? Status::postponed : Status::broken;

@@ -3,7 +3,9 @@
 #include <cstddef>
 #include <cstdint>
 #include <deque>
+#include <functional>
 #include <optional>
+#include <span>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -29,6 +31,9 @@ struct Frame {
 
 class FrameReader {
  public:
+  // As base::receive_with(), on some socket.
+  using Receive = std::function<ssize_t(std::span<char> space, std::deque<base::Fd>& descriptors)>;
+
   FrameReader() = default;
   // Goes on where another left off.
   FrameReader(std::string_view unread, std::deque<base::Fd> descriptors);
@@ -36,6 +41,7 @@ class FrameReader {
   // Reads once. Returns the bytes read, 0 if there were none, and nothing at the end of the stream.
   // It reads more than `most_bytes` only for a larger frame that has begun.
   std::optional<std::size_t> fill(int socket, std::size_t most_bytes = SIZE_MAX);
+  std::optional<std::size_t> fill(const Receive& receive, std::size_t most_bytes);
   // Takes the next whole frame. Throws ProtocolError.
   std::optional<Frame> next();
 
@@ -65,12 +71,16 @@ class FrameWriter {
     base::SharedFd descriptor;
   };
 
+  // As base::send_with() on the socket, without waiting.
+  using Send = std::function<ssize_t(std::string_view bytes, const base::Fd* descriptor)>;
+
   FrameWriter() = default;
   // Goes on where another left off.
   FrameWriter(std::uint64_t written, std::string unwritten, std::deque<Attachment> attachments);
 
   void append(const google::protobuf::MessageLite& message, base::SharedFd descriptor = nullptr);
   Status flush(int socket);
+  Status flush(int socket, const Send& send);
 
   // Both count bytes from the start of the stream.
   [[nodiscard]] std::uint64_t appended() const { return written_ + backlog(); }
@@ -80,7 +90,7 @@ class FrameWriter {
   [[nodiscard]] const std::deque<Attachment>& attachments() const { return attachments_; }
 
  private:
-  Status write_once(int socket);
+  Status write_once(int socket, const Send& send);
   bool may_send_descriptor(int socket);
 
   std::string buffer_;

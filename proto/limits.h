@@ -29,9 +29,6 @@ inline constexpr std::size_t max_tickets = std::size_t{1} << 18;
 inline constexpr std::size_t max_held_storages = std::size_t{1} << 24;
 inline constexpr std::uint64_t default_client_memory_bytes = std::uint64_t{1} << 30;
 
-// A broker's id goes up by one with each crash, so ids this close are of one broker.
-inline constexpr std::uint64_t max_crashes = std::uint64_t{1} << 23;
-
 inline constexpr std::uint64_t default_channel_capacity = 64;
 // How many of the channels that have ended and gone can still be rejoined.
 inline constexpr std::size_t max_remembered_ends = 4096;
@@ -41,7 +38,7 @@ inline constexpr std::uint64_t max_send_window = 256;
 // wrote to it. There the broker, and so every client, waits until that publisher runs out of credit.
 inline constexpr std::uint64_t max_publish_window = 16;
 
-// The unit of quota, and the size of a huge page.
+// The unit in which quota is reserved, and the size of a huge page.
 inline constexpr std::uint64_t piece_bytes = std::uint64_t{2} << 20;
 inline constexpr std::uint64_t storage_alignment = 64;
 inline constexpr std::uint64_t max_quota_bytes = std::uint64_t{1} << 46;

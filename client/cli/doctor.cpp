@@ -71,7 +71,7 @@ Finding check_mappings(const Stats& stats) {
 Finding check_crashes(const Activity& activity) {
   if (activity.crashes == 0) return {Verdict::ok, "none"};
   return {Verdict::note,
-          fmt::format("the broker has restarted {} time{}, and lost its queued values", activity.crashes,
+          fmt::format("the broker has crashed {} time{}, and lost nothing", activity.crashes,
                       activity.crashes == 1 ? "" : "s"),
           "Its log says why. To upgrade it without a loss, send SIGHUP."};
 }

@@ -33,8 +33,10 @@ struct ClientLimit {
   std::uint64_t used = 0;
 
   [[nodiscard]] bool is_spent() const { return used >= limit; }
-  // For bytes. Values that were on their way when the limit was reached cannot take it this far.
-  [[nodiscard]] bool is_overdrawn() const { return used >= limit + 4 * max_value_bytes; }
+  // For bytes. From here on, not even an empty queue takes a value.
+  [[nodiscard]] bool is_overdrawn() const { return used >= limit + max_value_bytes; }
+  // For bytes. Values that were on their way when the limit was overdrawn cannot take it this far.
+  [[nodiscard]] bool is_ignored() const { return used >= limit + 4 * max_value_bytes; }
   // Says which limit is reached, and what to do.
   [[nodiscard]] Error refusal() const;
 };

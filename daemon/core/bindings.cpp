@@ -70,11 +70,6 @@ bool Bindings::try_bind(Call call, const std::vector<Want>& wants, Time now) {
 }
 
 void Bindings::take_offers(const std::vector<Want>& wants) {
-  std::vector<Binding> taken;
-  for (const Want& want : wants) {
-    if (!want.meta->binding()) taken.emplace_back(want.meta->spec(), want.offer->spec());
-  }
-  if (!taken.empty()) recorder_.bound(taken);
   for (const Want& want : wants) {
     if (!want.meta->binding()) want.meta->bind(want.offer);
   }
@@ -139,7 +134,7 @@ std::optional<Time> Bindings::next_deadline() const {
 
 // It writes nothing. A meta storage saves its own binding, and the claims may end, since nothing rests on
 // them.
-void Bindings::save(Saver& /*saver*/) const {
+void Bindings::save(Recorder& /*recorder*/) const {
   [[maybe_unused]] const auto& [claims, claimed, expiries, waiting, a_claim_has_ended] = state_;
 }
 

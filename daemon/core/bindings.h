@@ -20,8 +20,8 @@ class Bindings {
     Hold offer{};  // Null in a caller's first call.
   };
 
-  Bindings(const Segments& segments, Storages& storages, Outbox& outbox, Recorder& recorder)
-      : segments_(segments), storages_(storages), outbox_(outbox), recorder_(recorder) {}
+  Bindings(const Segments& segments, Storages& storages, Outbox& outbox)
+      : segments_(segments), storages_(storages), outbox_(outbox) {}
 
   // If each storage is bound or has an offer, binds them all, and delivers the real ones. Otherwise it waits
   // out other claims, claims the unbound storages, and delivers those as they are.
@@ -33,7 +33,7 @@ class Bindings {
   void advance(Time now);
   [[nodiscard]] std::optional<Time> next_deadline() const;
 
-  void save(Saver& saver) const;
+  void save(Recorder& recorder) const;
 
  private:
   struct Claim {
@@ -45,7 +45,7 @@ class Bindings {
   bool try_bind(Call call, const std::vector<Want>& wants, Time now);
   // Throws out_of_memory if no quota could ever hold them.
   [[nodiscard]] std::uint64_t checked_total(const std::vector<const Want*>& unbound) const;
-  void take_offers(const std::vector<Want>& wants);
+  static void take_offers(const std::vector<Want>& wants);
   void claim(Call call, const std::vector<const Want*>& unbound, Time expiry);
 
   struct State {
@@ -59,7 +59,6 @@ class Bindings {
   const Segments& segments_;
   Storages& storages_;
   Outbox& outbox_;
-  Recorder& recorder_;
   State state_;
 };
 

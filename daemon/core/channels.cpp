@@ -31,32 +31,17 @@ Error Channels::Route::ended() const {
 
 Channels::Opened Channels::open_channel(HandleKey key, const std::string& name,
                                         std::optional<std::uint64_t> capacity,
-                                        std::optional<std::uint64_t> rejoin, bool again) {
+                                        std::optional<std::uint64_t> rejoin) {
   LimitCharge charge = admit(key);
   if (capacity) check_capacity(*capacity);
-  auto route = rejoin ? ended_since(*rejoin, name) : nullptr;
-  if (!route) route = route_named(Kind::channel, name);
-  if (route->queues.empty()) {
-    route->has_default_capacity = true;
-    route->queues.emplace_back(capacity.value_or(proto::default_channel_capacity), false, nullptr, storages_,
-                               outbox_);
-  }
+  const std::uint64_t if_new = capacity.value_or(proto::default_channel_capacity);
+  auto route = rejoin ? ended_since(*rejoin, name, if_new) : nullptr;
+  if (!route) route = route_named(Kind::channel, name, if_new);
   Queue& queue = route->queues.front();
-  // After a crash, a newcomer may have made the channel before its older handles were back.
-  if (again && capacity && route->has_default_capacity) {
-    queue.set_capacity(*capacity);
-    cut_credit(*route);
-    unblock_senders(*route);
-  }
-  if (capacity && !again && *capacity != queue.capacity()) {
+  if (capacity && *capacity != queue.capacity()) {
     throw base::invalid("{} has a capacity of {}, not {}", route->describe(), queue.capacity(), *capacity);
   }
-  Handle& handle = add_handle(key, std::move(charge), route, &queue);
-  if (capacity) route->has_default_capacity = false;
-  const bool stands_for_an_older_handle =
-      rejoin && *rejoin / serials_in_a_life < state_.last_serial / serials_in_a_life;
-  handle.must_hear_of_loss = !again && (route->lost_values || stands_for_an_older_handle);
-  top_up(handle);
+  top_up(add_handle(key, std::move(charge), route, &queue));
   return {queue.capacity(), route->serial};
 }
 
@@ -71,7 +56,7 @@ void Channels::subscribe(HandleKey key, const std::string& topic, std::uint64_t 
   const auto route = route_named(Kind::topic, topic);
   SharedLimit limit = accounts_.limit(key.first, Resource::subscribed_bytes);
   add_handle(key, std::move(charge), route,
-             &route->queues.emplace_back(capacity, drop_oldest, std::move(limit), storages_, outbox_));
+             &route->queues.emplace_back(recorder_.new_number(), capacity, drop_oldest, std::move(limit), storages_, outbox_, recorder_));
   cut_credit(*route);
 }
 
@@ -80,7 +65,7 @@ void Channels::inherit(HandleKey key, PeerId child) {
   const HandleKey copy{child, key.second};
   Handle& handle = add_handle(copy, admit(copy), original.route, original.queue);
   handle.watched = original.watched;
-  handle.must_hear_of_loss = original.must_hear_of_loss;
+  record(recorder_, handle);
 }
 
 void Channels::close(HandleKey key) {
@@ -101,6 +86,7 @@ void Channels::close(HandleKey key) {
     route->queues.remove_if([&](const Queue& queue) { return &queue == handle.queue; });
     unblock_senders(*route);
   }
+  record(recorder_, handle, false);
   route->handles.erase(&handle);
   state_.handles.erase(key);
   drop_if_unused(*route);
@@ -114,10 +100,7 @@ void Channels::receive(Call call, HandleId handle_id, std::uint64_t most, bool w
   if (most == 0) throw base::invalid("cannot receive at most 0 values");
   Handle& handle = receiver_at({call.peer, handle_id});
   Route& route = *handle.route;
-  if (std::exchange(handle.must_hear_of_loss, false)) {
-    outbox_.refuse(call, base::error(ErrorCode::broker_lost,
-                                     "the broker crashed, and lost what was queued in {}", route.describe()));
-  } else if (route.state == ChannelState::open || !handle.queue->values().empty()) {
+  if (route.state == ChannelState::open || !handle.queue->values().empty()) {
     handle.queue->receive({call, handle_id, most});
     if (!wait) handle.queue->dismiss(call);
     unblock_senders(route);
@@ -131,10 +114,10 @@ void Channels::receive(Call call, HandleId handle_id, std::uint64_t most, bool w
 void Channels::check_may_give_back(HandleKey key) const {
   const Queue* queue = find_queue(key);
   if (queue == nullptr) return;
-  // Senders can overdraw a limit, but not by as much again.
+  // Senders can pass a limit, but not by as much again.
   ClientLimit half = *queue->payer(state_.handles.at(key).queued);
   half.used /= 2;
-  if (half.is_overdrawn()) throw ProtocolError("it gives back more than it can have received");
+  if (half.is_ignored()) throw ProtocolError("it gives back more than it can have received");
 }
 
 void Channels::give_back(HandleKey key, std::span<const SharedBundle> bundles) {
@@ -143,7 +126,7 @@ void Channels::give_back(HandleKey key, std::span<const SharedBundle> bundles) {
 
 void Channels::watch(HandleKey key) {
   Handle& handle = receiver_at(key);
-  handle.watched = true;
+  if (!std::exchange(handle.watched, true)) record(recorder_, handle);
   handle.queue->arm(key);
   if (handle.route->state != ChannelState::open) handle.queue->wake_watchers();
 }
@@ -208,18 +191,37 @@ void Channels::visit(const BundleVisitor& visitor) const {
   }
 }
 
-std::shared_ptr<Channels::Route> Channels::route_named(Kind kind, const std::string& name) {
-  auto& route = state_.routes[{kind, name}];
-  if (!route) route = std::make_shared<Route>(Route{kind, name, ++state_.last_serial});
+std::shared_ptr<Channels::Route> Channels::make_route(Kind kind, const std::string& name, std::uint64_t serial,
+                                                      std::uint64_t capacity) {
+  auto route = std::make_shared<Route>(Route{kind, name, serial, recorder_.new_number()});
+  if (kind == Kind::channel)
+    route->queues.emplace_back(recorder_.new_number(), capacity, false, nullptr, storages_, outbox_, recorder_);
   return route;
 }
 
-std::shared_ptr<Channels::Route> Channels::ended_since(std::uint64_t serial, const std::string& name) const {
+std::shared_ptr<Channels::Route> Channels::route_named(Kind kind, const std::string& name, std::uint64_t capacity) {
+  auto& route = state_.routes[{kind, name}];
+  if (route) return route;
+  route = make_route(kind, name, ++state_.last_serial, capacity);
+  recorder_.add().mutable_counters()->set_last_serial(state_.last_serial);
+  record(recorder_, *route);
+  return route;
+}
+
+bool Channels::is_listed(const Route& route) const {
+  const auto found = state_.routes.find({route.kind, route.name});
+  return found != state_.routes.end() && found->second.get() == &route;
+}
+
+std::shared_ptr<Channels::Route> Channels::ended_since(std::uint64_t serial, const std::string& name,
+                                                       std::uint64_t capacity) {
   const auto found = std::ranges::find_if(state_.recent_ends, [&](const ChannelEnd& ended) {
     return ended.serial >= serial && ended.name == name;
   });
   if (found == state_.recent_ends.end()) return nullptr;
-  return std::make_shared<Route>(Route{Kind::channel, name, found->serial, found->state});
+  auto route = make_route(Kind::channel, name, found->serial, capacity);
+  set_state(*route, found->state);
+  return route;
 }
 
 LimitCharge Channels::admit(HandleKey key) {
@@ -234,6 +236,7 @@ Channels::Handle& Channels::add_handle(HandleKey key, LimitCharge charge, std::s
       state_.handles.emplace(key, Handle{key, std::move(route), queue, std::move(charge)}).first->second;
   handle.queued = accounts_.limit(key.first, Resource::queued_bytes);
   handle.route->handles.insert(&handle);
+  record(recorder_, handle);
   return handle;
 }
 
@@ -274,7 +277,7 @@ void Channels::end(Route& route, ChannelState state) {
 
 void Channels::set_state(Route& route, ChannelState state) {
   route.state = state;
-  recorder_.channel_ended(route.as_end());
+  record(recorder_, route);
 }
 
 void Channels::drop_if_unused(const Route& route) {
@@ -283,15 +286,15 @@ void Channels::drop_if_unused(const Route& route) {
 }
 
 void Channels::drop(const Route& route) {
-  const auto found = state_.routes.find({route.kind, route.name});
-  if (found == state_.routes.end() || found->second.get() != &route) return;
-  if (route.state != ChannelState::open) remember(route.as_end());
-  state_.routes.erase(found);
+  if (!is_listed(route)) return;
+  if (route.state != ChannelState::open) remember({route.name, route.serial, route.state});
+  const auto last_reference = state_.routes.extract({route.kind, route.name});
+  record(recorder_, route);
 }
 
 void Channels::remember(const ChannelEnd& end) {
   if (state_.recent_ends.size() == proto::max_remembered_ends) state_.recent_ends.pop_front();
-  state_.recent_ends.push_back(end);
+  record(recorder_, state_.recent_ends.emplace_back(end));
 }
 
 }  // namespace tensorbus::core

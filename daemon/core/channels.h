@@ -13,6 +13,9 @@
 
 namespace tensorbus::core {
 
+// The numbers are part of the journal.
+enum class ChannelState : std::uint8_t { open, finished, end_seen, deleted };
+
 // Channels and topics. Both are routes that put each value into all their queues: a channel has one queue,
 // which its handles share, and a topic has one for each subscriber.
 //
@@ -22,9 +25,6 @@ class Channels {
  public:
   Channels(Storages& storages, Accounts& accounts, Outbox& outbox, Recorder& recorder)
       : storages_(storages), accounts_(accounts), outbox_(outbox), recorder_(recorder) {}
-
-  // A channel's opening is not recorded, so after each crash serials go on from the next multiple of this.
-  static constexpr std::uint64_t serials_in_a_life = std::uint64_t{1} << 40;
 
   struct Opened {
     std::uint64_t capacity;
@@ -43,9 +43,9 @@ class Channels {
   };
 
   // With the serial of an earlier handle's channel, this handle finds any end that the earlier one would
-  // have. `again` is as in wire::Open.
+  // have.
   Opened open_channel(HandleKey key, const std::string& name, std::optional<std::uint64_t> capacity,
-                      std::optional<std::uint64_t> rejoin = std::nullopt, bool again = false);
+                      std::optional<std::uint64_t> rejoin = std::nullopt);
   void open_publisher(HandleKey key, const std::string& topic);
   void subscribe(HandleKey key, const std::string& topic, std::uint64_t capacity, bool drop_oldest);
   // Gives a forked child the same channel or publisher, with no credit.
@@ -73,13 +73,18 @@ class Channels {
   [[nodiscard]] std::vector<Info> list() const;
   void visit(const BundleVisitor& visitor) const;
 
-  void save(Saver& saver) const;
+  void save(Recorder& recorder) const;
   void restore(Restorer& restorer);
 
  private:
   enum class Kind : std::uint8_t { channel, topic };
   struct Handle;
 
+  struct ChannelEnd {
+    std::string name;
+    std::uint64_t serial;
+    ChannelState state;
+  };
   struct BlockedSender {
     Call call;
     Handle* handle;
@@ -88,6 +93,7 @@ class Channels {
     Kind kind;
     std::string name;
     std::uint64_t serial;
+    std::uint64_t number;  // The journal's name for it.
     ChannelState state = ChannelState::open;
     std::list<Queue> queues{};
     std::set<Handle*> handles{};
@@ -95,12 +101,9 @@ class Channels {
     std::uint64_t sent = 0;
     std::uint64_t dropped = 0;
     LimitCharge end_charge{};
-    bool has_default_capacity = false;
-    bool lost_values = false;  // It was finished before a crash.
 
     [[nodiscard]] std::string describe() const;
     [[nodiscard]] Error ended() const;
-    [[nodiscard]] ChannelEnd as_end() const { return {name, serial, state, queues.front().capacity()}; }
   };
   struct Handle {
     HandleKey key;
@@ -112,7 +115,6 @@ class Channels {
     std::uint64_t limit = 0;
     std::uint64_t highest_limit = 0;  // Sends may be on their way when a limit is lowered.
     bool watched = false;
-    bool must_hear_of_loss = false;
 
     [[nodiscard]] bool is_subscriber() const { return route->kind == Kind::topic && queue != nullptr; }
     [[nodiscard]] std::uint64_t credit() const { return limit - std::min(limit, sent); }
@@ -121,9 +123,12 @@ class Channels {
     [[nodiscard]] const ClientLimit* brake() const;
   };
 
-  std::shared_ptr<Route> route_named(Kind kind, const std::string& name);
+  // `capacity` is for a new channel.
+  std::shared_ptr<Route> route_named(Kind kind, const std::string& name, std::uint64_t capacity = 0);
+  std::shared_ptr<Route> make_route(Kind kind, const std::string& name, std::uint64_t serial, std::uint64_t capacity);
+  [[nodiscard]] bool is_listed(const Route& route) const;
   // Null unless such a channel has ended and gone. The result is not in state_.routes.
-  [[nodiscard]] std::shared_ptr<Route> ended_since(std::uint64_t serial, const std::string& name) const;
+  std::shared_ptr<Route> ended_since(std::uint64_t serial, const std::string& name, std::uint64_t capacity);
   // Throws unless the peer may open this handle.
   LimitCharge admit(HandleKey key);
   Handle& add_handle(HandleKey key, LimitCharge charge, std::shared_ptr<Route> route, Queue* queue);
@@ -136,6 +141,7 @@ class Channels {
   void unblock_senders(Route& route);
   void cut_credit(Handle& sender);
   void cut_credit(Route& route);
+  void cut_credit_on(const ClientLimit& overdrawn);
   void refuse_senders(Route& route, const std::function<bool(const BlockedSender&)>& which,
                       const Error& reason);
   void end(Route& route, ChannelState state);
@@ -144,9 +150,13 @@ class Channels {
   void drop(const Route& route);
   void remember(const ChannelEnd& end);
 
-  static void save_route(Saver& saver, const Route& route, bool is_listed);
-  void restore_route(Restorer& restorer, const journal::Route& saved);
-  void restore_end(const ChannelEnd& end);
+  void record(Recorder& recorder, const Route& route) const;
+  static void record_tally(Recorder& recorder, const Route& route);
+  static void record(Recorder& recorder, const Handle& handle, bool is_open = true);
+  static void record(Recorder& recorder, const ChannelEnd& end);
+  std::shared_ptr<Route> restore_route(Restorer& restorer, std::uint64_t number);
+  Queue& restore_queue(Restorer& restorer, Route& route, std::uint64_t number, SharedLimit subscriber);
+  void restore_handle(Restorer& restorer, const journal::Handle& saved, const std::shared_ptr<Route>& route);
 
   struct State {
     std::map<std::pair<Kind, std::string>, std::shared_ptr<Route>> routes;

@@ -1,133 +1,134 @@
-// How Channels saves and restores itself.
+// How Channels records and restores itself.
 #include "daemon/core/channels.h"
 #include "daemon/core/restorer.h"
-#include "daemon/core/saver.h"
 
 namespace tensorbus::core {
 
-void Channels::save(Saver& saver) const {
-  // The calls of the blocked senders give `braked` again.
-  const auto& [routes, handles, braked, recent_ends, last_serial] = state_;
-  saver.counters().set_last_serial(last_serial);
-  for (const ChannelEnd& end : recent_ends) saver.write(record_of(end));
-  for (const auto& [key, route] : routes) {
-    if (route->state != ChannelState::open) saver.write(record_of(route->as_end()));
-  }
-  if (!saver.is_upgrade()) return;
-  // A channel that has been deleted is no longer listed, but its handles still reach it.
-  std::map<const Route*, bool> is_listed;
-  for (const auto& [key, route] : routes) is_listed.emplace(route.get(), true);
-  for (const auto& [key, handle] : handles) is_listed.emplace(handle.route.get(), false);
-  for (const auto& [route, listed] : is_listed) save_route(saver, *route, listed);
+void Channels::record(Recorder& recorder, const Route& route) const {
+  // Queues and handles record themselves, and record_tally() has the two counts.
+  const auto& [kind, name, serial, number, state, queues, handles, blocked, sent, dropped, end_charge] = route;
+  journal::Route& saved = *recorder.add(name.size()).add_routes();
+  saved.set_number(number);
+  saved.set_name(name);
+  saved.set_is_topic(kind == Kind::topic);
+  saved.set_serial(serial);
+  saved.set_state(static_cast<std::uint32_t>(state));
+  saved.set_is_listed(is_listed(route));
+  if (kind == Kind::channel) saved.set_queue(queues.front().number());
+  saved.set_finisher(end_charge.payer());
 }
 
-void Channels::save_route(Saver& saver, const Route& route, bool is_listed) {
-  const auto& [kind, name, serial, state, queues, handles, blocked, sent, dropped, end_charge,
-               has_default_capacity, lost_values] = route;
-  journal::Record record;
-  journal::Route& saved = *record.mutable_route();
-  saved.set_is_topic(kind == Kind::topic);
+void Channels::record_tally(Recorder& recorder, const Route& route) {
+  journal::Tally& saved = *recorder.add().add_tallies();
+  saved.set_route(route.number);
+  saved.set_sent(route.sent);
+  saved.set_dropped(route.dropped);
+}
+
+void Channels::record(Recorder& recorder, const Handle& handle, bool is_open) {
+  // Opening the handle again gives `charge` and `queued`.
+  const auto& [key, route, queue, charge, queued, sent, limit, highest_limit, watched] = handle;
+  journal::Handle& saved = *recorder.add().add_handles();
+  saved.set_peer(key.first);
+  saved.set_id(key.second);
+  if (!is_open) return;
+  saved.set_route(route->number);
+  if (queue != nullptr) saved.set_queue(queue->number());
+  saved.set_sent(sent);
+  saved.set_limit(limit);
+  saved.set_highest_limit(highest_limit);
+  saved.set_watched(watched);
+}
+
+void Channels::record(Recorder& recorder, const ChannelEnd& end) {
+  const auto& [name, serial, state] = end;
+  journal::End& saved = *recorder.add(name.size()).add_ends();
   saved.set_name(name);
   saved.set_serial(serial);
   saved.set_state(static_cast<std::uint32_t>(state));
-  saved.set_sent(sent);
-  saved.set_dropped(dropped);
-  saved.set_finisher(end_charge.payer());
-  saved.set_has_default_capacity(has_default_capacity);
-  saved.set_lost_values(lost_values);
-  saved.set_is_listed(is_listed);
-  std::map<const Queue*, std::uint64_t> indexes;
-  for (const Queue& queue : queues) {
-    indexes.emplace(&queue, saved.queues_size());
-    queue.save(saver, *saved.add_queues());
+}
+
+void Channels::save(Recorder& recorder) const {
+  // The calls of the blocked senders give `braked` again.
+  const auto& [routes, handles, braked, recent_ends, last_serial] = state_;
+  recorder.add().mutable_counters()->set_last_serial(last_serial);
+  for (const ChannelEnd& end : recent_ends) record(recorder, end);
+  // A channel that has been deleted is no longer listed, but its handles still reach it.
+  std::set<const Route*> reached;
+  for (const auto& [key, route] : routes) reached.insert(route.get());
+  for (const auto& [key, handle] : handles) {
+    reached.insert(handle.route.get());
+    record(recorder, handle);
   }
-  for (const Handle* handle : handles) {
-    // Opening the handle again gives `charge` and `queued`.
-    const auto& [key, its_route, queue, charge, queued, its_sent, limit, highest_limit, watched,
-                 must_hear_of_loss] = *handle;
-    journal::Route::Handle& entry = *saved.add_handles();
-    entry.set_peer(key.first);
-    entry.set_id(key.second);
-    if (queue != nullptr) entry.set_queue(indexes.at(queue));
-    entry.set_sent(its_sent);
-    entry.set_limit(limit);
-    entry.set_highest_limit(highest_limit);
-    entry.set_watched(watched);
-    entry.set_was_told_readable(watched && queue != nullptr && !queue->is_armed(key));
-    entry.set_must_hear_of_loss(must_hear_of_loss);
+  for (const Route* route : reached) {
+    record(recorder, *route);
+    record_tally(recorder, *route);
+    for (const Queue& queue : route->queues) queue.save(recorder);
   }
-  saver.write(record);
 }
 
 void Channels::restore(Restorer& restorer) {
-  const journal::Start& counters = restorer.saved.counters;
-  state_.last_serial = restorer.is_upgrade ? counters.last_serial() : counters.crashes() * serials_in_a_life;
-  for (const journal::Record& record : restorer.handed_over(journal::Record::kRoute))
-    restore_route(restorer, record.route());
-  for (const auto& [serial, saved] : restorer.saved.ends) {
+  state_.last_serial = restorer.saved.counters.last_serial();
+  for (const journal::End& saved : restorer.saved.ends) {
     check_record(saved.state() != 0 && saved.state() <= static_cast<std::uint32_t>(ChannelState::deleted),
                  "end of a channel");
-    restore_end({saved.name(), serial, static_cast<ChannelState>(saved.state()), saved.capacity()});
+    remember({saved.name(), saved.serial(), static_cast<ChannelState>(saved.state())});
+  }
+  std::map<std::uint64_t, std::shared_ptr<Route>> routes;
+  for (const auto& [number, saved] : restorer.saved.routes) {
+    if (saved.is_listed()) routes.emplace(number, restore_route(restorer, number));
+  }
+  for (const auto& [key, saved] : restorer.saved.handles) {
+    std::shared_ptr<Route>& route = routes[saved.route()];
+    if (!route) route = restore_route(restorer, saved.route());
+    restore_handle(restorer, saved, route);
   }
 }
 
-void Channels::restore_route(Restorer& restorer, const journal::Route& saved) {
-  check_record(saved.state() <= static_cast<std::uint32_t>(ChannelState::deleted) &&
-                   (saved.is_topic() ? saved.state() == 0 && saved.queues_size() <= saved.handles_size()
-                                     : saved.queues_size() == 1),
+std::shared_ptr<Channels::Route> Channels::restore_route(Restorer& restorer, std::uint64_t number) {
+  const journal::Route& saved = restorer.saved.routes[number];
+  check_record(saved.number() == number &&
+                   saved.state() <= static_cast<std::uint32_t>(saved.is_topic() ? ChannelState::open
+                                                                                : ChannelState::deleted),
                "channel");
-  const auto route = std::make_shared<Route>(
+  auto route = std::make_shared<Route>(
       Route{.kind = saved.is_topic() ? Kind::topic : Kind::channel,
             .name = saved.name(),
             .serial = saved.serial(),
+            .number = number,
             .state = static_cast<ChannelState>(saved.state()),
-            .sent = saved.sent(),
-            .dropped = saved.dropped(),
-            .end_charge = {restorer.limit_of(saved.finisher(), Resource::kept_bytes), Bundle().weight()},
-            .has_default_capacity = saved.has_default_capacity(),
-            .lost_values = saved.lost_values()});
-  if (saved.is_listed()) state_.routes.emplace(std::pair(route->kind, route->name), route);
-
-  std::vector<Queue*> queues;
-  for (const journal::Route::Queue& entry : saved.queues()) {
-    const SharedLimit subscriber = restorer.limit_of(entry.subscriber(), Resource::subscribed_bytes);
-    check_record(saved.is_topic() == (subscriber != nullptr) && (subscriber || !entry.drops_oldest()),
-                 "queue");
-    queues.push_back(
-        &route->queues.emplace_back(entry.capacity(), entry.drops_oldest(), subscriber, storages_, outbox_));
-    queues.back()->restore(restorer, entry);
-  }
-  for (const journal::Route::Handle& entry : saved.handles()) {
-    const HandleKey key{entry.peer(), entry.id()};
-    const bool has_its_queue = entry.queue() < queues.size() && queues[entry.queue()] != nullptr;
-    check_record(
-        restorer.connected.contains(entry.peer()) && (entry.has_queue() ? has_its_queue : saved.is_topic()),
-        "handle");
-    Queue* const queue = entry.has_queue() ? queues[entry.queue()] : nullptr;
-    // A subscriber's queue is its own.
-    if (queue != nullptr && saved.is_topic()) queues[entry.queue()] = nullptr;
-    Handle& handle = add_handle(key, admit(key), route, queue);
-    handle.sent = entry.sent();
-    handle.limit = entry.limit();
-    handle.highest_limit = entry.highest_limit();
-    handle.watched = entry.watched();
-    handle.must_hear_of_loss = entry.must_hear_of_loss();
-    if (entry.watched() && !entry.was_told_readable()) restorer.watched.push_back(key);
-  }
+            .sent = restorer.saved.tallies[number].sent(),
+            .dropped = restorer.saved.tallies[number].dropped(),
+            .end_charge = {restorer.limit_of(saved.finisher(), Resource::kept_bytes), Bundle().weight()}});
+  if (!saved.is_topic()) restore_queue(restorer, *route, saved.queue(), nullptr);
+  if (saved.is_listed())
+    check_record(state_.routes.emplace(std::pair(route->kind, route->name), route).second, "channel");
+  return route;
 }
 
-void Channels::restore_end(const ChannelEnd& end) {
-  const std::pair key(Kind::channel, end.name);
-  const auto listed = state_.routes.find(key);
-  if (listed != state_.routes.end() && listed->second->serial == end.serial) return;
-  if (end.state != ChannelState::finished) return remember(end);
-  if (listed != state_.routes.end()) return;
-  // A crash has lost its values, and its sender may have gone. Without the end, a receiver that came later
-  // would wait for ever.
-  auto route = std::make_shared<Route>(Route{key.first, end.name, end.serial, end.state});
-  route->queues.emplace_back(end.capacity, false, nullptr, storages_, outbox_);
-  route->lost_values = true;
-  state_.routes.emplace(key, std::move(route));
+Queue& Channels::restore_queue(Restorer& restorer, Route& route, std::uint64_t number, SharedLimit subscriber) {
+  const auto saved = restorer.saved.queues.extract(number);
+  check_record(!saved.empty() && (subscriber || !saved.mapped().record.drops_oldest()), "queue");
+  const journal::Queue& terms = saved.mapped().record;
+  Queue& queue = route.queues.emplace_back(number, terms.capacity(), terms.drops_oldest(), std::move(subscriber),
+                                           storages_, outbox_, recorder_);
+  queue.restore(restorer, saved.mapped());
+  return queue;
+}
+
+void Channels::restore_handle(Restorer& restorer, const journal::Handle& saved,
+                              const std::shared_ptr<Route>& route) {
+  const HandleKey key{saved.peer(), saved.id()};
+  const SharedLimit subscriber = restorer.limit_of(saved.peer(), Resource::subscribed_bytes);
+  check_record(subscriber != nullptr, "handle");
+  Queue* queue = route->kind == Kind::channel ? &route->queues.front() : nullptr;
+  if (queue == nullptr && saved.queue() != 0) queue = &restore_queue(restorer, *route, saved.queue(), subscriber);
+  Handle& handle = add_handle(key, {restorer.limit_of(saved.peer(), Resource::handles), 1}, route, queue);
+  handle.sent = saved.sent();
+  handle.limit = saved.limit();
+  handle.highest_limit = saved.highest_limit();
+  handle.watched = saved.watched() && queue != nullptr;
+  if (handle.watched) restorer.watched.push_back(key);
 }
 
 }  // namespace tensorbus::core

@@ -1,6 +1,7 @@
 // The senders' side of Channels.
 #include <algorithm>
 
+#include "daemon/core/by_peer.h"
 #include "daemon/core/channels.h"
 #include "proto/protocol_error.h"
 
@@ -23,16 +24,20 @@ const ClientLimit* Channels::Handle::brake() const {
 void Channels::send(HandleKey key, const SharedBundle& bundle) {
   Handle& sender = sender_at(key);
   if (sender.sent == sender.highest_limit) throw proto::ProtocolError("a send has no credit");
-  ++sender.sent;
   Route& route = *sender.route;
+  // Its `send` has returned, so the value is kept even if the credit has been cut meanwhile.
+  const bool is_late = sender.credit() == 0;
+  if (is_late && sender.queued->is_ignored()) throw proto::ProtocolError("a send has no credit");
+  ++sender.sent;
+  record(recorder_, sender);
   if (route.state != ChannelState::open) return outbox_.refuse_send(key.first, key.second, route.ended());
-  for (const Queue& queue : route.queues) {
-    const ClientLimit* spent = queue.brake(sender.queued);
-    if (spent != nullptr && spent->is_overdrawn())
-      return outbox_.refuse_send(key.first, key.second, spent->refusal());
-  }
   ++route.sent;
-  for (Queue& queue : route.queues) route.dropped += queue.push(bundle, sender.queued);
+  for (Queue& queue : route.queues) {
+    route.dropped += queue.push(bundle, sender.queued);
+    const ClientLimit* spent = queue.brake(sender.queued);
+    if (!is_late && spent != nullptr && spent->is_overdrawn()) cut_credit_on(*spent);
+  }
+  record_tally(recorder_, route);
   if (sender.brake() != nullptr) cut_credit(sender);
   top_up(sender);
 }
@@ -60,6 +65,7 @@ void Channels::top_up(Handle& sender) {
   if (window == 0 || sender.credit() > window / 2) return;
   sender.limit = sender.sent + window;
   sender.highest_limit = std::max(sender.highest_limit, sender.limit);
+  record(recorder_, sender);
   outbox_.raise_credit(sender.key.first, sender.key.second, sender.limit);
 }
 
@@ -78,11 +84,18 @@ void Channels::unblock_senders(Route& route) {
 void Channels::cut_credit(Handle& sender) {
   if (sender.credit() == 0 || sender.credit() <= sender.window()) return;
   sender.limit = sender.sent + sender.window();
+  record(recorder_, sender);
   outbox_.lower_credit(sender.key.first, sender.key.second, sender.limit);
 }
 
 void Channels::cut_credit(Route& route) {
   for (Handle* handle : route.handles) cut_credit(*handle);
+}
+
+// Each handle has credit of its own, so a sender with many channels could go on far past its limit.
+void Channels::cut_credit_on(const ClientLimit& overdrawn) {
+  for (auto& [key, handle] : of_peer(state_.handles, overdrawn.peer))
+    handle.is_subscriber() ? cut_credit(*handle.route) : cut_credit(handle);
 }
 
 void Channels::refuse_senders(Route& route, const std::function<bool(const BlockedSender&)>& which,

@@ -3,7 +3,6 @@
 #include <algorithm>
 
 #include "daemon/core/restorer.h"
-#include "daemon/core/saver.h"
 #include "proto/bundle.h"
 
 namespace tensorbus::core {
@@ -14,11 +13,18 @@ void GpuGraceHolds::add(PeerId peer, std::string description, std::vector<Hold> 
   for (const Hold& storage : hold.held.holds) {
     if (!storage->is_borrowed()) hold.devices.insert(storage->spec().device);
   }
+  record(recorder_, peer, hold);
   state_.all.emplace(peer, std::move(hold));
 }
 
+void GpuGraceHolds::end(PeerId peer) {
+  if (state_.all.erase(peer) > 0) recorder_.add().add_grace_holds()->set_peer(peer);
+}
+
 void GpuGraceHolds::advance(Time now) {
-  std::erase_if(state_.all, [now](const auto& entry) { return entry.second.deadline <= now; });
+  for (auto next = state_.all.begin(); next != state_.all.end();) {
+    if (const auto& [peer, hold] = *next++; hold.deadline <= now) end(peer);
+  }
 }
 
 std::optional<Time> GpuGraceHolds::next_deadline() const {
@@ -37,26 +43,24 @@ void GpuGraceHolds::visit(const BundleVisitor& visitor) const {
   for (const auto& [peer, hold] : state_.all) visitor(hold.description + " (ending)", hold.held);
 }
 
-void GpuGraceHolds::save(Saver& saver) const {
-  if (!saver.is_upgrade()) return;
+void GpuGraceHolds::record(Recorder& recorder, PeerId peer, const GraceHold& hold) {
+  // The storages give `devices` again.
+  const auto& [description, held, deadline, devices] = hold;
+  journal::GraceHold& saved = *recorder.add(held.weight()).add_grace_holds();
+  saved.set_peer(peer);
+  saved.set_description(description);
+  for (const Hold& storage : held.holds) proto::append_storage(*saved.mutable_storages(), storage->spec());
+  saved.set_deadline_ns(nanoseconds_of(deadline));
+}
+
+void GpuGraceHolds::save(Recorder& recorder) const {
   const auto& [all] = state_;
-  for (const auto& [peer, hold] : all) {
-    // The storages give `devices` again.
-    const auto& [description, held, deadline, devices] = hold;
-    journal::Record record;
-    journal::GraceHold& saved = *record.mutable_grace_hold();
-    saved.set_peer(peer);
-    saved.set_description(description);
-    for (const Hold& storage : held.holds) proto::append_storage(*saved.mutable_storages(), storage->spec());
-    saved.set_deadline_ns(nanoseconds_of(deadline));
-    saver.write(record);
-  }
+  for (const auto& [peer, hold] : all) record(recorder, peer, hold);
 }
 
 void GpuGraceHolds::restore(Restorer& restorer) {
-  for (const journal::Record& record : restorer.handed_over(journal::Record::kGraceHold)) {
-    const journal::GraceHold& saved = record.grace_hold();
-    add(saved.peer(), saved.description(), restorer.storages_in(saved.storages()),
+  for (const auto& [peer, saved] : restorer.saved.grace_holds) {
+    add(peer, saved.description(), restorer.storages_in(saved.storages()),
         Time(std::chrono::nanoseconds(saved.deadline_ns())));
   }
 }

@@ -14,10 +14,12 @@ namespace tensorbus::core {
 // process has ended. They go at a deadline otherwise, because it may live on without its socket.
 class GpuGraceHolds {
  public:
+  explicit GpuGraceHolds(Recorder& recorder) : recorder_(recorder) {}
+
   // Does nothing if there are no holds.
   void add(PeerId peer, std::string description, std::vector<Hold> holds, Time deadline);
   [[nodiscard]] bool contains(PeerId peer) const { return state_.all.contains(peer); }
-  void end(PeerId peer) { state_.all.erase(peer); }
+  void end(PeerId peer);
 
   void advance(Time now);
   [[nodiscard]] std::optional<Time> next_deadline() const;
@@ -26,7 +28,7 @@ class GpuGraceHolds {
   [[nodiscard]] std::set<DeviceId> devices() const;
   void visit(const BundleVisitor& visitor) const;
 
-  void save(Saver& saver) const;
+  void save(Recorder& recorder) const;
   void restore(Restorer& restorer);
 
  private:
@@ -37,10 +39,13 @@ class GpuGraceHolds {
     std::set<DeviceId> devices{};
   };
 
+  static void record(Recorder& recorder, PeerId peer, const GraceHold& hold);
+
   struct State {
     std::map<PeerId, GraceHold> all;
   };
 
+  Recorder& recorder_;
   State state_;
 };
 

@@ -6,7 +6,6 @@
 #include "base/text.h"
 #include "daemon/core/by_peer.h"
 #include "daemon/core/restorer.h"
-#include "daemon/core/saver.h"
 
 namespace tensorbus::core {
 namespace {
@@ -27,16 +26,18 @@ bool is_sealed(const Hold& storage) {
   return storage->segment() == nullptr || storage->segment()->is_sealed();
 }
 
+bool has_no_memory(const Hold& storage) {
+  return storage->segment() != nullptr && !storage->is_borrowed() && !storage->segment()->file().descriptor;
+}
+
 }  // namespace
 
-void Names::put(Call call, const std::string& name, Stored stored, proto::RequestId claim,
-                proto::Id128 token) {
+void Names::put(Call call, const std::string& name, Stored stored, proto::RequestId claim) {
   if (stored.readonly && !std::ranges::all_of(stored.bundle->holds, is_sealed)) {
     throw base::invalid("the readonly name {} cannot have a storage that is not sealed", base::quote(name));
   }
   if (claim != 0 && yields(call, name, stored, claim)) return;
   LimitCharge charge = accounts_.charge(call.peer, Resource::kept_bytes, stored.bundle->weight());
-  recorder_.name_put(name, state_.last_version + 1, stored, token);
   const auto named = state_.entries.try_emplace(name).first;
   Entry& entry = named->second;
   if (!entry.stored.bundle) ++state_.count;
@@ -44,6 +45,8 @@ void Names::put(Call call, const std::string& name, Stored stored, proto::Reques
   entry.version = ++state_.last_version;
   entry.charge = std::move(charge);
   if (claim != 0 && entry.maker) state_.open_calls.erase(*std::exchange(entry.maker, std::nullopt));
+  recorder_.add().mutable_counters()->set_last_version(state_.last_version);
+  record(recorder_, *named);
   if (claim == 0) {
     outbox_.answer(call, entry.version);
   } else {
@@ -55,7 +58,7 @@ void Names::put(Call call, const std::string& name, Stored stored, proto::Reques
 bool Names::yields(Call call, const std::string& name, const Stored& stored, proto::RequestId claim) {
   const auto named = state_.entries.find(name);
   if (named == state_.entries.end() || named->second.maker == Call{call.peer, claim}) return false;
-  return try_answer(named->second, {call, {.tag = stored.tag}});
+  return try_answer(named, {call, {.tag = stored.tag}});
 }
 
 void Names::get(Call call, const std::string& name, GetOptions options) {
@@ -64,18 +67,18 @@ void Names::get(Call call, const std::string& name, GetOptions options) {
   const bool wait = options.wait;
   Waiter waiter{call, std::move(options)};
   state_.open_calls.emplace(call, OpenCall{named, std::move(charge)});
-  if (try_answer(named->second, waiter)) return;
+  if (try_answer(named, waiter)) return;
   named->second.waiters.push_back(std::move(waiter));
   if (!wait) cancel(call);
 }
 
-void Names::remove(const std::string& name, proto::Id128 token) {
+void Names::remove(const std::string& name) {
   const auto named = state_.entries.find(name);
   if (named == state_.entries.end() || !named->second.stored.bundle) throw no_such_name(name);
-  recorder_.name_deleted(name, token);
   named->second.stored = {};
   named->second.charge = {};
   --state_.count;
+  record(recorder_, *named);
   serve(named);
 }
 
@@ -85,6 +88,7 @@ void Names::cancel(Call call) {
   auto& [name, entry] = *open.mapped().named;
   if (entry.maker == call) {
     entry.maker.reset();
+    record(recorder_, *open.mapped().named);
   } else {
     const auto waiter = std::ranges::find(entry.waiters, call, &Waiter::call);
     outbox_.refuse(call, unmet(name, waiter->options, entry.stored.bundle != nullptr));
@@ -100,11 +104,12 @@ void Names::forget(PeerId peer) {
 
 void Names::serve(Entries::iterator named) {
   Entry& entry = named->second;
-  entry.waiters.remove_if([&](const Waiter& waiter) { return try_answer(entry, waiter); });
+  entry.waiters.remove_if([&](const Waiter& waiter) { return try_answer(named, waiter); });
   if (!entry.stored.bundle && !entry.maker && entry.waiters.empty()) state_.entries.erase(named);
 }
 
-bool Names::try_answer(Entry& entry, const Waiter& waiter) {
+bool Names::try_answer(Entries::iterator named, const Waiter& waiter) {
+  Entry& entry = named->second;
   const GetOptions& options = waiter.options;
   if (entry.stored.bundle && entry.version > options.newer_than &&
       (!options.tag || options.tag == entry.stored.tag)) {
@@ -118,6 +123,7 @@ bool Names::try_answer(Entry& entry, const Waiter& waiter) {
   }
   if (!options.create || entry.maker) return false;
   entry.maker = waiter.call;
+  record(recorder_, *named);
   outbox_.answer(waiter.call, 0);
   return true;
 }
@@ -135,39 +141,45 @@ void Names::visit(const BundleVisitor& visitor) const {
     visitor(fmt::format("name {}", base::quote(info.name)), *info.stored->bundle);
 }
 
-void Names::save(Saver& saver) const {
+void Names::record(Recorder& recorder, const Entries::value_type& named) {
+  const auto& [stored, version, charge, maker, waiters] = named.second;
+  const auto& [bundle, readonly, tag] = stored;
+  const std::uint64_t number = bundle ? recorder.number_of(bundle) : 0;
+  journal::Name& saved = *recorder.add(named.first.size()).add_names();
+  saved.set_name(named.first);
+  saved.set_version(bundle ? version : 0);
+  saved.set_bundle(number);
+  saved.set_readonly(readonly);
+  if (tag) saved.set_tag(*tag);
+  saved.set_payer(charge.payer());
+  saved.set_maker(maker.value_or(Call()).peer);
+  saved.set_makers_call(maker.value_or(Call()).request);
+}
+
+void Names::save(Recorder& recorder) const {
   // The entries give `open_calls` and `count` again.
   const auto& [entries, open_calls, last_version, count] = state_;
-  saver.counters().set_last_version(last_version);
-  for (const auto& [name, entry] : entries) {
-    const auto& [stored, version, charge, maker, waiters] = entry;
-    journal::Record record = record_of(name, version, stored);
-    record.mutable_name()->set_payer(charge.payer());
-    if (stored.bundle) saver.write(record);
-    if (!maker || !saver.is_upgrade()) continue;
-    record.mutable_claim()->set_name(name);
-    record.mutable_claim()->set_peer(maker->peer);
-    record.mutable_claim()->set_request(maker->request);
-    saver.write(record);
-  }
+  recorder.add().mutable_counters()->set_last_version(last_version);
+  for (const auto& named : entries) record(recorder, named);
 }
 
 void Names::restore(Restorer& restorer) {
   state_.last_version = restorer.saved.counters.last_version();
-  for (const journal::Record& record : restorer.handed_over(journal::Record::kClaim)) {
-    const Call maker{record.claim().peer(), record.claim().request()};
-    const auto [named, is_new] = state_.entries.try_emplace(record.claim().name());
-    check_record(is_new && !state_.open_calls.contains(maker), "claim");
-    named->second.maker = maker;
-    state_.open_calls.emplace(maker, OpenCall{named, {restorer.limit_of(maker.peer, Resource::handles), 1}});
-  }
-  for (auto& [name, saved] : restorer.saved.names) {
-    SharedBundle bundle = restorer.bundle_of(*saved.mutable_bundle());
-    if (!bundle) {
+  for (const auto& [name, saved] : restorer.saved.names) {
+    const auto named = state_.entries.try_emplace(name).first;
+    Entry& entry = named->second;
+    if (const Call maker{saved.maker(), saved.makers_call()}; maker.peer != 0) {
+      check_record(restorer.saved.peers.contains(maker.peer) && !state_.open_calls.contains(maker), "claim");
+      entry.maker = maker;
+      state_.open_calls.emplace(maker, OpenCall{named, {restorer.limit_of(maker.peer, Resource::handles), 1}});
+    }
+    if (saved.bundle() == 0) continue;
+    SharedBundle bundle = restorer.bundle_at(saved.bundle());
+    if (std::ranges::any_of(bundle->holds, has_no_memory)) {
       restorer.lost_names.push_back(name);
+      serve(named);
       continue;
     }
-    Entry& entry = state_.entries[name];
     entry.charge = {restorer.limit_of(saved.payer(), Resource::kept_bytes), bundle->weight()};
     entry.stored = {std::move(bundle), saved.readonly(),
                     saved.has_tag() ? std::optional(saved.tag()) : std::nullopt};

@@ -10,6 +10,13 @@
 
 namespace tensorbus::core {
 
+// What a name stands for.
+struct Stored {
+  SharedBundle bundle;
+  bool readonly = false;
+  std::optional<std::string> tag;
+};
+
 // Values kept under keys, and the calls that wait for them.
 class Names {
  public:
@@ -31,12 +38,11 @@ class Names {
       : storages_(storages), accounts_(accounts), outbox_(outbox), recorder_(recorder) {}
 
   // Answers with the version. `claim` is the get that won the right to make the name, or 0.
-  // With a claim, the answer has the value too. A crash ends claims, so two callers may be making one name:
-  // the first to put it wins, and the other gets that value.
-  void put(Call call, const std::string& name, Stored stored, proto::RequestId claim,
-           proto::Id128 token = {});
+  // With a claim, the answer has the value too. If that claim has passed to another caller meanwhile, the
+  // first to put the name wins, and the other gets that value.
+  void put(Call call, const std::string& name, Stored stored, proto::RequestId claim);
   void get(Call call, const std::string& name, GetOptions options);
-  void remove(const std::string& name, proto::Id128 token = {});
+  void remove(const std::string& name);
   // Ends the call's wait, or passes its right to make a name on to the next in line.
   void cancel(Call call);
   void forget(PeerId peer);
@@ -46,7 +52,7 @@ class Names {
   [[nodiscard]] std::size_t count() const { return state_.count; }
   void visit(const BundleVisitor& visitor) const;
 
-  void save(Saver& saver) const;
+  void save(Recorder& recorder) const;
   void restore(Restorer& restorer);
 
  private:
@@ -72,7 +78,8 @@ class Names {
   bool yields(Call call, const std::string& name, const Stored& stored, proto::RequestId claim);
   // Answers the waiters that can be, and drops the entry if nothing is left of it.
   void serve(Entries::iterator named);
-  bool try_answer(Entry& entry, const Waiter& waiter);
+  bool try_answer(Entries::iterator named, const Waiter& waiter);
+  static void record(Recorder& recorder, const Entries::value_type& named);
 
   struct State {
     Entries entries;

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <chrono>
 #include <compare>
 #include <cstdint>
@@ -13,6 +14,7 @@
 
 #include "base/fd.h"
 #include "proto/ids.h"
+#include "proto/layout.h"
 #include "proto/limits.h"
 #include "proto/segment_file.h"
 
@@ -26,6 +28,10 @@ using proto::HandleId;
 using proto::SegmentId;
 using PeerId = std::uint64_t;
 using Time = std::chrono::steady_clock::time_point;
+
+inline std::optional<Time> earliest(std::initializer_list<std::optional<Time>> deadlines) {
+  return std::min(deadlines, [](auto left, auto right) { return left && (!right || left < right); });
+}
 
 // A request that is owed one answer.
 struct Call {
@@ -54,7 +60,10 @@ struct Delivery {
   std::optional<std::string_view> tag{};
 };
 
-// What the core reports. An implementation must not call back into the core.
+struct Restorer;
+
+// What the core reports. An implementation must not call back into the core, and must act on none of it
+// before the journal has the changes that led to it.
 class Outbox {
  public:
   virtual ~Outbox() = default;
@@ -73,7 +82,7 @@ class Outbox {
   virtual void share_segment(PeerId peer, SegmentId segment, const SegmentFile& file) = 0;
   virtual void segment_gone(PeerId peer, SegmentId segment) = 0;
   virtual void owner_gone(PeerId peer, SegmentId segment) = 0;
-  virtual void punched(PeerId peer, SegmentId segment, proto::Pieces pieces) = 0;
+  virtual void punched(PeerId peer, SegmentId segment, proto::Extent pages) = 0;
   virtual void freed(PeerId owner, const proto::StorageSpec& storage) = 0;
   virtual void returned(PeerId lender, proto::StorageId storage) = 0;
   virtual void ask_to_trim(PeerId owner, std::chrono::milliseconds period) = 0;

@@ -4,35 +4,56 @@
 #include <ranges>
 
 #include "daemon/core/restorer.h"
-#include "daemon/core/saver.h"
 
 namespace tensorbus::core {
 namespace {
+
+using journal::Move;
 
 // A batch takes no more values once it is this large, so that it always fits a frame.
 constexpr std::size_t most_batch_bytes = 1 << 20;
 
 }  // namespace
 
-Queue::Queue(std::uint64_t capacity, bool drops_oldest, SharedLimit subscriber, Storages& storages,
-             Outbox& outbox)
-    : storages_(storages), outbox_(outbox), state_{capacity, drops_oldest, std::move(subscriber)} {}
+Queue::Queue(std::uint64_t number, std::uint64_t capacity, bool drops_oldest, SharedLimit subscriber,
+             Storages& storages, Outbox& outbox, Recorder& recorder)
+    : number_(number),
+      storages_(storages),
+      outbox_(outbox),
+      recorder_(recorder),
+      state_{capacity, drops_oldest, std::move(subscriber)} {
+  save(recorder_);
+}
 
 std::uint64_t Queue::push(SharedBundle bundle, const SharedLimit& sender) {
-  LimitCharge charge(payer(sender), bundle->weight());
-  state_.values.push_back({std::move(bundle), std::move(charge)});
+  // Any number of publishers may have values on their way to one subscriber. Each pays for its own from here
+  // on, so that one which ignores its credit can be told from the others.
+  LimitCharge charge(payer(sender)->is_overdrawn() ? sender : payer(sender), bundle->weight());
+  record(recorder_, Move::PUSH_BACK, &state_.values.emplace_back(Entry{std::move(bundle), std::move(charge)}));
   const std::uint64_t before = state_.dropped;
   for (; state_.drops_oldest && state_.values.size() > (state_.subscriber->is_spent() ? 1 : state_.capacity);
        ++state_.dropped)
-    state_.values.pop_front();
+    pop(Move::DROP);
   serve();
   return state_.dropped - before;
 }
 
 void Queue::push_front(std::span<const SharedBundle> bundles, const SharedLimit& sender) {
   for (const SharedBundle& bundle : std::views::reverse(bundles))
-    state_.values.push_front({bundle, {payer(sender), bundle->weight()}});
+    record(recorder_, Move::PUSH_FRONT, &state_.values.emplace_front(Entry{bundle, {payer(sender), bundle->weight()}}));
   serve();
+}
+
+SharedBundle Queue::pop(Move::Kind how) {
+  SharedBundle bundle = std::move(state_.values.front().bundle);
+  state_.values.pop_front();
+  record(recorder_, how);
+  return bundle;
+}
+
+void Queue::clear() {
+  state_.values.clear();
+  record(recorder_, Move::CLEAR);
 }
 
 void Queue::receive(const Receiver& receiver) {
@@ -47,12 +68,11 @@ void Queue::serve() {
     std::vector<SharedBundle> batch;
     std::size_t bytes = 0;
     while (!state_.values.empty() && batch.size() < receiver.most) {
-      SharedBundle& next = state_.values.front().bundle;
+      const SharedBundle& next = state_.values.front().bundle;
       bytes += next->encoded_bytes();
       if (!batch.empty() && (bytes > most_batch_bytes || !storages_.can_take(receiver.call.peer, *next)))
         break;
-      batch.push_back(std::move(next));
-      state_.values.pop_front();
+      batch.push_back(pop(Move::TAKE));
     }
     storages_.deliver(receiver.call, {batch, state_.dropped, receiver.handle});
   }
@@ -95,25 +115,36 @@ std::uint64_t Queue::room(const SharedLimit& sender) const {
              : state_.capacity - std::min<std::uint64_t>(state_.capacity, state_.values.size());
 }
 
-void Queue::save(Saver& saver, journal::Route::Queue& saved) const {
-  // Each handle saves whether it is `armed`.
-  const auto& [capacity, drops_oldest, subscriber, values, receivers, armed, dropped] = state_;
-  saved.set_capacity(capacity);
-  saved.set_drops_oldest(drops_oldest);
-  saved.set_subscriber(subscriber ? subscriber->peer : 0);
-  saved.set_dropped(dropped);
-  for (const auto& [bundle, charge] : values) {
-    saved.add_bundles(saver.number_of(bundle));
-    saved.add_payers(charge.payer());
-  }
+void Queue::record(Recorder& recorder, Move::Kind kind, const Entry* entry) const {
+  const std::uint64_t bundle = entry != nullptr ? recorder.number_of(entry->bundle) : 0;
+  Move& saved = *recorder.add().add_moves();
+  saved.set_queue(number_);
+  saved.set_kind(kind);
+  saved.set_bundle(bundle);
+  if (entry != nullptr) saved.set_payer(entry->charge.payer());
 }
 
-void Queue::restore(Restorer& restorer, const journal::Route::Queue& saved) {
-  check_record(saved.bundles_size() == saved.payers_size(), "queue");
-  state_.dropped = saved.dropped();
-  for (int at = saved.bundles_size() - 1; at >= 0; --at)
-    push_front({&restorer.bundle_at(saved.bundles(at)), 1},
-               restorer.limit_of(saved.payers(at), Resource::queued_bytes));
+void Queue::save(Recorder& recorder) const {
+  // Its handle names the `subscriber`. Each watched handle is `armed` again, which at worst reports a value
+  // that is there twice.
+  const auto& [capacity, drops_oldest, subscriber, values, receivers, armed, dropped] = state_;
+  journal::Queue& saved = *recorder.add().add_queues();
+  saved.set_number(number_);
+  saved.set_capacity(capacity);
+  saved.set_drops_oldest(drops_oldest);
+  saved.set_dropped(dropped);
+  for (const Entry& entry : values) record(recorder, Move::PUSH_BACK, &entry);
+}
+
+void Queue::restore(Restorer& restorer, const Snapshot::Queue& saved) {
+  state_.dropped = saved.record.dropped();
+  for (const auto& [number, peer] : saved.values) {
+    SharedBundle bundle = restorer.bundle_at(number);
+    const bool is_subscribers = state_.subscriber && state_.subscriber->peer == peer;
+    LimitCharge charge(is_subscribers ? state_.subscriber : restorer.limit_of(peer, Resource::queued_bytes),
+                       bundle->weight());
+    state_.values.push_back({std::move(bundle), std::move(charge)});
+  }
 }
 
 }  // namespace tensorbus::core

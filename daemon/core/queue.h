@@ -5,7 +5,6 @@
 #include <set>
 #include <utility>
 
-#include "daemon/core/records.pb.h"
 #include "daemon/core/storages.h"
 
 namespace tensorbus::core {
@@ -30,17 +29,16 @@ class Queue {
   static constexpr std::uint64_t unlimited = std::numeric_limits<std::uint64_t>::max();
 
   // A subscriber pays for what waits in its queue, so that it cannot use up a publisher's allowance. In a
-  // channel, which has no `subscriber`, each value's sender pays.
-  Queue(std::uint64_t capacity, bool drops_oldest, SharedLimit subscriber, Storages& storages,
-        Outbox& outbox);
+  // channel, which has no `subscriber`, each value's sender pays. `number` is the journal's name for it.
+  Queue(std::uint64_t number, std::uint64_t capacity, bool drops_oldest, SharedLimit subscriber,
+        Storages& storages, Outbox& outbox, Recorder& recorder);
 
   // Never refuses: credit is what keeps senders within the capacity. Returns how many values it dropped.
   std::uint64_t push(SharedBundle bundle, const SharedLimit& sender);
   void push_front(std::span<const SharedBundle> bundles, const SharedLimit& sender);
   // Receivers are served in the order in which they came.
   void receive(const Receiver& receiver);
-  void set_capacity(std::uint64_t capacity) { state_.capacity = capacity; }
-  void clear() { state_.values.clear(); }
+  void clear();
 
   // If this call is waiting, answers it with no values.
   void dismiss(Call call);
@@ -50,9 +48,9 @@ class Queue {
   // Reports the handle as readable once, as soon as there is a value.
   void arm(HandleKey watcher);
   void disarm(HandleKey watcher) { state_.armed.erase(watcher); }
-  [[nodiscard]] bool is_armed(HandleKey watcher) const { return state_.armed.contains(watcher); }
   void wake_watchers();
 
+  [[nodiscard]] std::uint64_t number() const { return number_; }
   [[nodiscard]] const std::deque<Entry>& values() const { return state_.values; }
   [[nodiscard]] std::uint64_t capacity() const { return state_.capacity; }
   [[nodiscard]] std::uint64_t room(const SharedLimit& sender) const;
@@ -62,12 +60,14 @@ class Queue {
   // The limit that makes this sender wait, or null.
   [[nodiscard]] const ClientLimit* brake(const SharedLimit& sender) const;
 
-  void save(Saver& saver, journal::Route::Queue& saved) const;
+  void save(Recorder& recorder) const;
   // For a queue that has been made with the saved capacity, overflow and subscriber.
-  void restore(Restorer& restorer, const journal::Route::Queue& saved);
+  void restore(Restorer& restorer, const Snapshot::Queue& saved);
 
  private:
   void serve();
+  SharedBundle pop(journal::Move::Kind how);
+  void record(Recorder& recorder, journal::Move::Kind kind, const Entry* entry = nullptr) const;
 
   struct State {
     std::uint64_t capacity;
@@ -79,8 +79,10 @@ class Queue {
     std::uint64_t dropped = 0;
   };
 
+  std::uint64_t number_;
   Storages& storages_;
   Outbox& outbox_;
+  Recorder& recorder_;
   State state_;
 };
 

@@ -11,7 +11,7 @@ struct Quota {
   std::uint64_t used = 0;
   std::uint64_t charges = 0;  // Those that refer to this, even if they are empty.
 
-  // What a crash has left behind counts even if it does not fit.
+  // What the last broker has left behind counts even if it does not fit.
   [[nodiscard]] std::uint64_t room() const { return limit - std::min(limit, used); }
 };
 
@@ -22,7 +22,7 @@ class QuotaCharge {
   QuotaCharge(const QuotaCharge&) = delete;
   QuotaCharge& operator=(const QuotaCharge&) = delete;
   ~QuotaCharge() {
-    shrink(bytes_);
+    resize(0);
     --quota_.charges;
   }
 
@@ -31,8 +31,6 @@ class QuotaCharge {
     resize(bytes_ + bytes);
     return true;
   }
-
-  void shrink(std::uint64_t bytes) { resize(bytes_ - bytes); }
 
   void resize(std::uint64_t bytes) {
     quota_.used += bytes - bytes_;

@@ -1,58 +1,56 @@
 #pragma once
 
-#include <optional>
-#include <span>
+#include <functional>
 #include <string>
+#include <unordered_set>
 
 #include "daemon/core/outbox.h"
+#include "daemon/core/records.pb.h"
 
 namespace tensorbus::core {
 
-class Saver;
-class Segment;
-struct Restorer;
-
-// What a name stands for.
-struct Stored {
-  SharedBundle bundle;
-  bool readonly = false;
-  std::optional<std::string> tag;
-};
-
-// A meta storage, and the real one that it is bound to.
-using Binding = std::pair<proto::StorageSpec, proto::StorageSpec>;
-
-// The numbers are part of the journal.
-enum class ChannelState : std::uint8_t { open, finished, end_seen, deleted };
-
-struct ChannelEnd {
-  std::string name;
-  std::uint64_t serial;
-  ChannelState state;
-  std::uint64_t capacity;
-};
-
-// Is told what must outlast a crash, before that takes effect. This one keeps nothing.
-// An implementation must not call back into the core.
+// Gathers the records of what has changed, for the journal.
+//
+// Each class keeps its data in a State, and records each change as it makes it. Its save() writes the same
+// records for all that it has, and unpacks the State with a structured binding. So a new field does not
+// compile until save() says what becomes of it. No class records the calls that wait in it: their sessions
+// do, and the next broker handles them again.
 class Recorder {
  public:
-  virtual ~Recorder() = default;
+  using Sink = std::function<void(const journal::Changes&)>;
+  // Gives the name under which the next broker finds a descriptor.
+  using FileNames = std::function<std::string(const base::Fd&)>;
 
-  // These may refuse the change, by throwing Error. `token` is the request's.
-  virtual void name_put(const std::string& /*name*/, std::uint64_t /*version*/, const Stored& /*stored*/,
-                        proto::Id128 /*token*/) {}
-  virtual void name_deleted(const std::string& /*name*/, proto::Id128 /*token*/) {}
-  virtual void bound(std::span<const Binding> /*bindings*/) {}
-  // It can take storages, or its facts have changed.
-  virtual void segment_ready(const Segment& /*segment*/) {}
+  // It keeps nothing until it has a sink.
+  explicit Recorder(FileNames names = nullptr) : names_(std::move(names)) {}
+  // One to save() into, which has yet to be told of any bundle.
+  [[nodiscard]] Recorder for_snapshot(Sink sink) const;
+  // What has been gathered so far is dropped.
+  void set_sink(Sink sink);
 
-  // These never throw.
-  virtual void segment_used(SegmentId /*segment*/, PeerId /*peer*/) {}
-  virtual void segment_gone(SegmentId /*segment*/) {}
-  virtual void unbound(proto::StorageId /*meta*/) {}
-  virtual void grown(const proto::StorageSpec& /*meta*/) {}
-  virtual void channel_ended(const ChannelEnd& /*end*/) {}
-  virtual void peer_named(PeerId /*peer*/, const std::string& /*description*/) {}
+  // For one more record, with about so many bytes in its strings and lists. The records before it may go to
+  // the sink first, so finish one before the next call here.
+  journal::Changes& add(std::size_t bytes = 0);
+  [[nodiscard]] bool has_records() const { return gathered_bytes_ > 0; }
+  void flush();
+
+  // Records the bundle, unless that is done. Returns the number by which other records name it.
+  std::uint64_t number_of(const SharedBundle& bundle);
+  std::uint64_t new_number() { return ++last_number_; }
+  void skip_numbers_to(std::uint64_t last) { last_number_ = last; }
+  // Empty for null.
+  [[nodiscard]] std::string name_of(const base::SharedFd& file) const;
+
+ private:
+  FileNames names_;
+  Sink sink_;
+  journal::Changes changes_;
+  std::size_t gathered_bytes_ = 0;
+  std::uint64_t last_number_ = 0;
+  bool is_snapshot_ = false;
+  std::unordered_set<std::uint64_t> in_snapshot_;
 };
+
+std::uint64_t nanoseconds_of(Time time);
 
 }  // namespace tensorbus::core

@@ -10,8 +10,6 @@
 #include "base/errors.h"
 #include "base/text.h"
 #include "daemon/core/restorer.h"
-#include "daemon/core/saver.h"
-#include "proto/bundle.h"
 
 namespace tensorbus::core {
 
@@ -20,6 +18,12 @@ namespace {
 void keep_largest(std::vector<Registry::Holder>& holders, std::size_t most) {
   std::ranges::sort(holders, std::greater<>(), &Registry::Holder::bytes);
   holders.resize(std::min(most, holders.size()));
+}
+
+void record_peer(Recorder& recorder, PeerId peer, const std::string& description) {
+  journal::Peer& saved = *recorder.add().add_peers();
+  saved.set_id(peer);
+  saved.set_description(description);
 }
 
 }  // namespace
@@ -33,11 +37,12 @@ Registry::Registry(QuotaLimits quota, ClientLimits client_limits, Outbox& outbox
       storages_(segments_, outbox, recorder),
       names_(storages_, accounts_, outbox, recorder),
       channels_(storages_, accounts_, outbox, recorder),
-      tickets_(storages_, accounts_),
-      bindings_(segments_, storages_, outbox, recorder) {}
+      tickets_(storages_, accounts_, recorder),
+      bindings_(segments_, storages_, outbox),
+      grace_holds_(recorder) {}
 
 void Registry::introduce(PeerId peer, std::string description) {
-  recorder_.peer_named(peer, description);
+  record_peer(recorder_, peer, description);
   state_.peers[peer] = std::move(description);
 }
 
@@ -47,23 +52,6 @@ void Registry::fork(PeerId parent, PeerId child, std::span<const Hold> storages,
   introduce(child, parents.starts_with("a child of ") ? parents : "a child of " + parents);
   storages_.inherit(child, storages);
   for (const HandleId handle : handles) channels_.inherit({parent, handle}, child);
-}
-
-void Registry::fork_ghost(PeerId parent, PeerId child) {
-  state_.ghosts.insert(child);
-  fork(parent, child, {}, {});
-  segments_.keep_for(child, parent);
-}
-
-void Registry::rejoin(PeerId peer, std::span<const proto::StorageSpec> specs) {
-  for (const proto::StorageSpec& spec : specs) {
-    const Hold storage = storages_.readmit(peer, spec);
-    if (!storage->is_borrowed()) continue;
-    // Its lender reuses the bytes when the last hold goes, and any ghost that had the block may have this.
-    for (const PeerId user : storage->segment()->users()) {
-      if (state_.ghosts.contains(user)) storages_.lend_hold(user, storage);
-    }
-  }
 }
 
 void Registry::dismiss(PeerId peer) {
@@ -81,8 +69,7 @@ void Registry::drop(PeerId peer, Time now) {
   storages_.forget(peer);
   accounts_.forget(peer);
   state_.peers.erase(peer);
-  state_.ghosts.erase(peer);
-  if (state_.ghosts.empty()) state_.kept_for_ghosts.clear();
+  recorder_.add().add_gone_peers(peer);
 }
 
 void Registry::cancel(Call call) {
@@ -100,10 +87,7 @@ void Registry::advance(Time now) {
 }
 
 std::optional<Time> Registry::next_deadline() const {
-  return std::min(
-      {tickets_.next_deadline(), segments_.next_deadline(), bindings_.next_deadline(),
-       grace_holds_.next_deadline()},
-      [](std::optional<Time> left, std::optional<Time> right) { return left && (!right || left < right); });
+  return earliest({tickets_.next_deadline(), segments_.next_deadline(), bindings_.next_deadline(), grace_holds_.next_deadline()});
 }
 
 bool Registry::keeps_nothing() const {
@@ -136,7 +120,7 @@ std::vector<Registry::Holder> Registry::largest_holders(DeviceId device, std::si
     if (storage.device == device) holders.back().bytes += storage.real_bytes();
   });
   for (const auto& [peer, description] : state_.peers)
-    holders.push_back({describe(peer), bytes_of(peer, device)});
+    holders.push_back({description, bytes_of(peer, device)});
   holders.push_back({"materialized meta storages", storages_.usage(device).bound_bytes});
   std::erase_if(holders, [](const Holder& holder) { return holder.bytes == 0; });
   keep_largest(holders, most);
@@ -146,7 +130,7 @@ std::vector<Registry::Holder> Registry::largest_holders(DeviceId device, std::si
 std::vector<Registry::Holder> Registry::largest_peers(std::size_t most) const {
   std::vector<Holder> holders;
   for (const auto& [peer, description] : state_.peers) {
-    Holder& holder = holders.emplace_back(Holder{describe(peer)});
+    Holder& holder = holders.emplace_back(Holder{description});
     for (const auto& [device, quota] : segments_.quotas()) holder.bytes += bytes_of(peer, device);
   }
   keep_largest(holders, most);
@@ -155,10 +139,6 @@ std::vector<Registry::Holder> Registry::largest_peers(std::size_t most) const {
 
 std::uint64_t Registry::bytes_of(PeerId peer, DeviceId device) const {
   return storages_.bytes_held_by(peer, device) + segments_.unregistered_bytes(peer, device);
-}
-
-std::string Registry::describe(PeerId peer) const {
-  return state_.peers.at(peer) + (state_.ghosts.contains(peer) ? " (not back since a crash)" : "");
 }
 
 std::vector<Registry::Holder> Registry::other_holders(PeerId asker,
@@ -180,7 +160,7 @@ std::vector<Registry::Holder> Registry::other_holders(PeerId asker,
   });
   for (const auto& [peer, description] : state_.peers) {
     for (const auto& [id, index] : indexes_of) {
-      if (peer != asker && storages_.is_held_by(peer, id)) note(describe(peer), index);
+      if (peer != asker && storages_.is_held_by(peer, id)) note(description, index);
     }
   }
   return holders;
@@ -195,57 +175,30 @@ std::string Registry::describe_largest_holders(DeviceId device) const {
   return fmt::format("{}", fmt::join(parts, "; "));
 }
 
-void Registry::save(Saver& saver) const {
+void Registry::save(Recorder& recorder) const {
   // Whatever is charged to a peer saves who pays, which gives the `accounts` again.
-  const auto& [recorder, accounts, segments, storages, names, channels, tickets, bindings, grace_holds,
+  const auto& [own_recorder, accounts, segments, storages, names, channels, tickets, bindings, grace_holds,
                state] = *this;
-  const auto& [peers, ghosts, kept_for_ghosts] = state;
-  for (const auto& [peer, description] : peers) {
-    journal::Record record = peer_record(peer, description);
-    record.mutable_peer()->set_is_ghost(ghosts.contains(peer));
-    saver.write(record);
-  }
-  segments.save(saver);
-  storages.save(saver);
-  names.save(saver);
-  channels.save(saver);
-  tickets.save(saver);
-  bindings.save(saver);
-  grace_holds.save(saver);
-  for (const Hold& meta : saver.is_upgrade() ? std::span(kept_for_ghosts) : std::span<const Hold>()) {
-    journal::Record record;
-    record.mutable_storages()->set_kept_for_ghosts(true);
-    proto::append_storage(*record.mutable_storages()->mutable_storages(), meta->spec());
-    saver.write(record);
-  }
+  const auto& [peers] = state;
+  for (const auto& [peer, description] : peers) record_peer(recorder, peer, description);
+  segments.save(recorder);
+  storages.save(recorder);
+  names.save(recorder);
+  channels.save(recorder);
+  tickets.save(recorder);
+  bindings.save(recorder);
+  grace_holds.save(recorder);
 }
 
 void Registry::restore(Restorer& restorer) {
-  for (const auto& [peer, saved] : restorer.saved.peers) {
-    const bool is_ghost = !restorer.is_upgrade || saved.is_ghost();
-    if (is_ghost && !restorer.has_socket(peer)) continue;
-    (is_ghost ? restorer.ghosts : restorer.connected).insert(peer);
-    state_.peers.emplace(peer, saved.description());
-  }
-  state_.ghosts = restorer.ghosts;
+  recorder_.skip_numbers_to(restorer.saved.last_number);
+  state_.peers = restorer.saved.peers;
   segments_.restore(restorer);
   storages_.restore(restorer);
-  for (journal::Record& record : restorer.handed_over(journal::Record::kBundle))
-    check_record(restorer.bundles.emplace_back(restorer.bundle_of(*record.mutable_bundle())) != nullptr,
-                 "value");
   names_.restore(restorer);
   channels_.restore(restorer);
   tickets_.restore(restorer);
   grace_holds_.restore(restorer);
-
-  for (const journal::Record& record : restorer.handed_over(journal::Record::kStorages)) {
-    if (!record.storages().kept_for_ghosts()) continue;
-    for (const Hold& meta : restorer.storages_in(record.storages().storages()))
-      state_.kept_for_ghosts.push_back(meta);
-  }
-  if (restorer.is_upgrade || state_.ghosts.empty()) return;
-  std::ranges::copy_if(restorer.storages, std::back_inserter(state_.kept_for_ghosts),
-                       [](const Hold& storage) { return storage->binding() != nullptr; });
 }
 
 }  // namespace tensorbus::core

@@ -2,7 +2,6 @@
 
 #include <map>
 #include <optional>
-#include <set>
 #include <span>
 #include <string>
 #include <vector>
@@ -16,9 +15,6 @@
 namespace tensorbus::core {
 
 // Everything that the broker knows, and what concerns more than one part of it.
-//
-// A ghost is a peer from before a crash. It sends nothing, and keeps all that its process may still have,
-// until that has rejoined or gone.
 class Registry {
  public:
   struct Holder {
@@ -42,10 +38,6 @@ class Registry {
   void introduce(PeerId peer, std::string description);
   // The child gets one hold on each storage, and a copy of each handle.
   void fork(PeerId parent, PeerId child, std::span<const Hold> storages, std::span<const HandleId> handles);
-  // For a child whose fork the broker had not heard of when it crashed.
-  void fork_ghost(PeerId parent, PeerId child);
-  // The peer gets one hold on each of these storages, which it had before a crash.
-  void rejoin(PeerId peer, std::span<const proto::StorageSpec> specs);
   // Ends the peer's waits and handles. It keeps its holds, because it may still be using the bytes.
   void dismiss(PeerId peer);
   // The one way out, whatever became of the peer. Its holds on what a GPU can touch become a grace hold.
@@ -56,8 +48,7 @@ class Registry {
   void advance(Time now);
   [[nodiscard]] std::optional<Time> next_deadline() const;
 
-  [[nodiscard]] std::size_t peer_count() const { return state_.peers.size() - state_.ghosts.size(); }
-  [[nodiscard]] bool has_ghosts() const { return !state_.ghosts.empty(); }
+  [[nodiscard]] std::size_t peer_count() const { return state_.peers.size(); }
   [[nodiscard]] bool keeps_nothing() const;
   // Of one device's memory, largest first. A storage counts once for each of its holders.
   [[nodiscard]] std::vector<Holder> largest_holders(DeviceId device, std::size_t most) const;
@@ -67,7 +58,7 @@ class Registry {
   [[nodiscard]] std::vector<Holder> other_holders(PeerId asker,
                                                   std::span<const proto::StorageSpec> specs) const;
 
-  void save(Saver& saver) const;
+  void save(Recorder& recorder) const;
   // For an empty registry.
   void restore(Restorer& restorer);
 
@@ -76,13 +67,10 @@ class Registry {
 
   void visit_kept_storages(const HoldVisitor& visitor) const;
   [[nodiscard]] std::uint64_t bytes_of(PeerId peer, DeviceId device) const;
-  [[nodiscard]] std::string describe(PeerId peer) const;
   [[nodiscard]] std::string describe_largest_holders(DeviceId device) const;
 
   struct State {
     std::map<PeerId, std::string> peers;
-    std::set<PeerId> ghosts;
-    std::vector<Hold> kept_for_ghosts;  // Bound meta storages, since any ghost may have any of them.
   };
 
   Recorder& recorder_;

@@ -1,26 +1,32 @@
 #include "daemon/core/segment.h"
 
 #include <algorithm>
-#include <iterator>
-#include "daemon/core/restorer.h"
-#include "daemon/core/saver.h"
+
+#include "base/system_limits.h"
 #include "proto/bundle.h"
 #include "proto/protocol_error.h"
 
 namespace tensorbus::core {
+namespace {
 
 using proto::Pieces;
 using proto::ProtocolError;
+
+Extent extent_of(const proto::StorageSpec& storage) { return {storage.offset, storage.offset + storage.bytes}; }
+
+}  // namespace
 
 Segment::Segment(SegmentId id, std::optional<PeerId> owner, SegmentFile file, Quota& quota,
                  LimitCharge charge, Outbox& outbox, Recorder& recorder)
     : id_(id),
       outbox_(outbox),
       recorder_(recorder),
-      state_{owner, std::move(file), QuotaCharge(quota), std::move(charge)} {}
+      state_{owner, std::move(file), QuotaCharge(quota), std::move(charge)} {
+  record(recorder_);
+}
 
 Segment::~Segment() {
-  recorder_.segment_gone(id_);
+  recorder_.add().add_gone_segments(id_);
   for (const PeerId peer : state_.informed) outbox_.segment_gone(peer, id_);
 }
 
@@ -34,31 +40,32 @@ std::uint64_t Segment::bytes_in(Pieces pieces) const {
 }
 
 bool Segment::try_reserve(Pieces pieces) {
-  if (is_on_device())
-    return is_borrowed() || state_.quota_charge.try_grow(state_.file.bytes - state_.quota_charge.bytes());
-  std::uint64_t missing = bytes_in(pieces);
-  const auto end = state_.storages_in_piece.lower_bound(pieces.end());
-  for (auto piece = state_.storages_in_piece.lower_bound(pieces.first); piece != end; ++piece) {
-    missing -= bytes_in({piece->first, 1});
+  if (is_borrowed()) return true;
+  if (is_on_device()) {
+    if (!state_.quota_charge.try_grow(state_.file.bytes - state_.quota_charge.bytes())) return false;
+    record(recorder_);
+    return true;
   }
-  if (!state_.quota_charge.try_grow(missing)) return false;
-  for (std::uint64_t piece = pieces.first; piece < pieces.end(); ++piece) {
-    state_.storages_in_piece.emplace_hint(end, piece, 0);
-  }
+  const Extent wanted{pieces.offset(), pieces.offset() + bytes_in(pieces)};
+  if (!state_.quota_charge.try_grow(state_.pages.missing(wanted))) return false;
+  state_.pages.reserve(wanted);
+  record_pages(recorder_, wanted, true);
   return true;
 }
 
-void Segment::surrender(Pieces pieces) {
-  std::ignore = bytes_in(pieces);
-  for (std::uint64_t piece = pieces.first; piece < pieces.end(); ++piece) {
-    const auto found = state_.storages_in_piece.find(piece);
-    if (found == state_.storages_in_piece.end() || found->second != 0) {
-      throw ProtocolError("a surrendered piece is not reserved, or still has a storage");
-    }
-    state_.storages_in_piece.erase(found);
-    state_.quota_charge.shrink(bytes_in({piece, 1}));
+void Segment::surrender(Extent pages) {
+  std::ignore = bytes_in(Pieces::covering(pages.begin, pages.bytes()));
+  if (!goes_by_the_page() || !state_.pages.has_pieces_of(pages) || state_.pages.has_storages(pages)) {
+    throw ProtocolError("a surrendered piece is not reserved, or still has a storage");
   }
-  for (const PeerId pinner : state_.pinners) outbox_.punched(pinner, id_, pieces);
+  give_up(pages);
+}
+
+void Segment::give_up(Extent pages) {
+  state_.pages.give_up(pages);
+  state_.quota_charge.resize(state_.pages.reserved_bytes());
+  record_pages(recorder_, pages, false);
+  for (const PeerId pinner : state_.pinners) outbox_.punched(pinner, id_, pages);
 }
 
 void Segment::attach(base::SharedFd descriptor) {
@@ -67,22 +74,19 @@ void Segment::attach(base::SharedFd descriptor) {
     throw ProtocolError("a descriptor is attached to a segment that is not reserved for one");
   }
   state_.file.descriptor = std::move(descriptor);
-  become(proto::SegmentState::writable);
+  state_.file.state = proto::SegmentState::writable;
+  record(recorder_);
 }
 
-void Segment::become(proto::SegmentState state) {
-  const proto::SegmentState before = std::exchange(state_.file.state, state);
-  try {
-    recorder_.segment_ready(*this);
-  } catch (const Error&) {
-    state_.file.state = before;
-    throw;
-  }
+void Segment::mark_sealed() {
+  state_.file.state = proto::SegmentState::sealed;
+  record(recorder_);
 }
 
-void Segment::return_to(PeerId lender) {
-  state_.owner = lender;
-  recorder_.segment_ready(*this);
+// This also bounds the work of occupy(), which overlapping storages could multiply.
+void Segment::check_has_room_for(const proto::StorageSpec& storage) const {
+  if (!is_on_device() && state_.file.state != proto::SegmentState::staged && storage.bytes > unregistered_bytes())
+    throw ProtocolError("storages take more than was reserved");
 }
 
 void Segment::occupy(const proto::StorageSpec& storage) {
@@ -90,135 +94,127 @@ void Segment::occupy(const proto::StorageSpec& storage) {
     throw ProtocolError("a storage lies in an unsealed segment");
   if (storage.device != state_.file.device)
     throw ProtocolError("a storage lies in a segment of another device");
-  if (!is_on_device() && !state_.inherited) {
-    occupy_pieces(storage);
-  } else if (storage.offset + storage.bytes > state_.file.bytes) {
-    throw ProtocolError("a storage lies outside its segment");
-  }
-  state_.occupied_bytes += storage.bytes;
-}
-
-void Segment::occupy_pieces(const proto::StorageSpec& storage) {
-  // This also bounds the work below, which overlapping storages could multiply.
-  if (storage.bytes > unregistered_bytes()) throw ProtocolError("storages take more than was reserved");
-  const Pieces pieces = Pieces::covering(storage.offset, storage.bytes);
-  const auto begin = state_.storages_in_piece.lower_bound(pieces.first);
-  const auto end = state_.storages_in_piece.lower_bound(pieces.end());
-  if (storage.offset + storage.bytes > state_.file.bytes ||
-      std::cmp_not_equal(std::distance(begin, end), pieces.count)) {
+  const bool is_inside = extent_of(storage).end <= state_.file.bytes;
+  if (is_on_device() && !is_inside) throw ProtocolError("a storage lies outside its segment");
+  if (!is_on_device() && (!is_inside || state_.pages.missing(extent_of(storage)) > 0))
     throw ProtocolError("a storage lies outside the reserved part of its segment");
-  }
-  for (auto piece = begin; piece != end; ++piece) ++piece->second;
+  if (goes_by_the_page()) state_.pages.occupy(extent_of(storage));
+  state_.occupied_bytes += storage.bytes;
 }
 
 void Segment::vacate(const proto::StorageSpec& storage) {
   state_.occupied_bytes -= storage.bytes;
-  if (!is_on_device() && !state_.inherited) vacate_pieces(storage);
-  if (!state_.owner) return;
+  if (goes_by_the_page()) state_.pages.vacate(extent_of(storage));
+  if (!state_.owner) return reclaim_spare(extent_of(storage));
   if (is_borrowed()) return outbox_.returned(*state_.owner, storage.id);
   outbox_.freed(*state_.owner, storage);
 }
 
-void Segment::vacate_pieces(const proto::StorageSpec& storage) {
-  const Pieces pieces = Pieces::covering(storage.offset, storage.bytes);
-  auto piece = state_.storages_in_piece.find(pieces.first);
-  for (std::uint64_t left = pieces.count; left > 0; --left, ++piece) --piece->second;
-  if (!state_.owner) reclaim_empty(pieces);
-}
-
 void Segment::disown() {
   state_.owner.reset();
+  record(recorder_);
   if (is_borrowed()) {
     for (const PeerId peer : state_.informed) outbox_.owner_gone(peer, id_);
   }
-  reclaim_empty(Pieces::covering(0, state_.file.bytes));
+  punch_again();
 }
 
-void Segment::reclaim_empty(Pieces pieces) {
-  if (is_sealed()) return;  // The kernel frees a sealed file whole or not at all.
-  auto next = state_.storages_in_piece.lower_bound(pieces.first);
-  const auto end = state_.storages_in_piece.lower_bound(pieces.end());
-  while (next != end) {
-    Pieces run{next->first, 0};
-    for (; next != end && next->first == run.end() && next->second == 0; ++run.count) {
-      next = state_.storages_in_piece.erase(next);
-    }
-    if (run.count == 0) {
-      ++next;
-      continue;
-    }
-    outbox_.punch(state_.file.descriptor, run.offset(), run.bytes());
-    for (const PeerId pinner : state_.pinners) outbox_.punched(pinner, id_, run);
-    state_.quota_charge.shrink(bytes_in(run));
+void Segment::reclaim_spare(Extent within) {
+  if (!goes_by_the_page()) return;
+  for (const Extent run : state_.pages.spare(within)) {
+    outbox_.punch(state_.file.descriptor, run.begin, run.bytes());
+    give_up(run);
+  }
+}
+
+// Pages that were never reserved may have memory too: mlockall() fills every hole of a mapping.
+void Segment::punch_again() {
+  if (state_.owner || !goes_by_the_page()) return;
+  for (const Extent run : state_.pages.spare({0, state_.file.bytes})) give_up(run);
+  std::vector<Extent> kept = state_.pages.reserved();
+  kept.push_back({proto::round_up(state_.file.bytes, base::page_bytes()), 0});
+  for (std::uint64_t hole = 0; const Extent run : kept) {
+    if (run.begin > hole) outbox_.punch(state_.file.descriptor, hole, run.begin - hole);
+    hole = run.end;
   }
 }
 
 void Segment::share_with(PeerId peer) {
-  if (!state_.informed.insert(peer).second) return;
-  note_user(peer);
+  if (state_.informed.contains(peer)) return;
+  note_mapped_by(peer);
   outbox_.share_segment(peer, id_, state_.file);
   if (is_borrowed() && !state_.owner) outbox_.owner_gone(peer, id_);
 }
 
-void Segment::note_user(PeerId peer) {
-  if (state_.users.insert(peer).second) recorder_.segment_used(id_, peer);
+void Segment::note_mapped_by(PeerId peer) {
+  if (state_.informed.insert(peer).second) record_mapper(recorder_, peer);
 }
 
-void Segment::forget(PeerId peer) {
-  unshare(peer);
-  state_.users.erase(peer);
+void Segment::report_punches_to(PeerId peer) {
+  if (state_.pinners.insert(peer).second) record_mapper(recorder_, peer);
 }
 
 void Segment::unshare(PeerId peer) {
-  state_.informed.erase(peer);
-  state_.pinners.erase(peer);
+  if (state_.informed.erase(peer) + state_.pinners.erase(peer) > 0) record_mapper(recorder_, peer);
 }
 
 std::uint64_t Segment::unregistered_bytes() const {
   return state_.quota_charge.bytes() - std::min(state_.quota_charge.bytes(), state_.occupied_bytes);
 }
 
-void Segment::save(Saver& saver) const {
-  // record_of() has `owner` and `file`. The storages give `occupied_bytes` again, and the count in each
-  // piece.
-  const auto& [owner, file, quota_charge, limit_charge, inherited, storages_in_piece, occupied_bytes,
-               stranded, users, informed, pinners] = state_;
-  saver.write(record_of(*this));
-  for (const PeerId user : users) saver.write(use_record(id_, user));
-  if (!saver.is_upgrade()) return;
-  journal::Record record;
-  journal::SegmentState& saved = *record.mutable_segment_state();
+void Segment::record(Recorder& recorder) const {
+  journal::Segment& saved = *recorder.add().add_segments();
   saved.set_id(id_);
-  saved.set_charged_bytes(quota_charge.bytes());
-  saved.set_payer(limit_charge.payer());
-  saved.set_inherited(inherited);
-  for (const auto& [piece, storages] : storages_in_piece) saved.add_reserved_pieces(piece);
-  for (const proto::StorageSpec& spec : stranded) proto::append_storage(*saved.mutable_stranded(), spec);
-  saved.mutable_informed()->Add(informed.begin(), informed.end());
-  saved.mutable_pinners()->Add(pinners.begin(), pinners.end());
-  saver.write(record);
+  saved.set_file(recorder.name_of(state_.file.descriptor));
+  saved.set_bytes(state_.file.bytes);
+  saved.set_state(static_cast<std::uint32_t>(state_.file.state));
+  saved.set_owner(state_.owner.value_or(0));
+  saved.set_payer(state_.limit_charge.payer());
+  if (!is_on_device()) return;
+  proto::write_id(*saved.mutable_device(), state_.file.device);
+  saved.set_device_quota(quota().limit);
+  saved.set_ipc_handle(state_.file.ipc_handle);
+  saved.set_is_reserved(state_.quota_charge.bytes() > 0);
 }
 
-void Segment::restore_as_inherited() {
-  state_.inherited = true;
-  if (is_on_device() && !is_borrowed()) recharge(state_.file.bytes);
+void Segment::record_pages(Recorder& recorder, Extent pages, bool are_reserved) const {
+  journal::Pages& saved = *recorder.add().add_pages();
+  saved.set_segment(id_);
+  saved.set_begin(pages.begin);
+  saved.set_end(pages.end);
+  saved.set_are_reserved(are_reserved);
 }
 
-void Segment::restore(Restorer& restorer, const journal::SegmentState& saved) {
-  recharge(saved.charged_bytes());
-  state_.limit_charge = {
-      restorer.limit_of(saved.payer(), is_borrowed() ? Resource::handles : Resource::segments), 1};
-  state_.inherited = saved.inherited();
-  for (const std::uint64_t piece : saved.reserved_pieces()) {
-    check_record(!state_.inherited && !is_on_device() && bytes_in({piece, 1}) > 0, "piece");
-    state_.storages_in_piece.emplace(piece, 0);
+void Segment::record_mapper(Recorder& recorder, PeerId peer) const {
+  journal::Mapper& saved = *recorder.add().add_mappers();
+  saved.set_segment(id_);
+  saved.set_peer(peer);
+  saved.set_is_informed(state_.informed.contains(peer));
+  saved.set_pins(state_.pinners.contains(peer));
+}
+
+void Segment::save(Recorder& recorder) const {
+  // record() has the first four. The storages give `occupied_bytes` again, and which pages are in use.
+  const auto& [owner, file, quota_charge, limit_charge, pages, occupied_bytes, informed, pinners] = state_;
+  record(recorder);
+  for (const Extent run : pages.reserved()) record_pages(recorder, run, true);
+  for (const PeerId peer : informed) record_mapper(recorder, peer);
+  for (const PeerId peer : pinners) record_mapper(recorder, peer);
+}
+
+void Segment::restore(const Snapshot::Segment& saved) {
+  for (const journal::Pages& step : saved.pages) {
+    const Extent run{step.begin(), step.end()};
+    check_record(!is_on_device() && run.begin <= run.end &&
+                     run.end <= proto::round_up(state_.file.bytes, proto::piece_bytes),
+                 "run of pages");
+    step.are_reserved() ? state_.pages.reserve(run) : state_.pages.give_up(run);
   }
-  for (const proto::StorageSpec& spec : proto::read_storages(saved.stranded())) {
-    occupy(spec);
-    strand(spec);
+  state_.quota_charge.resize(saved.record.is_reserved() ? state_.file.bytes : state_.pages.reserved_bytes());
+  for (const auto& [peer, mapper] : saved.mappers) {
+    if (mapper.is_informed()) state_.informed.insert(peer);
+    if (mapper.pins()) state_.pinners.insert(peer);
   }
-  state_.informed.insert(saved.informed().begin(), saved.informed().end());
-  state_.pinners.insert(saved.pinners().begin(), saved.pinners().end());
 }
 
 }  // namespace tensorbus::core

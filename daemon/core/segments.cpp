@@ -6,7 +6,6 @@
 #include "base/text.h"
 #include "daemon/core/by_peer.h"
 #include "daemon/core/restorer.h"
-#include "daemon/core/saver.h"
 #include "proto/bundle.h"
 #include "proto/protocol_error.h"
 
@@ -46,8 +45,7 @@ SegmentId Segments::add(PeerId owner, SegmentFile file) {
   LimitCharge charge =
       accounts_.charge(owner, file.ipc_handle.empty() ? Resource::segments : Resource::handles);
   std::shared_ptr<Segment> segment = make(++state_.last_id, owner, std::move(file), std::move(charge));
-  if (segment->file().state != proto::SegmentState::staged) recorder_.segment_ready(*segment);
-  segment->note_user(owner);
+  recorder_.add().mutable_counters()->set_last_segment(state_.last_id);
   segment->note_mapped_by(owner);
   state_.owned.emplace(OwnedKey{owner, state_.last_id}, std::move(segment));
   return state_.last_id;
@@ -64,34 +62,6 @@ std::shared_ptr<Segment> Segments::make(SegmentId id, std::optional<PeerId> owne
       new Segment(id, owner, std::move(file), charged, std::move(charge), outbox_, recorder_), remove);
   state_.all.emplace(id, segment);
   return segment;
-}
-
-std::shared_ptr<Segment> Segments::inherited(SegmentId segment) const {
-  const auto found = state_.all.find(segment);
-  if (found == state_.all.end() || !found->second.lock()->is_inherited()) {
-    throw proto::ProtocolError("it has memory from before a crash that the broker no longer has");
-  }
-  return found->second.lock();
-}
-
-void Segments::return_to(PeerId lender, SegmentId segment) {
-  const std::shared_ptr<Segment> lent = inherited(segment);
-  const std::optional<PeerId> ghost = lent->owner();
-  if (!ghost || !state_.kept_for_ghosts.contains({*ghost, segment})) {
-    throw proto::ProtocolError("it claims a segment whose lender is not expected back");
-  }
-  state_.owned.erase({*ghost, segment});
-  state_.owned.emplace(OwnedKey{lender, segment}, lent);
-  lent->return_to(lender);
-}
-
-void Segments::keep_for(PeerId ghost, PeerId like) {
-  for (const OwnedKey& key : keys_of_peer(state_.kept_for_ghosts, like)) {
-    const std::shared_ptr<Segment>& segment = state_.kept_for_ghosts.at(key);
-    if (segment->is_on_device()) continue;
-    segment->note_user(ghost);
-    state_.kept_for_ghosts.emplace(OwnedKey{ghost, key.second}, segment);
-  }
 }
 
 void Segments::visit(const std::function<void(Segment&)>& visitor) const {
@@ -176,17 +146,14 @@ void Segments::report_punches(PeerId peer, SegmentId segment) {
 }
 
 void Segments::forget(PeerId peer) {
-  for (const auto& [id, segment] : state_.all) segment.lock()->forget(peer);
+  for (const auto& [id, segment] : state_.all) segment.lock()->unshare(peer);
   for (const OwnedKey& key : keys_of_peer(state_.owned, peer)) disown(peer, key.second);
-  for (const OwnedKey& key : keys_of_peer(state_.kept_for_ghosts, peer)) state_.kept_for_ghosts.erase(key);
 }
 
 std::uint64_t Segments::unregistered_bytes(PeerId owner, DeviceId device) const {
   std::uint64_t bytes = 0;
-  for (const auto* segments : {&state_.owned, &state_.kept_for_ghosts}) {
-    for (const auto& [key, segment] : of_peer(*segments, owner)) {
-      if (segment->file().device == device) bytes += segment->unregistered_bytes();
-    }
+  for (const auto& [key, segment] : of_peer(state_.owned, owner)) {
+    if (segment->file().device == device) bytes += segment->unregistered_bytes();
   }
   return bytes;
 }
@@ -204,53 +171,37 @@ Error Segments::out_of_quota(const Segment& segment, proto::Pieces pieces) const
                      segment.is_on_device() ? "--device-quota" : "--quota");
 }
 
-void Segments::save(Saver& saver) const {
-  // Each segment's records give its quota, and its places in `owned` and `kept_for_ghosts`. A client tells of
-  // a GPU again before it adds a segment there, and `next_report` only limits a rate.
-  const auto& [quotas, last_id, next_report, all, owned, kept_for_ghosts, waiting] = state_;
-  saver.counters().set_last_segment(last_id);
-  for (const auto& [id, segment] : all) segment.lock()->save(saver);
+void Segments::save(Recorder& recorder) const {
+  // Each segment's records give its quota, and its place in `owned`. A client tells of a GPU again before it
+  // adds a segment there, and `next_report` only limits a rate.
+  const auto& [quotas, last_id, next_report, all, owned, waiting] = state_;
+  recorder.add().mutable_counters()->set_last_segment(last_id);
+  for (const auto& [id, segment] : all) segment.lock()->save(recorder);
 }
 
 void Segments::restore(Restorer& restorer) {
   state_.last_id = restorer.saved.counters.last_segment();
-  for (const auto& [id, saved] : restorer.saved.segments) restore_segment(restorer, saved);
-  for (const auto& [id, peer] : restorer.saved.uses) {
-    const auto segment = restorer.segments.find(id);
-    const bool is_ghost = restorer.ghosts.contains(peer);
-    if (segment == restorer.segments.end() || !(is_ghost || restorer.connected.contains(peer))) continue;
-    segment->second->note_user(peer);
-    if (is_ghost) state_.kept_for_ghosts.emplace(OwnedKey{peer, id}, segment->second);
-  }
-  for (const journal::Record& record : restorer.handed_over(journal::Record::kSegmentState)) {
-    const auto segment = restorer.segments.find(record.segment_state().id());
-    check_record(segment != restorer.segments.end(), "segment");
-    segment->second->restore(restorer, record.segment_state());
+  for (const auto& [id, saved] : restorer.saved.segments) {
+    check_record(saved.record.id() == id && id <= state_.last_id, "segment");
+    restore_segment(restorer, saved);
   }
 }
 
-void Segments::restore_segment(Restorer& restorer, const journal::Segment& saved) {
-  using proto::SegmentState;
-  check_record(saved.state() <= static_cast<std::uint32_t>(SegmentState::sealed) &&
-                   saved.bytes() <= proto::max_segment_bytes,
+void Segments::restore_segment(Restorer& restorer, const Snapshot::Segment& saved) {
+  const journal::Segment& facts = saved.record;
+  const PeerId owner = facts.owner();
+  check_record(facts.state() <= static_cast<std::uint32_t>(proto::SegmentState::sealed) &&
+                   facts.bytes() <= proto::max_segment_bytes && (owner == 0 || restorer.saved.peers.contains(owner)),
                "segment");
-  SegmentFile file{nullptr, saved.bytes(), static_cast<SegmentState>(saved.state()),
-                   proto::read_id(saved.device()), saved.ipc_handle()};
-  const bool is_staged = file.state == SegmentState::staged;
-  const bool is_borrowed = !file.ipc_handle.empty();
-  if (is_staged && !restorer.is_upgrade) return;
-  file.descriptor = restorer.segment_file(saved.id(), file.state);
-  if (!file.descriptor && !is_borrowed && !(is_staged && file.device != proto::host)) return;
-
-  if (file.device != proto::host) add_device(file.device, saved.device_quota());
-  // After a crash, only a borrowed block keeps its owner, which may come back to claim it.
-  const bool has_owner = restorer.connected.contains(saved.owner()) ||
-                         (restorer.ghosts.contains(saved.owner()) && (restorer.is_upgrade || is_borrowed));
+  SegmentFile file{restorer.file_named(facts.file()), facts.bytes(), static_cast<proto::SegmentState>(facts.state()),
+                   proto::read_id(facts.device()), facts.ipc_handle()};
+  if (file.device != proto::host) add_device(file.device, facts.device_quota());
+  LimitCharge charge(restorer.limit_of(facts.payer(), file.ipc_handle.empty() ? Resource::segments : Resource::handles), 1);
   const auto segment =
-      make(saved.id(), has_owner ? std::optional(saved.owner()) : std::nullopt, std::move(file), {});
-  if (has_owner) state_.owned.emplace(OwnedKey{saved.owner(), saved.id()}, segment);
-  segment->restore_as_inherited();
-  restorer.segments.emplace(saved.id(), segment);
+      make(facts.id(), owner != 0 ? std::optional(owner) : std::nullopt, std::move(file), std::move(charge));
+  if (owner != 0) state_.owned.emplace(OwnedKey{owner, facts.id()}, segment);
+  segment->restore(saved);
+  restorer.segments.emplace(facts.id(), segment);
 }
 
 }  // namespace tensorbus::core

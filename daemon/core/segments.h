@@ -34,12 +34,6 @@ class Segments {
   // Throws ProtocolError unless the peer owns the segment.
   [[nodiscard]] const std::shared_ptr<Segment>& owned(PeerId peer, SegmentId segment) const;
 
-  // Throws ProtocolError unless the segment is from before a crash.
-  [[nodiscard]] std::shared_ptr<Segment> inherited(SegmentId segment) const;
-  // Gives an inherited borrowed segment back to its lender, which has a new connection.
-  void return_to(PeerId lender, SegmentId segment);
-  // Keeps the host's segments that `like` uses for as long as the ghost is there.
-  void keep_for(PeerId ghost, PeerId like);
   void visit(const std::function<void(Segment&)>& visitor) const;
 
   // Answers at once if the quota has room. If not, asks owners to trim, and lets advance() answer.
@@ -63,7 +57,7 @@ class Segments {
   [[nodiscard]] std::size_t count() const { return state_.all.size(); }
   [[nodiscard]] std::uint64_t unregistered_bytes(PeerId owner, DeviceId device) const;
 
-  void save(Saver& saver) const;
+  void save(Recorder& recorder) const;
   void restore(Restorer& restorer);
 
  private:
@@ -83,7 +77,7 @@ class Segments {
   [[nodiscard]] Error out_of_quota(const Segment& segment, proto::Pieces pieces) const;
 
   void ask_owners_to_trim();
-  void restore_segment(Restorer& restorer, const journal::Segment& saved);
+  void restore_segment(Restorer& restorer, const Snapshot::Segment& saved);
 
   struct State {
     std::map<DeviceId, Quota> quotas;
@@ -91,7 +85,6 @@ class Segments {
     Time next_report{};
     std::map<SegmentId, std::weak_ptr<Segment>> all;
     std::map<OwnedKey, std::shared_ptr<Segment>> owned;
-    std::map<OwnedKey, std::shared_ptr<Segment>> kept_for_ghosts;
     std::list<Reservation> waiting;
   };
 

@@ -4,7 +4,6 @@
 
 #include "base/errors.h"
 #include "daemon/core/restorer.h"
-#include "daemon/core/saver.h"
 #include "proto/bundle.h"
 #include "proto/protocol_error.h"
 
@@ -21,10 +20,9 @@ Storage::Storage(const proto::StorageSpec& spec, std::shared_ptr<Segment> segmen
 
 Storage::~Storage() {
   registry_.state_.all.erase(state_.spec.id);
-  if (state_.binding) registry_.recorder_.unbound(state_.spec.id);
+  save(registry_.recorder_, true);
   if (state_.segment) registry_.total_for(*this) -= state_.spec.bytes;
-  if (state_.segment)
-    state_.stranded ? state_.segment->strand(state_.spec) : state_.segment->vacate(state_.spec);
+  if (state_.segment) state_.segment->vacate(state_.spec);
   if (state_.binding && state_.binding->segment() != nullptr)
     registry_.state_.usage[state_.binding->spec().device].bound_bytes -= state_.binding->spec().bytes;
 }
@@ -32,23 +30,26 @@ Storage::~Storage() {
 void Storage::grow(std::uint64_t least_bytes) {
   // A smaller size shows growth too, from before a restart.
   state_.has_grown = state_.has_grown || least_bytes != state_.spec.bytes;
-  state_.spec.bytes = std::max(state_.spec.bytes, least_bytes);
+  if (least_bytes <= state_.spec.bytes) return;
+  state_.spec.bytes = least_bytes;
+  save(registry_.recorder_);
 }
 
 void Storage::bind(Hold real) {
   state_.binding = std::move(real);
+  save(registry_.recorder_);
   if (state_.binding->segment() != nullptr)
     registry_.state_.usage[state_.binding->spec().device].bound_bytes += state_.binding->spec().bytes;
 }
 
-void Storage::save(Saver& saver, std::string& table, std::string& stranded_table) const {
-  // The spec names the `segment`. Every table is written anew, and so none is out of date for `has_grown` to
-  // tell.
-  const auto& [spec, segment, binding, stranded, has_grown] = state_;
-  if (saver.is_upgrade()) proto::append_storage(stranded ? stranded_table : table, spec);
-  if (!binding) return;
-  const Binding pair{spec, binding->spec()};
-  saver.write(record_of({&pair, 1}));
+void Storage::save(Recorder& recorder, bool is_gone) const {
+  // The spec names the `segment`.
+  const auto& [spec, segment, binding, has_grown] = state_;
+  if (!binding && !has_grown) return;
+  journal::Meta& saved = *recorder.add().add_metas();
+  proto::write_storage(*saved.mutable_storage(), spec);
+  if (binding) proto::write_storage(*saved.mutable_binding(), binding->spec());
+  saved.set_is_gone(is_gone);
 }
 
 void Bundle::write_to(wire::Bundle& target) const {
@@ -80,34 +81,19 @@ Hold Storages::admit(PeerId peer, const proto::StorageSpec& spec) {
   if (spec.device != proto::host) note_device(peer, spec.device);
   const auto& holds = state_.peers[peer].holds;
   if (const auto held = holds.find(spec.id); held != holds.end()) {
-    reconcile(*held->second.storage, spec);
-    return held->second.storage;
+    const Hold& storage = held->second.storage;
+    if (!storage->spec().is_same_storage(spec)) throw ProtocolError("a storage differs from its registration");
+    storage->grow(spec.bytes);
+    return storage;
   }
   check_may_hold_more(peer);
   if (state_.all.contains(spec.id))
     throw ProtocolError("a request names a storage that its sender does not hold");
   auto segment = spec.segment == proto::no_segment ? nullptr : segments_.owned(peer, spec.segment);
+  if (segment) segment->check_has_room_for(spec);
   auto storage = std::make_shared<Storage>(spec, std::move(segment), *this);
   add_hold(peer, storage);
   return storage;
-}
-
-Hold Storages::readmit(PeerId peer, const proto::StorageSpec& spec) {
-  if (spec.device != proto::host) note_device(peer, spec.device);
-  check_may_hold_more(peer);
-  auto segment = spec.segment == proto::no_segment ? nullptr : segments_.inherited(spec.segment);
-  Hold storage = find(spec.id);
-  if (!storage) storage = std::make_shared<Storage>(spec, segment, *this);
-  reconcile(*storage, spec);
-  if (segment) segment->note_user(peer);
-  add_hold(peer, storage);
-  return storage;
-}
-
-void Storages::reconcile(Storage& storage, const proto::StorageSpec& spec) {
-  if (!storage.spec().is_same_storage(spec)) throw ProtocolError("a storage differs from its registration");
-  if (spec.bytes > storage.spec().bytes) recorder_.grown(spec);
-  storage.grow(spec.bytes);
 }
 
 void Storages::check_may_hold_more(PeerId peer) {
@@ -117,8 +103,10 @@ void Storages::check_may_hold_more(PeerId peer) {
 
 void Storages::note_device(PeerId peer, DeviceId device) {
   std::set<DeviceId>& seen = state_.peers[peer].seen;
+  if (seen.contains(device)) return;
+  if (seen.size() == proto::max_devices) throw ProtocolError("a client names too many GPUs");
   seen.insert(device);
-  if (seen.size() > proto::max_devices) throw ProtocolError("a client names too many GPUs");
+  record_sight(recorder_, peer, device);
 }
 
 std::vector<DeviceId> Storages::unseen(PeerId peer, const Bundle& bundle) const {
@@ -150,18 +138,17 @@ void Storages::deliver(Call call, const Delivery& delivery) {
 }
 
 void Storages::inherit(PeerId child, std::span<const Hold> storages) {
-  for (const Hold& storage : storages) {
-    add_hold(child, storage);
-    if (Segment* segment = storage->segment()) segment->note_user(child);
-  }
+  for (const Hold& storage : storages) add_hold(child, storage);
 }
 
 Storages::CountedHold& Storages::add_hold(PeerId peer, const Hold& storage) {
   PeerHolds& holder = state_.peers[peer];
   CountedHold& hold = holder.holds[storage->spec().id];
-  if (hold.count++ > 0) return hold;
-  hold.storage = storage;
-  holder.bytes[storage->spec().device] += storage->spec().real_bytes();
+  if (hold.count++ == 0) {
+    hold.storage = storage;
+    holder.bytes[storage->spec().device] += storage->spec().real_bytes();
+  }
+  record(recorder_, peer, hold);
   return hold;
 }
 
@@ -172,6 +159,7 @@ void Storages::release(PeerId peer, proto::StorageId id, std::uint64_t count) {
     throw ProtocolError("a release is for more holds than its sender has");
   }
   held->second.count -= count;
+  record(recorder_, peer, held->second);
   if (held->second.count > 0) return;
   const proto::StorageSpec& spec = held->second.storage->spec();
   holder.bytes[spec.device] -= spec.real_bytes();
@@ -217,70 +205,42 @@ std::uint64_t& Storages::total_for(const Storage& storage) {
   return storage.is_borrowed() ? usage.borrowed_bytes : usage.live_bytes;
 }
 
-void Storages::save(Saver& saver) const {
-  // The storages give `usage` again.
-  const auto& [all, usage, peers] = state_;
-  std::string table;
-  std::string stranded_table;
-  const auto write_tables = [&] {
-    for (std::string* full : {&table, &stranded_table}) {
-      journal::Record record;
-      record.mutable_storages()->set_stranded(full == &stranded_table);
-      record.mutable_storages()->mutable_storages()->swap(*full);
-      if (!record.storages().storages().empty()) saver.write(record);
-    }
-  };
-  for (const auto& [id, storage] : all) {
-    storage->save(saver, table, stranded_table);
-    if (table.size() + stranded_table.size() >= most_saved_table_bytes) write_tables();
-  }
-  write_tables();
-  if (!saver.is_upgrade()) return;
-  for (const auto& [peer, holder] : peers) save_holds(saver, peer, holder);
+void Storages::record(Recorder& recorder, PeerId peer, const CountedHold& hold) {
+  const auto& [storage, count] = hold;
+  journal::Hold& saved = *recorder.add().add_holds();
+  saved.set_peer(peer);
+  proto::write_storage(*saved.mutable_storage(), storage->spec());
+  saved.set_count(count);
 }
 
-void Storages::save_holds(Saver& saver, PeerId peer, const PeerHolds& holder) {
-  // The holds give `bytes` again.
-  const auto& [holds, bytes, seen] = holder;
-  journal::Record record;
-  record.mutable_peer_state()->set_peer(peer);
-  for (const DeviceId device : seen) proto::write_id(*record.mutable_peer_state()->add_seen(), device);
-  saver.write(record);
+void Storages::record_sight(Recorder& recorder, PeerId peer, DeviceId device) {
+  journal::Sight& saved = *recorder.add().add_sights();
+  saved.set_peer(peer);
+  proto::write_id(*saved.mutable_device(), device);
+}
 
-  journal::Holds& saved = *record.mutable_holds();
-  for (const auto& [id, hold] : holds) {
-    const auto& [storage, count] = hold;
-    saved.set_peer(peer);
-    proto::append_storage(*saved.mutable_storages(), storage->spec());
-    saved.add_counts(count);
-    if (saved.storages().size() < most_saved_table_bytes) continue;
-    saver.write(record);
-    saved.Clear();
+void Storages::save(Recorder& recorder) const {
+  // The storages give `usage` again, and the holds `bytes`.
+  const auto& [all, usage, peers] = state_;
+  for (const auto& [id, storage] : all) storage->save(recorder);
+  for (const auto& [peer, holder] : peers) {
+    const auto& [holds, bytes, seen] = holder;
+    for (const DeviceId device : seen) record_sight(recorder, peer, device);
+    for (const auto& [id, hold] : holds) record(recorder, peer, hold);
   }
-  if (saved.counts_size() > 0) saver.write(record);
 }
 
 void Storages::restore(Restorer& restorer) {
-  for (const journal::Record& record : restorer.handed_over(journal::Record::kStorages)) {
-    for (const Hold& storage : restorer.storages_in(record.storages().storages())) {
-      if (record.storages().stranded()) storage->strand();
-    }
+  for (const auto& [id, saved] : restorer.saved.metas) {
+    const Hold meta = restorer.storage_of(proto::read_storage(saved.storage()));
+    const Hold real = saved.has_binding() ? restorer.storage_of(proto::read_storage(saved.binding())) : nullptr;
+    check_record(meta->spec().kind == StorageKind::meta && (!real || real->spec().kind != StorageKind::meta), "binding");
+    if (real) meta->bind(real);
   }
-  for (const journal::Record& record : restorer.handed_over(journal::Record::kPeerState)) {
-    for (const wire::Id& device : record.peer_state().seen())
-      note_device(record.peer_state().peer(), proto::read_id(device));
-  }
-  for (const journal::Record& record : restorer.handed_over(journal::Record::kHolds)) {
-    const journal::Holds& saved = record.holds();
-    const std::vector<Hold> held = restorer.storages_in(saved.storages());
-    check_record(std::ssize(held) == saved.counts_size(), "list of holds");
-    for (int at = 0; const Hold& storage : held) add_hold(saved.peer(), storage).count = saved.counts(at++);
-  }
-  for (const auto& [id, binding] : restorer.saved.bindings) {
-    if (const Hold real = restorer.storage_of(binding.second)) restorer.storage_of(binding.first)->bind(real);
-  }
-  for (const std::string& table : restorer.saved.grown) {
-    for (const proto::StorageSpec& spec : proto::read_storages(table)) restorer.storage_of(spec);
+  for (const auto& [peer, holder] : restorer.saved.holders) {
+    check_record(restorer.saved.peers.contains(peer), "holder");
+    for (const DeviceId device : holder.seen) note_device(peer, device);
+    for (const auto& [id, hold] : holder.holds) add_hold(peer, restorer.storage_of(hold.first)).count = hold.second;
   }
 }
 

@@ -27,8 +27,6 @@ class Storage : public std::enable_shared_from_this<Storage> {
   // Null if it has no bytes.
   [[nodiscard]] Segment* segment() const { return state_.segment.get(); }
   [[nodiscard]] bool is_borrowed() const { return state_.segment && state_.segment->is_borrowed(); }
-  // A process that the broker cannot watch uses these bytes, so they are never reused or punched.
-  void strand() { state_.stranded = true; }
 
   // These are for a meta storage. It keeps the real one that it is bound to.
   void grow(std::uint64_t least_bytes);
@@ -36,15 +34,14 @@ class Storage : public std::enable_shared_from_this<Storage> {
   void bind(std::shared_ptr<Storage> real);
   [[nodiscard]] const std::shared_ptr<Storage>& binding() const { return state_.binding; }
 
-  // Writes its binding, and in an upgrade adds it to the one of the two tables that it belongs in.
-  void save(Saver& saver, std::string& table, std::string& stranded_table) const;
+  // Only what no hold or bundle tells: its growth and its binding.
+  void save(Recorder& recorder, bool is_gone = false) const;
 
  private:
   struct State {
     proto::StorageSpec spec;
     std::shared_ptr<Segment> segment;
     std::shared_ptr<Storage> binding{};
-    bool stranded = false;
     bool has_grown = false;
   };
 
@@ -60,6 +57,7 @@ struct Bundle {
   std::string storages;  // As its sender wrote it. Empty if the broker made the bundle.
   std::string nodes;
   std::string metadata;
+  mutable std::uint64_t number = 0;  // The journal's name for it, once it has one.
 
   // With the sizes that its storages have now.
   void write_to(wire::Bundle& target) const;
@@ -88,10 +86,6 @@ class Storages {
   // Holds on the storages that a peer mentions. One that is new is registered, and the peer holds it too.
   // Throws ProtocolError for one that is known but not held by this peer.
   std::vector<Hold> admit(PeerId peer, std::span<const proto::StorageSpec> specs);
-  // Gives a peer one hold on a storage that it had before a crash, whether or not that is known.
-  Hold readmit(PeerId peer, const proto::StorageSpec& spec);
-  // For a ghost, which cannot say what it has.
-  void lend_hold(PeerId ghost, const Hold& storage) { add_hold(ghost, storage); }
   // A peer is given a GPU's storages only once it has said that it sees that GPU, or has mentioned one of
   // them. So a value is never spent on a client that cannot open it.
   void note_device(PeerId peer, DeviceId device);
@@ -115,7 +109,7 @@ class Storages {
   [[nodiscard]] std::size_t count() const { return state_.all.size(); }
   [[nodiscard]] Usage usage(DeviceId device) const;
 
-  void save(Saver& saver) const;
+  void save(Recorder& recorder) const;
   void restore(Restorer& restorer);
 
  private:
@@ -131,14 +125,13 @@ class Storages {
   };
 
   Hold admit(PeerId peer, const proto::StorageSpec& spec);
-  // Throws ProtocolError unless the spec is of that storage.
-  void reconcile(Storage& storage, const proto::StorageSpec& spec);
   void check_may_hold_more(PeerId peer);
   CountedHold& add_hold(PeerId peer, const Hold& storage);
   [[nodiscard]] std::vector<DeviceId> unseen(PeerId peer, const Bundle& bundle) const;
   // The total that a storage with bytes counts in.
   std::uint64_t& total_for(const Storage& storage);
-  static void save_holds(Saver& saver, PeerId peer, const PeerHolds& holder);
+  static void record(Recorder& recorder, PeerId peer, const CountedHold& hold);
+  static void record_sight(Recorder& recorder, PeerId peer, DeviceId device);
 
   struct State {
     std::unordered_map<proto::StorageId, Storage*, proto::IdHash> all;

@@ -3,8 +3,6 @@
 #include "base/errors.h"
 #include "daemon/core/by_peer.h"
 #include "daemon/core/restorer.h"
-#include "daemon/core/saver.h"
-#include "proto/bundle.h"
 
 namespace tensorbus::core {
 
@@ -14,14 +12,20 @@ void Tickets::issue(PeerId issuer, proto::TicketToken token, SharedBundle bundle
   if (state_.tickets.contains(token)) throw base::invalid("this ticket exists already");
   const SharedLimit tickets = accounts_.limit(issuer, Resource::tickets);
   const SharedLimit bytes = accounts_.limit(issuer, Resource::kept_bytes);
-  if (terms.is_acknowledged ? bytes->is_spent() : bytes->is_overdrawn()) throw bytes->refusal();
+  if (terms.is_acknowledged ? bytes->is_spent() : bytes->is_ignored()) throw bytes->refusal();
   if (terms.is_acknowledged && tickets->is_spent()) throw tickets->refusal();
   LimitCharge place(tickets, 1);
   LimitCharge memory(bytes, bundle->weight());
-  state_.tickets.emplace(token,
-                         Ticket{std::move(bundle), issuer, terms, std::move(place), std::move(memory)});
-  state_.by_issuer.emplace(issuer, token);
-  if (terms.ttl) expire_by(token, now + *terms.ttl);
+  add(token, {std::move(bundle), issuer, terms, std::move(place), std::move(memory),
+              terms.ttl ? now + *terms.ttl : Time::max()});
+}
+
+void Tickets::add(proto::TicketToken token, Ticket ticket) {
+  state_.by_issuer.emplace(ticket.issuer, token);
+  if (ticket.deadline != Time::max()) state_.by_deadline.emplace(ticket.deadline, token);
+  if (ticket.terms.pipe != 0) state_.by_pipe.emplace(ticket.terms.pipe, token);
+  state_.tickets.emplace(token, std::move(ticket));
+  record(recorder_, token);
 }
 
 void Tickets::redeem(Call call, proto::TicketToken token) {
@@ -32,7 +36,8 @@ void Tickets::redeem(Call call, proto::TicketToken token) {
   Ticket& ticket = found->second;
   if (storages_.refuse_unless_taken(call, *ticket.bundle)) return;
   storages_.deliver(call, {{&ticket.bundle, 1}});
-  if (--ticket.terms.uses == 0) revoke(token);
+  if (--ticket.terms.uses > 0) return record(recorder_, token);
+  revoke(token);
 }
 
 bool Tickets::revoke(proto::TicketToken token) {
@@ -40,7 +45,21 @@ bool Tickets::revoke(proto::TicketToken token) {
   if (removed.empty()) return false;
   state_.by_issuer.erase({removed.mapped().issuer, token});
   state_.by_deadline.erase({removed.mapped().deadline, token});
+  state_.by_pipe.erase({removed.mapped().terms.pipe, token});
+  record(recorder_, token);
   return true;
+}
+
+void Tickets::revoke_all_in(std::uint64_t pipe) {
+  while (!of_peer(state_.by_pipe, pipe).empty()) revoke(of_peer(state_.by_pipe, pipe).begin()->second);
+}
+
+std::vector<std::uint64_t> Tickets::pipes() const {
+  std::vector<std::uint64_t> numbers;
+  for (auto next = state_.by_pipe.begin(); next != state_.by_pipe.end();
+       next = of_peer(state_.by_pipe, next->first).end())
+    numbers.push_back(next->first);
+  return numbers;
 }
 
 void Tickets::forget(PeerId issuer, Time now) {
@@ -54,6 +73,7 @@ void Tickets::expire_by(proto::TicketToken token, Time deadline) {
   state_.by_deadline.erase({current, token});
   current = std::min(current, deadline);
   state_.by_deadline.emplace(current, token);
+  record(recorder_, token);
 }
 
 void Tickets::advance(Time now) {
@@ -71,44 +91,43 @@ void Tickets::visit(const BundleVisitor& visitor) const {
   for (const auto& [token, ticket] : state_.tickets) visitor(keeper, *ticket.bundle);
 }
 
-void Tickets::save(Saver& saver) const {
-  if (!saver.is_upgrade()) return;
-  // The last two are indexes of the first.
-  const auto& [tickets, by_issuer, by_deadline] = state_;
-  for (const auto& [token, ticket] : tickets) {
-    // The issuer pays both charges. The deadline has the `ttl` in it, and only issuing asks
-    // `is_acknowledged`.
-    const auto& [bundle, issuer, terms, place, memory, deadline] = ticket;
-    const auto& [uses, ttl, linger, is_acknowledged] = terms;
-    journal::Record record;
-    journal::Ticket& saved = *record.mutable_ticket();
-    proto::write_id(*saved.mutable_token(), token);
-    saved.set_bundle(saver.number_of(bundle));
-    saved.set_issuer(issuer);
-    saved.set_uses(uses);
-    if (linger) saved.set_linger_ms(static_cast<std::uint64_t>(linger->count()));
-    if (deadline != Time::max()) saved.set_deadline_ns(nanoseconds_of(deadline));
-    saver.write(record);
-  }
+void Tickets::record(Recorder& recorder, proto::TicketToken token) const {
+  const auto found = state_.tickets.find(token);
+  const std::uint64_t number = found != state_.tickets.end() ? recorder.number_of(found->second.bundle) : 0;
+  journal::Ticket& saved = *recorder.add().add_tickets();
+  saved.set_token_high(token.high);
+  saved.set_token_low(token.low);
+  if (found == state_.tickets.end()) return;
+  // The issuer pays both charges. The deadline has the `ttl` in it, and only issuing asks `is_acknowledged`.
+  const auto& [bundle, issuer, terms, place, memory, deadline] = found->second;
+  const auto& [uses, ttl, linger, is_acknowledged, pipe] = terms;
+  saved.set_bundle(number);
+  saved.set_issuer(issuer);
+  saved.set_uses(uses);
+  if (linger) saved.set_linger_ms(static_cast<std::uint64_t>(linger->count()));
+  if (deadline != Time::max()) saved.set_deadline_ns(nanoseconds_of(deadline));
+  saved.set_pipe(pipe);
+}
+
+void Tickets::save(Recorder& recorder) const {
+  // The last three are indexes of the first.
+  const auto& [tickets, by_issuer, by_deadline, by_pipe] = state_;
+  for (const auto& [token, ticket] : tickets) record(recorder, token);
 }
 
 void Tickets::restore(Restorer& restorer) {
   constexpr std::uint64_t longest_linger_ms = std::uint64_t{1} << 42;
-  for (const journal::Record& record : restorer.handed_over(journal::Record::kTicket)) {
-    const journal::Ticket& saved = record.ticket();
-    const proto::TicketToken token = proto::read_id(saved.token());
-    const SharedBundle& bundle = restorer.bundle_at(saved.bundle());
-    check_record(!contains(token) && saved.linger_ms() < longest_linger_ms, "ticket");
-    Terms terms{.uses = saved.uses(), .ttl = std::nullopt, .linger = std::nullopt};
+  for (const auto& [token, saved] : restorer.saved.tickets) {
+    const SharedBundle bundle = restorer.bundle_at(saved.bundle());
+    check_record(saved.linger_ms() < longest_linger_ms && saved.pipe() <= restorer.saved.counters.last_pipe(), "ticket");
+    Terms terms{.uses = saved.uses(), .ttl = std::nullopt, .linger = std::nullopt, .pipe = saved.pipe()};
     if (saved.has_linger_ms()) terms.linger = std::chrono::milliseconds(saved.linger_ms());
-    state_.tickets.emplace(
-        token, Ticket{bundle,
-                      saved.issuer(),
-                      terms,
-                      {restorer.limit_of(saved.issuer(), Resource::tickets), 1},
-                      {restorer.limit_of(saved.issuer(), Resource::kept_bytes), bundle->weight()}});
-    state_.by_issuer.emplace(saved.issuer(), token);
-    if (saved.has_deadline_ns()) expire_by(token, Time(std::chrono::nanoseconds(saved.deadline_ns())));
+    add(token, {bundle,
+                saved.issuer(),
+                terms,
+                {restorer.limit_of(saved.issuer(), Resource::tickets), 1},
+                {restorer.limit_of(saved.issuer(), Resource::kept_bytes), bundle->weight()},
+                saved.has_deadline_ns() ? Time(std::chrono::nanoseconds(saved.deadline_ns())) : Time::max()});
   }
 }
 

@@ -1,6 +1,7 @@
 #include "daemon/journal/format.h"
 
 #include <cstring>
+#include <optional>
 
 #include "base/errors.h"
 #include "proto/protocol_error.h"
@@ -31,28 +32,40 @@ std::string journal_header() {
   return bytes;
 }
 
-void append_framed(std::string& bytes, const Record& record) {
-  append_word(bytes, record.ByteSizeLong());
-  if (!record.AppendToString(&bytes))
-    throw base::error(ErrorCode::unavailable, "a record is too large for the journal");
+std::uint32_t version_of(std::string_view journal) {
+  if (!journal.starts_with(magic)) throw proto::ProtocolError("the journal has no header");
+  journal.remove_prefix(magic.size());
+  const std::uint32_t version = take_word(journal).value_or(0);
+  if (can_read_journal(version)) return version;
+  throw base::error(ErrorCode::unavailable,
+                    "the journal is of version {}, and this tensorbusd reads up to version {}", version,
+                    journal_version);
 }
 
-core::Snapshot read_snapshot(std::string_view bytes) {
-  if (!bytes.starts_with(magic)) throw proto::ProtocolError("the journal has no header");
-  bytes.remove_prefix(magic.size());
-  if (const std::uint32_t version = take_word(bytes).value_or(0); !can_read_journal(version)) {
-    throw base::error(ErrorCode::unavailable,
-                      "the journal is of version {}, and this tensorbusd reads up to version {}", version,
-                      journal_version);
-  }
+void append_framed(std::string& bytes, const Changes& changes) {
+  const std::size_t size = changes.ByteSizeLong();
+  if (size > INT32_MAX) throw base::error(ErrorCode::unavailable, "a record is too large for the journal");
+  append_word(bytes, size);
+  bytes.resize(bytes.size() + size);
+  changes.SerializeWithCachedSizesToArray(reinterpret_cast<std::uint8_t*>(bytes.data() + bytes.size() - size));
+}
+
+bool take_framed(std::string_view& bytes, std::string_view& record) {
+  const std::optional<std::uint32_t> length = take_word(bytes);
+  if (!length || *length > bytes.size()) return false;
+  record = bytes.substr(0, *length);
+  bytes.remove_prefix(*length);
+  return true;
+}
+
+core::Snapshot read_snapshot(std::string_view records) {
   core::Snapshot snapshot;
-  Record record;
-  for (auto length = take_word(bytes); length && *length <= bytes.size(); length = take_word(bytes)) {
-    if (!record.ParseFromArray(bytes.data(), static_cast<int>(*length)))
+  Changes changes;
+  for (std::string_view record; !records.empty(); snapshot.apply(changes)) {
+    if (!take_framed(records, record) || !changes.ParseFromArray(record.data(), static_cast<int>(record.size())))
       throw proto::ProtocolError("the journal has a malformed record");
-    bytes.remove_prefix(*length);
-    snapshot.apply(record);
   }
+  snapshot.finish();
   return snapshot;
 }
 

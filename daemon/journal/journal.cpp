@@ -1,148 +1,117 @@
 #include "daemon/journal/journal.h"
 
-#include <sys/mman.h>
-
 #include <algorithm>
 
-#include "daemon/core/saver.h"
-#include "daemon/journal/format.h"
-#include "daemon/store/whole_file.h"
-#include "proto/bundle.h"
+#include "base/errors.h"
 
 namespace tensorbus::journal {
 namespace {
 
-constexpr std::uint64_t least_growth_bytes = 1 << 20;
-constexpr std::size_t write_batch_bytes = 1 << 20;
+// So much of a tape, and of the buffer for records, is kept for reuse.
+constexpr std::uint64_t kept_bytes = 2 << 20;
+
+// Only the compiler could reorder these stores as a successor sees them, since that starts after this process
+// has ended.
+void store_in_order(Head::Word& word, std::uint64_t value) {
+  std::atomic_signal_fence(std::memory_order_seq_cst);
+  word.store(value, std::memory_order_relaxed);
+  std::atomic_signal_fence(std::memory_order_seq_cst);
+}
+
+void add_transfer(Session& session, const Head::Transfer& transfer) {
+  const std::uint64_t end = transfer.start + transfer.message.msg_len;
+  if (transfer.is_write == 0) return session.set_consumed(std::max(session.consumed(), end));
+  if (!session.can_write() || end <= session.written()) return;
+  session.mutable_unwritten()->erase(0, end - session.written());
+  session.set_written(end);
+}
+
+void add_fault(Session& session, std::uint64_t request) {
+  session.set_faults(session.suspect() == request ? session.faults() + 1 : 1);
+  session.set_suspect(request);
+}
 
 }  // namespace
 
-void Journal::rewrite(const std::function<void(const Sink&)>& write) {
-  rewrite_at_bytes_ = bytes_ + least_growth_bytes;  // If this fails.
-  base::Fd fresh(memfd_create("journal", MFD_CLOEXEC));
-  if (!fresh) throw base::system_failure("create the journal");
-  std::uint64_t written = 0;
-  std::string batch = journal_header();
-  const auto flush = [&] {
-    store::write_at(fresh, written, batch);
-    written += batch.size();
-    batch.clear();
-  };
-  write([&](const Record& record) {
-    append_framed(batch, record);
-    if (batch.size() >= write_batch_bytes) flush();
-  });
-  flush();
-
-  // A successor that finds both takes the newer.
-  store_.keep(store::file_name(store::FileKind::journal, number_ + 1), fresh);
-  store_.drop(store::file_name(store::FileKind::journal, number_++));
-  file_ = std::move(fresh);
-  bytes_ = written;
-  rewrite_at_bytes_ = 2 * bytes_ + least_growth_bytes;
+std::string newest_journal(const store::Inheritance& inheritance) {
+  const std::vector<std::uint64_t> numbers = inheritance.numbers_of(store::FileKind::journal);
+  return numbers.empty() ? "" : store::file_name(store::FileKind::journal, numbers.back());
 }
 
-void Journal::append(const Record& record) {
-  if (!file_) return;
-  std::string framed;
-  append_framed(framed, record);
-  try {
-    store::write_at(file_, bytes_, framed);
-  } catch (const Error&) {
-    // The rest of this record would be read after the next, as if it were one.
-    if (ftruncate(file_.get(), static_cast<off_t>(bytes_)) != 0) std::abort();
-    throw;
+Journal::Journal(store::Store& store, store::Inheritance& inheritance)
+    : store_(store), tapes_{Tape(store, inheritance, 0), Tape(store, inheritance, 1)} {
+  const std::vector<std::uint64_t> numbers = inheritance.numbers_of(store::FileKind::journal);
+  if (!numbers.empty()) {
+    head_name_ = newest_journal(inheritance);
+    std::string header(journal_header().size(), '\0');
+    std::ignore = pread(inheritance.files.at(head_name_).get(), header.data(), header.size(), 0);
+    is_stored_ = version_of(header) == journal_version;
   }
-  bytes_ += framed.size();
-}
-
-void Journal::append_or_rewrite_soon(const Record& record) noexcept {
-  try {
-    append(record);
-  } catch (const Error&) {
-    rewrite_at_bytes_ = 0;
+  if (is_stored_) {
+    core::check_record(head_file_.emplace(inheritance.take(head_name_)).bytes().size() == sizeof(Head), "head");
+    side_ = head().commit % 2;
+    length_ = head().commit / 2;
+    return;
   }
+  head_name_ = store::file_name(store::FileKind::journal, numbers.empty() ? 1 : numbers.back() + 1);
+  head_file_.emplace().resize(sizeof(Head));
+  std::ranges::copy(journal_header(), head().header.begin());
 }
 
-void Journal::keep_socket(core::PeerId peer, const base::Fd& socket) {
-  store_.keep(store::file_name(store::FileKind::client, peer), socket);
+core::Snapshot Journal::read() const {
+  core::Snapshot snapshot = read_snapshot(tapes_.at(side_).read_first(length_));
+  if (const auto moved = snapshot.sessions.find(head().transfer.peer); moved != snapshot.sessions.end())
+    add_transfer(moved->second, head().transfer);
+  if (const auto suspect = snapshot.sessions.find(head().peer_in_hand); suspect != snapshot.sessions.end())
+    add_fault(suspect->second, head().request_in_hand);
+  return snapshot;
 }
 
-void Journal::peer_gone(core::PeerId peer) {
-  Record record;
-  record.set_peer_gone(peer);
-  append_or_rewrite_soon(record);
-  store_.drop(store::file_name(store::FileKind::client, peer));
+void Journal::append(const Changes& changes) try {
+  append_framed(framed_, changes);
+  tapes_.at(side_).write(length_, framed_);
+  length_ += framed_.size();
+  framed_.clear();
+  if (framed_.capacity() > kept_bytes) framed_.shrink_to_fit();
+} catch (const Error& failure) {
+  throw std::runtime_error(failure.what());
 }
 
-void Journal::name_put(const std::string& name, std::uint64_t version, const core::Stored& stored,
-                       proto::Id128 token) {
-  Record record = core::record_of(name, version, stored);
-  const bool has_token = token != proto::Id128();
-  if (has_token) proto::write_id(*record.mutable_name()->mutable_token(), token);
-  append(record);
-  if (has_token) remember({token, version});
+void Journal::commit() {
+  store_in_order(head().commit, 2 * length_ + side_);
+  store_in_order(head().peer_in_hand, 0);
 }
 
-void Journal::remember(const Answer& answer) {
-  constexpr std::size_t most_remembered = 4096;
-  if (latest_answers_.size() == most_remembered) latest_answers_.pop_front();
-  latest_answers_.push_back(answer);
+void Journal::rewrite(const std::function<void()>& write) {
+  side_ = 1 - side_;
+  length_ = 0;
+  write();
+  commit();
+  // A successor takes the newest head, so a new one is stored only once it has records.
+  if (!std::exchange(is_stored_, true)) store_.keep(head_name_, head_file_->file());
+  tapes_.at(1 - side_).shrink_to(kept_bytes);
+  tapes_.at(side_).shrink_to(length_ + kept_bytes);
 }
 
-void Journal::inherit(std::span<const Answer> answers) {
-  answers_.insert(answers.begin(), answers.end());
-  for (const Answer& answer : answers) remember(answer);
+void Journal::note_in_hand(core::PeerId peer, std::uint64_t request) {
+  store_in_order(head().peer_in_hand, 0);
+  store_in_order(head().request_in_hand, request);
+  store_in_order(head().peer_in_hand, peer);
 }
 
-void Journal::save_answers(const Sink& sink, bool has_ghosts) const {
-  Record record;
-  const auto save = [&](const Answer& answer) {
-    proto::write_id(*record.mutable_answer()->mutable_token(), answer.first);
-    record.mutable_answer()->set_number(answer.second);
-    sink(record);
-  };
-  if (has_ghosts) std::ranges::for_each(answers_, save);
-  std::ranges::for_each(latest_answers_, save);
+mmsghdr& Journal::begin_transfer(core::PeerId peer, bool is_write, std::uint64_t start) {
+  Head::Transfer& transfer = head().transfer;
+  store_in_order(transfer.peer, 0);
+  transfer.message = {};
+  store_in_order(transfer.is_write, is_write ? 1 : 0);
+  store_in_order(transfer.start, start);
+  store_in_order(transfer.peer, peer);
+  return transfer.message;
 }
 
-void Journal::unbound(proto::StorageId meta) {
-  Record record;
-  proto::write_id(*record.mutable_unbound(), meta);
-  append_or_rewrite_soon(record);
-}
-
-void Journal::bound(std::span<const core::Binding> bindings) { append(core::record_of(bindings)); }
-
-void Journal::segment_ready(const core::Segment& segment) {
-  if (!file_) return;
-  if (const auto& descriptor = segment.file().descriptor)
-    store_.keep(store::file_name(store::FileKind::segment, segment.id()), *descriptor);
-  append(core::record_of(segment));
-}
-
-void Journal::segment_used(core::SegmentId segment, core::PeerId peer) {
-  append_or_rewrite_soon(core::use_record(segment, peer));
-}
-
-void Journal::segment_gone(core::SegmentId segment) {
-  if (!file_) return;
-  Record record;
-  record.set_segment_gone(segment);
-  append_or_rewrite_soon(record);
-  store_.drop(store::file_name(store::FileKind::segment, segment));
-}
-
-void Journal::grown(const proto::StorageSpec& meta) {
-  Record record;
-  proto::append_storage(*record.mutable_grown(), meta);
-  append_or_rewrite_soon(record);
-}
-
-void Journal::channel_ended(const core::ChannelEnd& end) { append_or_rewrite_soon(core::record_of(end)); }
-
-void Journal::peer_named(core::PeerId peer, const std::string& description) {
-  append_or_rewrite_soon(core::peer_record(peer, description));
+void Journal::list_files(std::map<std::string, int>& files) const {
+  files.emplace(head_name_, head_file_->file().get());
+  for (const Tape& tape : tapes_) tape.list_files(files);
 }
 
 }  // namespace tensorbus::journal

@@ -7,7 +7,6 @@
 #include <spdlog/spdlog.h>
 
 #include "base/errors.h"
-#include "proto/bundle.h"
 #include "proto/failure.h"
 #include "proto/protocol_error.h"
 
@@ -29,56 +28,38 @@ constexpr std::size_t backlog_that_expels = std::size_t{1} << 30;
 
 }  // namespace
 
-Session& Clients::add(PeerId peer, const base::SharedFd& socket) {
-  journal_.keep_socket(peer, *socket);
-  try {
-    Client& client = insert(Session(peer, socket));
-    await_input(client);
-    return client.session;
-  } catch (const boost::system::system_error& failure) {
-    journal_.peer_gone(peer);
-    throw base::system_failure("watch a client's socket", failure.code().value());
-  }
-}
-
-Clients::Client& Clients::insert(Session&& session) {
-  const PeerId peer = session.peer();
-  Client& client = clients_.try_emplace(peer, io_, std::move(session)).first->second;
+Session& Clients::add(PeerId peer, const base::SharedFd& socket) try {
+  Client& client = insert(broker_.sessions.add(peer, socket));
   broker_.events.add(client.session);
-  return client;
+  await_input(client);
+  return client.session;
+} catch (const boost::system::system_error& failure) {
+  broker_.sessions.remove(peer);
+  throw base::system_failure("watch a client's socket", failure.code().value());
 }
 
-void Clients::resume(Session session) {
-  Client& client = insert(std::move(session));
-  client.session.expelled ? await_hang_up(client) : await_input(client);
-  broker_.events.flush_now(client.session.peer());
+Clients::Client& Clients::insert(Session& session) {
+  return clients_.try_emplace(session.peer(), io_, session).first->second;
 }
 
-void Clients::resume(PeerId peer, wire::Request request) {
-  Client& client = clients_.at(peer);
-  try {
-    if (!client.session.expelled) handle_or_defer(client, request, nullptr);
-  } catch (const ProtocolError& violation) {
-    expel(client, violation.what());
+void Clients::resume(std::span<const core::Call> waiting) {
+  for (auto& [peer, session] : broker_.sessions.all()) {
+    insert(session);
+    just_read_.push_back(peer);
+    broker_.events.flush_now(peer);
   }
-}
-
-void Clients::handle_unread() {
-  for (auto& [peer, client] : clients_) handle_frames(client);
-}
-
-std::vector<Session*> Clients::sessions() {
-  std::vector<Session*> sessions;
-  sessions.reserve(clients_.size());
-  for (auto& [peer, client] : clients_) sessions.push_back(&client.session);
-  return sessions;
+  for (const core::Call call : waiting) handle_put_off(call, true);
+  for (const PeerId peer : std::vector(just_read_)) {
+    Client& client = clients_.at(peer);
+    client.session.expelled ? shut_out(client) : handle_frames(client);
+  }
 }
 
 template <typename Action>
 void Clients::await(Client& client, Watch::wait_type event, Action action) {
   client.watch.async_wait(event, [this, action, peer = client.session.peer()](const auto& /*cancelled*/) {
     if (const auto found = clients_.find(peer); found != clients_.end()) action(found->second);
-    hooks_.end_turn();
+    end_turn_();
   });
 }
 
@@ -86,7 +67,7 @@ void Clients::await_input(Client& client) {
   if (!client.is_read() || std::exchange(client.awaits_input, true)) return;
   await(client, Watch::wait_read, [this](Client& ready) {
     ready.awaits_input = false;
-    if (ready.is_read() && read(ready, bytes_in_a_turn)) just_read_ = ready.session.peer();
+    if (ready.is_read()) read(ready, bytes_in_a_turn);
   });
 }
 
@@ -95,8 +76,9 @@ void Clients::await_hang_up(Client& client) {
 }
 
 std::optional<std::size_t> Clients::read(Client& client, std::size_t most_bytes) {
-  const std::optional<std::size_t> bytes = client.session.reader().fill(client.session.socket(), most_bytes);
+  const std::optional<std::size_t> bytes = sockets_.peek(client.session, most_bytes);
   if (bytes) {
+    just_read_.push_back(client.session.peer());
     handle_frames(client);
   } else {
     drop(client);
@@ -109,9 +91,8 @@ void Clients::handle_frames(Client& client) {
   wire::Request request;
   try {
     while (client.is_read()) {
-      std::optional<proto::Frame> frame = session.reader().next();
+      const std::optional<Session::Input> frame = session.next_input();
       if (!frame) return;
-      const base::SharedFd descriptor = reclaimer_.adopt(std::move(frame->descriptor));
       if (!request.ParseFromArray(frame->payload.data(), static_cast<int>(frame->payload.size()))) {
         throw ProtocolError("a frame is not a request");
       }
@@ -119,31 +100,45 @@ void Clients::handle_frames(Client& client) {
         session.begin_call(request.id());
         if (session.backlog() > backlog_that_pauses) client.paused = true;
       }
-      handle_or_defer(client, request, descriptor);
+      handle_or_defer(client, request, frame->descriptor, Clock::now());
     }
   } catch (const ProtocolError& violation) {
     expel(client, violation.what());
   }
 }
 
-void Clients::handle_or_defer(Client& client, wire::Request& request, const base::SharedFd& descriptor) {
+void Clients::handle_or_defer(Client& client, wire::Request& request, const base::SharedFd& descriptor, core::Time since) {
   const core::Call call{client.session.peer(), request.id()};
   if (call.request == 0 || !needs_all_clients_read(broker_, call.peer, request))
-    return handle(client, request, descriptor);
-  client.session.put_off(request, Clock::now());
+    return handle(client, request, descriptor, since);
+  client.session.put_off(request, since);
   deferred_.push_back(call);
 }
 
-void Clients::handle(Client& client, wire::Request& request, const base::SharedFd& descriptor) {
+void Clients::handle(Client& client, wire::Request& request, const base::SharedFd& descriptor, core::Time since) {
   const core::Call call{client.session.peer(), request.id()};
-  const core::Time now = Clock::now();
-  client.session.begin_handling(request);
-  dispatch({broker_, client.session, call, now, descriptor, proto::read_id(request.token())}, request);
-  client.session.end_handling(request, now);
+  succession_.journal().note_in_hand(call.peer, client.session.begin_handling(request));
+  dispatch({broker_, client.session, call, Clock::now(), descriptor}, request);
+  client.session.end_handling(request, since);
+}
+
+void Clients::handle_put_off(core::Call call, bool may_defer) {
+  const auto found = clients_.find(call.peer);
+  if (found == clients_.end() || found->second.session.expelled) return;
+  Client& client = found->second;
+  auto [request, since] = client.session.take_put_off(call.request);
+  try {
+    may_defer ? handle_or_defer(client, request, nullptr, since) : handle(client, request, nullptr, since);
+  } catch (const ProtocolError& violation) {
+    expel(client, violation.what());
+  }
 }
 
 void Clients::read_all_clients() {
-  hooks_.accept_rejoiners();
+  // What has been peeked at would count as unread.
+  for (const PeerId peer : just_read_) {
+    if (Session* session = broker_.sessions.find(peer)) sockets_.consume(*session);
+  }
   // A fork that is read here adds a client, which may have written too.
   for (PeerId done = 0; clients_.upper_bound(done) != clients_.end();) {
     std::vector<pollfd> sockets;
@@ -180,28 +175,24 @@ void Clients::answer_deferred() {
   if (deferred_.empty()) return;
   const std::vector<core::Call> calls = std::exchange(deferred_, {});
   read_all_clients();
-  for (const core::Call& call : calls) {
-    const auto found = clients_.find(call.peer);
-    if (found == clients_.end() || found->second.session.expelled) continue;
-    wire::Request request = found->second.session.take_put_off(call.request);
-    try {
-      handle(found->second, request, nullptr);
-    } catch (const ProtocolError& violation) {
-      expel(found->second, violation.what());
-    }
-  }
+  for (const core::Call call : calls) handle_put_off(call, false);
 }
 
 void Clients::flush(core::Time now) {
   while (const Session* session = broker_.events.take_due(now)) flush(clients_.at(session->peer()));
-  // Waiting again takes a system call, which is better made once the replies are on their way.
-  if (const auto reader = clients_.find(std::exchange(just_read_, 0)); reader != clients_.end())
+  // Consuming and waiting again take system calls, which are better made once the replies are on their way.
+  for (const PeerId peer : just_read_) {
+    const auto reader = clients_.find(peer);
+    if (reader == clients_.end()) continue;
+    sockets_.consume(reader->second.session);
     await_input(reader->second);
+  }
+  just_read_.clear();
 }
 
 void Clients::flush(Client& client) {
   const PeerId peer = client.session.peer();
-  const WriteStatus status = client.session.flush();
+  const WriteStatus status = sockets_.write(client.session);
   if (status == WriteStatus::broken) stop_writing(client);
   if (client.session.backlog() > backlog_that_expels) return expel(client, "it does not read its replies");
 
@@ -238,24 +229,30 @@ void Clients::expel(Client& client, std::string_view reason) {
   proto::write_failure(*event.mutable_farewell(),
                        base::error(ErrorCode::broker_lost, "the broker ended this connection: {}", reason));
   client.session.send(event);
-  client.session.flush();
+  client.session.expelled = true;
+  shut_out(client);
+}
+
+// The next broker does all this again if this one dies halfway.
+void Clients::shut_out(Client& client) {
+  sockets_.write(client.session);
   stop_writing(client);
   shutdown(client.session.socket(), SHUT_WR);
   broker_.registry.dismiss(client.session.peer());
-  client.session.expelled = true;
   await_hang_up(client);
 }
 
 void Clients::drop(Client& client) {
   const PeerId peer = client.session.peer();
+  const core::Time now = Clock::now();
   spdlog::debug("client {} has gone", peer);
   stop_writing(client);
   broker_.events.remove(peer);
-  broker_.registry.drop(peer, Clock::now());
+  broker_.marks.on_hang_up(peer, now);
+  broker_.pipes.look_at_all_soon(now);
   if (!client.session.is_from_fork) exits_.watch(peer, client.session.socket());
-  journal_.peer_gone(peer);
-  reclaimer_.destroy(std::make_shared<proto::FrameReader>(std::move(client.session.reader())));
   clients_.erase(peer);
+  broker_.sessions.remove(peer);
 }
 
 }  // namespace tensorbus::server

@@ -49,8 +49,6 @@ void handle_notice(const RequestContext& context, Request& request) {
       return registry.segments().report_full_device(context.now);
     case Request::kWatchPunches:
       return registry.segments().report_punches(peer, request.watch_punches());
-    case Request::kRejoin:
-      return rejoin(context, request.rejoin());
     default:
       throw ProtocolError("a request without an id is no known notice");
   }
@@ -80,6 +78,8 @@ void handle_call(const RequestContext& context, Request& request) {
       return attach(context, request.attach());
     case Request::kReserve:
       return reserve(context, request.reserve());
+    case Request::kThin:
+      return thin(context, request.thin());
     case Request::kSeal:
       return seal(context, request.seal());
     case Request::kBind:
@@ -89,7 +89,8 @@ void handle_call(const RequestContext& context, Request& request) {
     case Request::kGet:
       return get(context, request.get());
     case Request::kDeleteName:
-      return delete_name(context, request.delete_name());
+      registry.names().remove(proto::checked_name(request.delete_name()));
+      return context.answer();
     case Request::kOpen:
       return open(context, request.open());
     case Request::kFinish:
@@ -102,7 +103,9 @@ void handle_call(const RequestContext& context, Request& request) {
       issue(context, *request.mutable_issue());
       return context.answer();
     case Request::kRedeem:
-      return redeem(context, request.redeem());
+      return registry.tickets().redeem(context.call, token_of(request.redeem()));
+    case Request::kWatchPipe:
+      return watch_pipe(context);
     case Request::kRevoke:
       return context.answer(registry.tickets().revoke(token_of(request.revoke())) ? 1 : 0);
     case Request::kStats:
@@ -126,7 +129,14 @@ void RequestContext::check_may_wait() const {
                     proto::max_waiting_calls);
 }
 
-bool needs_all_clients_read(HandlerContext& broker, core::PeerId peer, const Request& request) {
+void RequestContext::check_has_descriptor(std::string_view what) const {
+  if (descriptor) return;
+  throw base::error(ErrorCode::unavailable,
+                    "the broker got no file descriptor with {}. If it has run out of them, raise its limit on "
+                    "open files.", what);
+}
+
+bool needs_all_clients_read(BrokerState& broker, core::PeerId peer, const Request& request) {
   switch (request.body_case()) {
     case Request::kReceive:
       return !request.receive().wait() &&
@@ -138,7 +148,6 @@ bool needs_all_clients_read(HandlerContext& broker, core::PeerId peer, const Req
     case Request::kRevoke:
       return !broker.registry.tickets().contains(token_of(request.revoke()));
     case Request::kOpen:
-      return !request.open().again();  // A client that rejoins uses the handle without waiting for the reply.
     case Request::kFinish:
     case Request::kDeleteChannel:
     case Request::kStats:

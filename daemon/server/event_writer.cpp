@@ -9,11 +9,6 @@ namespace tensorbus::server {
 using core::Call;
 using core::PeerId;
 
-void EventWriter::shut_down() {
-  may_punch_ = false;
-  addresses_.clear();
-}
-
 EventWriter::Address* EventWriter::find(PeerId peer) {
   const auto found = addresses_.find(peer);
   return found == addresses_.end() ? nullptr : &found->second;
@@ -104,8 +99,10 @@ void EventWriter::raise_credit(PeerId peer, proto::HandleId handle, std::uint64_
 void EventWriter::lower_credit(PeerId peer, proto::HandleId handle, std::uint64_t limit) {
   raise_credit(peer, handle, limit);
   // The sender must be able to read this before the caller that caused it reads its reply.
-  if (const Address* address = find(peer)) address->session->flush();
-  flush_now(peer);
+  Address* address = find(peer);
+  if (address == nullptr) return;
+  address->urgent = true;
+  urgent_.push_front(peer);
 }
 
 void EventWriter::refuse_send(PeerId peer, proto::HandleId handle, const Error& reason) {
@@ -147,11 +144,9 @@ void EventWriter::owner_gone(PeerId peer, proto::SegmentId segment) {
   send(peer, event);
 }
 
-void EventWriter::punched(PeerId peer, proto::SegmentId segment, proto::Pieces pieces) {
+void EventWriter::punched(PeerId peer, proto::SegmentId segment, proto::Extent pages) {
   wire::Event event;
-  event.mutable_punched()->set_segment(segment);
-  event.mutable_punched()->set_first(pieces.first);
-  event.mutable_punched()->set_count(pieces.count);
+  proto::write_pages(*event.mutable_punched(), segment, pages);
   send(peer, event);
 }
 
@@ -176,7 +171,7 @@ void EventWriter::ask_to_trim(PeerId owner, std::chrono::milliseconds period) {
 }
 
 void EventWriter::punch(const base::SharedFd& file, std::uint64_t offset, std::uint64_t bytes) {
-  if (may_punch_) reclaimer_.punch(file, offset, bytes);
+  if (file) punches_.push_back({file, offset, bytes});
 }
 
 }  // namespace tensorbus::server

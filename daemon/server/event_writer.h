@@ -1,12 +1,12 @@
 #pragma once
 
+#include <deque>
 #include <map>
 #include <optional>
 #include <unordered_map>
 #include <vector>
 
 #include "daemon/core/outbox.h"
-#include "daemon/server/reclaimer.h"
 #include "daemon/server/session.h"
 #include "daemon/server/warning_log.h"
 
@@ -16,14 +16,18 @@ namespace tensorbus::server {
 // Credit and small frees ride with other traffic, because a wake-up costs more than they are worth.
 class EventWriter final : public core::Outbox {
  public:
-  EventWriter(Reclaimer& reclaimer, WarningLog& warnings) : reclaimer_(reclaimer), warnings_(warnings) {}
+  struct Punch {
+    base::SharedFd file;
+    std::uint64_t offset;
+    std::uint64_t bytes;
+  };
+
+  explicit EventWriter(WarningLog& warnings) : warnings_(warnings) {}
 
   void add(Session& session) { addresses_.emplace(session.peer(), Address{&session}); }
   void remove(core::PeerId peer) { addresses_.erase(peer); }
-  // Nothing is punched before the first of these, or after the second. Clients go on using their tensors
-  // while the core is half built or taken apart.
-  void open() { may_punch_ = true; }
-  void shut_down();
+  void remove_all() { addresses_.clear(); }
+  std::vector<Punch> take_punches() { return std::exchange(punches_, {}); }
 
   // `event` has the reply, but for its id.
   void reply(core::Call call, wire::Event& event, const core::Delivery& delivery = {});
@@ -45,7 +49,7 @@ class EventWriter final : public core::Outbox {
   void share_segment(core::PeerId peer, proto::SegmentId segment, const core::SegmentFile& file) override;
   void segment_gone(core::PeerId peer, proto::SegmentId segment) override;
   void owner_gone(core::PeerId peer, proto::SegmentId segment) override;
-  void punched(core::PeerId peer, proto::SegmentId segment, proto::Pieces pieces) override;
+  void punched(core::PeerId peer, proto::SegmentId segment, proto::Extent pages) override;
   void freed(core::PeerId owner, const proto::StorageSpec& storage) override;
   void returned(core::PeerId lender, proto::StorageId storage) override;
   void ask_to_trim(core::PeerId owner, std::chrono::milliseconds period) override;
@@ -61,12 +65,11 @@ class EventWriter final : public core::Outbox {
   Address* find(core::PeerId peer);
   void send(core::PeerId peer, const wire::Event& event, base::SharedFd descriptor = nullptr);
 
-  Reclaimer& reclaimer_;
   WarningLog& warnings_;
   std::unordered_map<core::PeerId, Address> addresses_;
   std::deque<core::PeerId> urgent_;
   std::multimap<core::Time, core::PeerId> scheduled_;
-  bool may_punch_ = false;
+  std::vector<Punch> punches_;
 };
 
 }  // namespace tensorbus::server

@@ -1,7 +1,6 @@
 #include "daemon/server/listener.h"
 
 #include <fcntl.h>
-#include <poll.h>
 #include <sys/socket.h>
 
 #include <algorithm>
@@ -29,18 +28,10 @@ bool has_supplementary_group(const Fd& client, gid_t group) {
 
 }  // namespace
 
-Listener::Listener(Fd socket, std::optional<gid_t> group)
-    : socket_(std::move(socket)), group_(group), spare_(base::stream_socket()) {
-  sockaddr_un address{};
-  socklen_t length = sizeof address - 1;
-  if (fcntl(socket_.get(), F_SETFL, O_NONBLOCK) != 0 ||
-      getsockname(socket_.get(), reinterpret_cast<sockaddr*>(&address), &length) != 0) {
-    throw base::system_failure("take the listening socket");
-  }
-  path_ = address.sun_path;
+Listener::Listener(Fd socket, std::string path, std::optional<gid_t> group)
+    : socket_(std::move(socket)), path_(std::move(path)), group_(group), spare_(base::stream_socket()) {
+  if (fcntl(socket_.get(), F_SETFL, O_NONBLOCK) != 0) throw base::system_failure("take the listening socket");
 }
-
-bool Listener::has_callers() const { return base::poll_for(socket_.get(), POLLIN) != 0; }
 
 Fd Listener::accept() {
   const auto take_client = [this] { return Fd(accept4(socket_.get(), nullptr, nullptr, SOCK_CLOEXEC)); };

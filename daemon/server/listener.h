@@ -14,11 +14,9 @@ namespace tensorbus::server {
 // Who may come in by the broker's socket.
 class Listener {
  public:
-  Listener(base::Fd socket, std::optional<gid_t> group);
+  Listener(base::Fd socket, std::string path, std::optional<gid_t> group);
 
   [[nodiscard]] int descriptor() const { return socket_.get(); }
-  [[nodiscard]] const std::string& path() const { return path_; }
-  [[nodiscard]] bool has_callers() const;
   // Empty if nobody is waiting. Throws the reason if the one who was has been turned away.
   base::Fd accept();
 

@@ -49,7 +49,7 @@ wire::Stats totals_of(core::Registry& registry) {
   return stats;
 }
 
-wire::Activity activity_of(const HandlerContext& broker) {
+wire::Activity activity_of(BrokerState& broker) {
   constexpr std::size_t most_listed = 1000;
   wire::Activity activity;
   std::vector<core::Channels::Info> routes = broker.registry.channels().list();
@@ -67,7 +67,7 @@ wire::Activity activity_of(const HandlerContext& broker) {
     entry.set_dropped(route.dropped);
   }
   write_holders(*activity.mutable_clients(), broker.registry.largest_peers(most_listed));
-  activity.set_crashes(broker.lineage.crashes);
+  activity.set_crashes(broker.crashes);
   activity.set_descriptor_limit(base::descriptor_limit());
   return activity;
 }

@@ -11,13 +11,6 @@ namespace {
 using proto::ProtocolError;
 using proto::SegmentState;
 
-void check_has_descriptor(const RequestContext& context) {
-  if (context.descriptor) return;
-  throw base::error(ErrorCode::unavailable,
-                    "the broker got no file descriptor with a new segment. If it has run out of them, "
-                    "raise its limit on open files.");
-}
-
 bool is_socket(const base::Fd& file) {
   int type = 0;
   socklen_t size = sizeof type;
@@ -38,7 +31,7 @@ core::SharedBundle admit(const RequestContext& context, wire::Bundle& bundle) {
 }
 
 void add_segment(const RequestContext& context, const wire::AddSegment& segment) {
-  check_has_descriptor(context);
+  context.check_has_descriptor("a new segment");
   const SegmentState state = segment.staged() ? SegmentState::staged : SegmentState::writable;
   const std::uint64_t bytes = proto::check_segment_file(*context.descriptor, state);
   context.answer(context.registry().segments().add(context.call.peer, {context.descriptor, bytes, state}));
@@ -67,7 +60,7 @@ void add_device_segment(const RequestContext& context, const wire::AddDeviceSegm
 
 // With no driver, the broker cannot tell what the descriptor is. It only keeps it and passes it on.
 void attach(const RequestContext& context, proto::SegmentId segment) {
-  check_has_descriptor(context);
+  context.check_has_descriptor("a new segment");
   // A client's own socket, kept open here, would hide its death.
   if (is_socket(*context.descriptor)) throw base::invalid("a socket is no GPU's memory");
   context.registry().segments().owned(context.call.peer, segment)->attach(context.descriptor);
@@ -82,7 +75,12 @@ void reserve(const RequestContext& context, const wire::Pieces& pieces) {
 
 void surrender(const RequestContext& context, const wire::Pieces& pieces) {
   const auto& segment = context.registry().segments().owned(context.call.peer, pieces.segment());
-  segment->surrender({pieces.first(), pieces.count()});
+  segment->surrender(proto::read_pages(pieces));
+}
+
+void thin(const RequestContext& context, const wire::Thin& thin) {
+  for (const wire::Pieces& run : thin.runs()) surrender(context, run);
+  context.answer();
 }
 
 void seal(const RequestContext& context, const wire::Seal& seal) {
@@ -91,6 +89,7 @@ void seal(const RequestContext& context, const wire::Seal& seal) {
   if (!segment.file().descriptor) throw ProtocolError("a sealed segment has no descriptor");
   // Nothing can seal a GPU's memory. Clients map it for reading only.
   if (!segment.is_on_device()) proto::check_segment_file(*segment.file().descriptor, SegmentState::sealed);
+  if (!segment.is_on_device() && segment.file().state != SegmentState::staged) throw ProtocolError("a segment is sealed twice");
   segment.mark_sealed();
   registry.storages().admit(context.call.peer, proto::read_storages(seal.storages()));
   registry.segments().disown(context.call.peer, seal.segment());

@@ -19,28 +19,8 @@ void greet(const RequestContext& context, const wire::Hello& hello) {
   wire::Welcome& welcome = *event.mutable_reply()->mutable_welcome();
   welcome.set_version(std::min(hello.version(), proto::protocol_version));
   welcome.set_features(proto::required_features);
-  welcome.set_broker_id(context.broker.lineage.broker_id());
-  welcome.set_crashes(context.broker.lineage.crashes);
+  welcome.set_broker_id(context.broker.broker_id);
   context.broker.events.reply(context.call, event);
-}
-
-void rejoin(const RequestContext& context, const wire::Rejoin& rejoin) {
-  const journal::Lineage& lineage = context.broker.lineage;
-  if (!lineage.had_before_a_crash(rejoin.first_broker_id())) {
-    throw proto::ProtocolError(rejoin.first_broker_id() == lineage.first_broker_id
-                                   ? "it was forked when the broker had no descriptor for it"
-                                   : "the broker that it had has stopped, and this is another");
-  }
-  core::Registry& registry = context.registry();
-  for (const proto::SegmentId segment : rejoin.lent())
-    registry.segments().return_to(context.call.peer, segment);
-  for (const proto::SegmentId id : rejoin.mapped()) {
-    const std::shared_ptr<core::Segment> segment = registry.segments().inherited(id);
-    segment->note_user(context.call.peer);
-    segment->note_mapped_by(context.call.peer);
-    if (segment->is_borrowed() && !segment->owner()) context.broker.events.owner_gone(context.call.peer, id);
-  }
-  registry.rejoin(context.call.peer, proto::read_storages(rejoin.storages()));
 }
 
 void rename(const RequestContext& context, const wire::Process& process) {
@@ -52,34 +32,35 @@ void rename(const RequestContext& context, const wire::Process& process) {
 }
 
 void inherit(const RequestContext& context, const std::string& storages) {
-  for (core::Hold& hold :
-       context.registry().storages().admit(context.call.peer, proto::read_storages(storages))) {
-    context.session.inherited.push_back(std::move(hold));
-  }
-  if (context.session.inherited.size() > proto::max_held_storages)
-    throw proto::ProtocolError("a fork has too many storages");
+  if (context.descriptor) Marks::check(*context.descriptor);
+  context.session.add_for_child(context.registry().storages().admit(context.call.peer, proto::read_storages(storages)),
+                                storages, context.descriptor);
 }
 
 void fork(const RequestContext& context, const wire::Fork& fork) {
-  const std::vector<core::Hold> inherited = std::exchange(context.session.inherited, {});
+  const Session::ForChild given = context.session.take_for_child();
   if (context.descriptor && !base::is_unix_stream(*context.descriptor)) {
     throw proto::ProtocolError("a fork came with something other than a Unix stream socket");
   }
-  core::PeerId child = 0;
+  BrokerState& broker = context.broker;
+  const core::PeerId child = broker.new_peer();
+  bool is_served = true;
   try {
     if (!context.descriptor)
       throw base::error(ErrorCode::unavailable, "it or the broker is out of file descriptors");
-    child = context.broker.serve_child(context.descriptor);
+    broker.serve_child(child, context.descriptor);
   } catch (const Error& failure) {
-    context.broker.warnings.add(
-        WarningKind::lost_fork,
-        fmt::format(
-            "a child of client {} has no connection, so the memory of its {} storages will not be reused: {}",
-            context.call.peer, inherited.size(), failure.what()));
-    for (const core::Hold& storage : inherited) storage->strand();
-    return;
+    is_served = false;
+    broker.warnings.add(WarningKind::lost_fork,
+                        fmt::format("a child of client {} has no connection, and keeps its {} storages {}: {}",
+                                    context.call.peer, given.storages.size(),
+                                    given.mark ? "until it ends" : "for good", failure.what()));
+    if (given.storages.empty()) return;
   }
-  context.registry().fork(context.call.peer, child, inherited, proto::span_of(fork.handles()));
+  if (given.mark) broker.marks.add(child, given.mark);
+  context.registry().fork(context.call.peer, child, given.storages,
+                          is_served ? proto::span_of(fork.handles()) : std::span<const proto::HandleId>());
+  if (!is_served) broker.marks.keep_without_socket(child, context.now);
 }
 
 }  // namespace tensorbus::server

@@ -13,20 +13,14 @@ Reclaimer::Reclaimer() : thread_(std::make_unique<boost::asio::thread_pool>(1)) 
 
 Reclaimer::~Reclaimer() { thread_->join(); }
 
-base::SharedFd Reclaimer::adopt(base::Fd file) {
-  if (!file) return nullptr;
-  return {new base::Fd(std::move(file)),
-          [this](base::Fd* last) { destroy(std::shared_ptr<base::Fd>(last)); }};
+void Reclaimer::close(std::vector<base::Fd> files) {
+  boost::asio::post(*thread_, [doomed = std::move(files)] {});
 }
 
-void Reclaimer::destroy(std::shared_ptr<void> object) {
-  boost::asio::post(*thread_, [doomed = std::move(object)] {});
-}
-
-void Reclaimer::punch(base::SharedFd file, std::uint64_t offset, std::uint64_t bytes) {
-  boost::asio::post(*thread_, [file = std::move(file), offset, bytes] {
-    // This fails only if a staged file was sealed meanwhile, and then closing it frees the pages.
-    fallocate(file->get(), FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, static_cast<off_t>(offset),
+void Reclaimer::punch(const base::Fd& file, std::uint64_t offset, std::uint64_t bytes) {
+  boost::asio::post(*thread_, [number = file.get(), offset, bytes] {
+    // This fails under gVisor, and if a staged file was sealed meanwhile. Closing it then frees the pages.
+    fallocate(number, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, static_cast<off_t>(offset),
               static_cast<off_t>(bytes));
   });
 }

@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <memory>
+#include <vector>
 
 #include "base/fd.h"
 
@@ -18,10 +19,9 @@ class Reclaimer {
   Reclaimer();
   ~Reclaimer();
 
-  // The result is closed on this thread. It must not outlive the reclaimer.
-  base::SharedFd adopt(base::Fd file);
-  void destroy(std::shared_ptr<void> object);
-  void punch(base::SharedFd file, std::uint64_t offset, std::uint64_t bytes);
+  // It does these in order. So a file that is to be punched may be closed only through it.
+  void close(std::vector<base::Fd> files);
+  void punch(const base::Fd& file, std::uint64_t offset, std::uint64_t bytes);
   // Returns once all that it has been given is done.
   void finish();
 

@@ -17,29 +17,13 @@ std::optional<std::chrono::milliseconds> duration_of(bool present, std::uint64_t
   return std::chrono::milliseconds(milliseconds);
 }
 
-// Whether the call took effect before a crash, and has now been answered.
-bool repeat_answer(const RequestContext& context) {
-  const auto earlier = context.broker.earlier_answers.find(context.token);
-  if (earlier == context.broker.earlier_answers.end()) return false;
-  context.answer(earlier->second);
-  return true;
-}
-
 }  // namespace
 
 void put(const RequestContext& context, wire::Put& put) {
   // Ahead of any refusal, as in bind().
   core::SharedBundle bundle = admit(context, *put.mutable_bundle());
-  if (repeat_answer(context)) return;
   context.registry().names().put(context.call, proto::checked_name(put.name()),
-                                 {std::move(bundle), put.readonly(), tag_of(put)}, put.claim(),
-                                 context.token);
-}
-
-void delete_name(const RequestContext& context, const std::string& name) {
-  if (repeat_answer(context)) return;
-  context.registry().names().remove(proto::checked_name(name), context.token);
-  context.answer();
+                                 {std::move(bundle), put.readonly(), tag_of(put)}, put.claim());
 }
 
 void get(const RequestContext& context, const wire::Get& get) {
@@ -57,7 +41,7 @@ void open(const RequestContext& context, const wire::Open& open) {
     case wire::Open::CHANNEL: {
       const core::Channels::Opened opened = channels.open_channel(
           key, name, open.has_capacity() ? std::optional(open.capacity()) : std::nullopt,
-          open.has_rejoin() ? std::optional(open.rejoin()) : std::nullopt, open.again());
+          open.has_rejoin() ? std::optional(open.rejoin()) : std::nullopt);
       wire::Event event;
       event.mutable_reply()->set_number(opened.capacity);
       event.mutable_reply()->set_serial(opened.serial);
@@ -82,22 +66,19 @@ void give_back(const RequestContext& context, wire::GiveBack& values) {
 }
 
 void issue(const RequestContext& context, wire::Issue& issue) {
+  const Pipes& pipes = context.broker.pipes;
   const core::Tickets::Terms terms{issue.uses(), duration_of(issue.has_ttl_ms(), issue.ttl_ms()),
                                    duration_of(issue.has_linger_ms(), issue.linger_ms()),
-                                   context.call.request != 0};
+                                   context.call.request != 0, pipes.contains(issue.pipe()) ? issue.pipe() : 0};
+  core::SharedBundle bundle = admit(context, *issue.mutable_bundle());
+  if (pipes.has_lost_its_readers(issue.pipe())) return;
   context.registry().tickets().issue(context.call.peer, {issue.token().high(), issue.token().low()},
-                                     admit(context, *issue.mutable_bundle()), terms, context.now);
+                                     std::move(bundle), terms, context.now);
 }
 
-void redeem(const RequestContext& context, const wire::Token& token) {
-  core::Tickets& tickets = context.registry().tickets();
-  const proto::TicketToken id{token.high(), token.low()};
-  if (token.has_broker_id() && context.broker.lineage.had_before_a_crash(token.broker_id()) &&
-      !tickets.contains(id)) {
-    throw base::error(ErrorCode::broker_lost,
-                      "the ticket is from before a crash of the broker, which lost its value");
-  }
-  tickets.redeem(context.call, id);
+void watch_pipe(const RequestContext& context) {
+  context.check_has_descriptor("a pipe");
+  context.answer(context.broker.pipes.add(context.descriptor, context.now));
 }
 
 }  // namespace tensorbus::server

@@ -16,9 +16,10 @@ struct Options {
   // Stop after this long with no client and nothing kept.
   std::optional<std::chrono::milliseconds> idle_exit;
   std::string metrics_address;  // Empty for none.
+  std::filesystem::path socket{};  // Where the listener is.
 };
 
-// Goes on from what the inheritance has, until SIGTERM, SIGINT or the idle exit. On SIGHUP it becomes
+// Goes on from what the inheritance has, until SIGTERM, SIGINT or the idle exit, or until no client has it or can reach it. On SIGHUP it becomes
 // `program`.
 void serve(const Options& options, store::Inheritance inheritance, store::Program program);
 

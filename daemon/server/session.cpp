@@ -1,12 +1,51 @@
 #include "daemon/server/session.h"
 
-#include <fcntl.h>
-#include "daemon/core/restorer.h"
-#include "daemon/core/saver.h"
-#include "proto/bundle.h"
+#include <fmt/format.h>
+
 #include "proto/protocol_error.h"
 
 namespace tensorbus::server {
+
+Session::Session(core::PeerId peer, base::SharedFd socket, core::Recorder& recorder,
+                 std::vector<core::PeerId>& changed)
+    : peer_(peer), socket_(std::move(socket)), recorder_(recorder), changed_(changed) {
+  note_change();
+}
+
+void Session::note_change() {
+  if (!std::exchange(has_changed_, true)) changed_.push_back(peer_);
+}
+
+std::optional<std::size_t> Session::peek(const Peek& look, std::size_t most_bytes) {
+  const auto receive = [this, &look](std::span<char> space, std::deque<base::Fd>& places) {
+    const ssize_t count = look(space, unhandled_files_);
+    for (; places.size() < unhandled_files_.size(); places.emplace_back())
+      unconsumed_files_.push_back(unhandled_files_[places.size()]);
+    return count;
+  };
+  const std::optional<std::size_t> bytes = reader_.fill(receive, most_bytes);
+  read_ += bytes.value_or(0);
+  note_change();
+  return bytes;
+}
+
+std::optional<Session::Input> Session::next_input() {
+  const std::optional<proto::Frame> frame = reader_.next();
+  if (!frame) return std::nullopt;
+  note_change();
+  Input input{frame->payload, nullptr};
+  if (unhandled_files_.size() > reader_.descriptors().size()) {
+    input.descriptor = std::move(unhandled_files_.front());
+    unhandled_files_.pop_front();
+  }
+  return input;
+}
+
+void Session::note_consumed(std::uint64_t bytes) {
+  consumed_ += bytes;
+  if (unconsumed() == 0) unconsumed_files_.clear();
+  note_change();
+}
 
 void Session::begin_call(proto::RequestId id) {
   if (id <= last_call_) throw proto::ProtocolError("a call's id is not larger than the last");
@@ -14,12 +53,47 @@ void Session::begin_call(proto::RequestId id) {
   ++open_calls_;
 }
 
-void Session::end_handling(wire::Request& request, core::Time now) {
-  if (const proto::RequestId id = std::exchange(in_hand_, 0); id != 0)
-    waiting_.emplace(id, WaitingCall{now, std::move(request)});
+std::uint64_t Session::begin_handling(const wire::Request& request) {
+  // More than one, because a broker that is killed from outside has some request in hand too.
+  constexpr std::uint64_t most_faults = 3;
+  note_change();
+  in_hand_ = request.id();
+  const std::uint64_t number = in_hand_ != 0 ? 2 * in_hand_ + 1 : 2 * (read_ - reader_.unread().size());
+  if (number == suspect_ && faults_ >= most_faults)
+    throw proto::ProtocolError(fmt::format("the broker has crashed {} times in one of its requests", faults_));
+  return number;
+}
+
+void Session::end_handling(wire::Request& request, core::Time since) {
+  if (std::exchange(in_hand_, 0) != 0) put_off(request, since);
+}
+
+void Session::put_off(wire::Request& request, core::Time since) {
+  const proto::RequestId id = request.id();
+  record_call(recorder_, id, &waiting_.emplace(id, WaitingCall{since, std::move(request)}).first->second);
+}
+
+std::pair<wire::Request, core::Time> Session::take_put_off(proto::RequestId id) {
+  WaitingCall call = std::move(waiting_.extract(id).mapped());
+  record_call(recorder_, id, nullptr);
+  return {std::move(call.request), call.since};
+}
+
+void Session::add_for_child(std::vector<core::Hold> storages, std::string_view table, const base::SharedFd& mark) {
+  std::ranges::move(storages, std::back_inserter(for_child_.storages));
+  for_child_.table += table;
+  if (mark) for_child_.mark = mark;
+  if (for_child_.storages.size() > proto::max_held_storages)
+    throw proto::ProtocolError("a fork has too many storages");
+}
+
+Session::ForChild Session::take_for_child() {
+  recorded_.for_child = 0;
+  return std::exchange(for_child_, {});
 }
 
 void Session::send(const wire::Event& event, base::SharedFd descriptor) {
+  note_change();
   if (!writer_) return;
   send_freed();
   writer_->append(event, std::move(descriptor));
@@ -31,9 +105,11 @@ void Session::send_reply(const wire::Event& event, const core::Delivery& deliver
     in_hand_ = 0;
   } else {
     waiting_.erase(event.reply().id());
+    record_call(recorder_, event.reply().id(), nullptr);
   }
   send(event);
   if (delivery.source == 0) return;
+  ++deliveries_;
   undelivered_.push_back({delivery.source,
                           {delivery.bundles.begin(), delivery.bundles.end()},
                           writer_ ? writer_->appended() : 0});
@@ -43,112 +119,47 @@ bool Session::note_freed(const proto::StorageSpec& storage) {
   constexpr std::uint64_t bytes_worth_a_wake_up = 1 << 20;
   constexpr int most_in_a_frame = 4096;
   if (!writer_) return false;
+  note_change();
   wire::Freed& freed = *freed_.mutable_freed();
   freed.add_segment(storage.segment);
   freed.add_offset(storage.offset);
   freed.add_bytes(storage.bytes);
   freed_bytes_ += storage.bytes;
-  if (freed_bytes_ < bytes_worth_a_wake_up && freed.segment_size() < most_in_a_frame) return false;
+  if (freed.segment_size() < most_in_a_frame) return freed_bytes_ >= bytes_worth_a_wake_up;
   send_freed();
   return true;
 }
 
 void Session::send_freed() {
-  if (!writer_ || std::exchange(freed_bytes_, 0) == 0) return;
+  if (!writer_ || freed_.freed().segment_size() == 0) return;
   writer_->append(freed_);
   freed_.mutable_freed()->Clear();
 }
 
-proto::FrameWriter::Status Session::flush() {
+proto::FrameWriter::Status Session::flush(const proto::FrameWriter::Send& write) {
   if (!writer_) return proto::FrameWriter::Status::broken;
-  send_freed();
-  const auto status = writer_->flush(socket());
+  freed_bytes_ = 0;
+  const auto status = writer_->flush(socket(), [this, &write](std::string_view bytes, const base::Fd* descriptor) {
+    const ssize_t count = write(bytes, descriptor);
+    note_change();
+    return count;
+  });
   while (!undelivered_.empty() && undelivered_.front().reply_end <= writer_->written())
     undelivered_.pop_front();
   return status;
 }
 
-void Session::stop_writing() { writer_.reset(); }
+void Session::stop_writing() {
+  writer_.reset();
+  note_change();
+}
 
 std::optional<Session::Undelivered> Session::take_undelivered() {
   if (undelivered_.empty()) return std::nullopt;
+  note_change();
   Undelivered newest = std::move(undelivered_.back());
   undelivered_.pop_back();
   return newest;
-}
-
-void Session::save(core::Saver& saver, const std::function<std::string(const base::Fd&)>& name_of) {
-  send_freed();
-  // That has emptied `freed`. No call is `in_hand` between turns, and the waiting ones give `open_calls`
-  // again.
-  const auto& [is_greeted, from_fork, is_expelled, for_child, peer, socket, reader, writer, last_call,
-               open_calls, in_hand, waiting, freed, freed_bytes, undelivered] = *this;
-  journal::Record record;
-  journal::Session& saved = *record.mutable_session();
-  saved.set_greeted(is_greeted);
-  saved.set_is_from_fork(from_fork);
-  saved.set_expelled(is_expelled);
-  for (const core::Hold& storage : for_child)
-    proto::append_storage(*saved.mutable_inherited(), storage->spec());
-  saved.set_peer(peer);
-  saved.set_unread(std::string(reader.unread()));
-  for (const base::Fd& file : reader.descriptors()) saved.add_unread_files(file ? name_of(file) : "");
-  if (writer) {
-    saved.set_can_write(true);
-    saved.set_written(writer->written());
-    saved.set_unwritten(std::string(writer->unwritten()));
-    for (const auto& [position, file] : writer->attachments()) {
-      journal::Session::Attachment& attachment = *saved.add_attachments();
-      attachment.set_position(position);
-      attachment.set_file(name_of(*file));
-    }
-  }
-  saved.set_last_call(last_call);
-  for (const auto& [id, call] : waiting) {
-    journal::Session::WaitingCall& entry = *saved.add_waiting();
-    entry.set_since_ns(core::nanoseconds_of(call.since));
-    *entry.mutable_request() = call.request;
-  }
-  for (const auto& [source, bundles, reply_end] : undelivered) {
-    journal::Session::Undelivered& entry = *saved.add_undelivered();
-    entry.set_source(source);
-    entry.set_reply_end(reply_end);
-    for (const core::SharedBundle& bundle : bundles) entry.add_bundles(saver.number_of(bundle));
-  }
-  saver.write(record);
-}
-
-void Session::restore(journal::Session& saved, core::Restorer& restorer,
-                      const std::function<base::SharedFd(const std::string&)>& file_named) {
-  core::check_record(!saved.greeted() || restorer.connected.contains(peer_), "client");
-  greeted = saved.greeted();
-  is_from_fork = saved.is_from_fork();
-  expelled = saved.expelled();
-  inherited = restorer.storages_in(saved.inherited());
-  last_call_ = saved.last_call();
-  open_calls_ = static_cast<std::size_t>(saved.waiting_size());
-
-  std::deque<base::Fd> unread_files;
-  for (const std::string& name : saved.unread_files())
-    unread_files.emplace_back(name.empty() ? -1 : fcntl(file_named(name)->get(), F_DUPFD_CLOEXEC, 0));
-  reader_ = proto::FrameReader(saved.unread(), std::move(unread_files));
-
-  std::deque<proto::FrameWriter::Attachment> attachments;
-  for (const journal::Session::Attachment& entry : saved.attachments()) {
-    const std::uint64_t earliest = attachments.empty() ? saved.written() : attachments.back().position + 1;
-    core::check_record(
-        entry.position() >= earliest && entry.position() - saved.written() < saved.unwritten().size(),
-        "attachment");
-    attachments.push_back({entry.position(), file_named(entry.file())});
-  }
-  writer_.emplace(saved.written(), std::move(*saved.mutable_unwritten()), std::move(attachments));
-  if (!saved.can_write()) stop_writing();
-
-  for (const journal::Session::Undelivered& entry : saved.undelivered()) {
-    std::vector<core::SharedBundle> bundles;
-    for (const std::uint64_t number : entry.bundles()) bundles.push_back(restorer.bundle_at(number));
-    undelivered_.push_back({entry.source(), std::move(bundles), entry.reply_end()});
-  }
 }
 
 }  // namespace tensorbus::server

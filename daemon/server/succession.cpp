@@ -1,14 +1,20 @@
 #include "daemon/server/succession.h"
 
-#include "daemon/journal/format.h"
+#include <spdlog/spdlog.h>
+
+#include "base/text.h"
+#include "daemon/journal/version1.h"
 #include "daemon/store/whole_file.h"
 
 namespace tensorbus::server {
 namespace {
 
-std::uint64_t newest_journal(const store::Inheritance& inheritance) {
-  const std::vector<std::uint64_t> numbers = inheritance.numbers_of(store::FileKind::journal);
-  return numbers.empty() ? 0 : numbers.back();
+constexpr std::uint64_t mebibyte = 1 << 20;
+
+std::uint64_t data_end(const base::Fd& file) {
+  off_t end = 0;
+  for (off_t data = 0; (data = lseek(file.get(), end, SEEK_DATA)) >= 0;) end = lseek(file.get(), data, SEEK_HOLE);
+  return static_cast<std::uint64_t>(end);
 }
 
 }  // namespace
@@ -16,66 +22,80 @@ std::uint64_t newest_journal(const store::Inheritance& inheritance) {
 Succession::Succession(store::Inheritance inheritance, store::Program program)
     : inheritance_(std::move(inheritance)),
       program_(std::move(program)),
+      is_first_(journal::newest_journal(inheritance_).empty()),
       store_(inheritance_),
-      journal_(store_, newest_journal(inheritance_)),
-      is_first_(!inheritance_.files.contains(journal_.name())) {}
+      files_(store_, inheritance_),
+      journal_(store_, inheritance_) {}
 
-std::unique_ptr<Handover> Succession::take_over(core::Registry& registry, Reclaimer& reclaimer) {
-  std::unique_ptr<Handover> handover;
+core::Snapshot Succession::read_inherited() {
+  if (journal_.is_inherited()) return journal_.read();
+  return journal::read_version1(store::read_whole(inheritance_.files.at(journal::newest_journal(inheritance_))),
+                                inheritance_.is_upgrade, [this](const std::string& name) {
+                                  const auto found = inheritance_.files.find(name);
+                                  return found == inheritance_.files.end() ? 0 : data_end(found->second);
+                                });
+}
+
+std::vector<core::Call> Succession::take_over(BrokerState& state) {
+  state_ = &state;
+  std::unique_ptr<core::Restorer> restorer;
   if (!is_first_) {
-    std::map<std::string, base::SharedFd> taken;
-    const auto files = [&](const std::string& name) {
-      base::SharedFd& file = taken[name];
-      if (!file) file = reclaimer.adopt(inheritance_.take(name));
-      return file;
-    };
-    handover = std::make_unique<Handover>(registry, store::read_whole(inheritance_.take(journal_.name())),
-                                          files, inheritance_.is_upgrade);
-    lineage_ = handover->lineage;
-    journal_.inherit(handover->restorer.saved.answers);
-    measure_inherited(registry);
+    restorer = state.restore(read_inherited(), [this](const std::string& name) { return files_.claim(name); });
+    if (!inheritance_.is_upgrade) ++state.crashes;
+    state.record_changes();
   }
-  // The last broker stored each of these and crashed before it wrote the record, or wrote that it had gone
-  // and crashed before it dropped it. Their names may be given again.
+  rewrite_journal();
+  state.recorder.set_sink([this](const journal::Changes& changes) { journal_.append(changes); });
+  // The last broker stored each of these and died before it committed that, or committed that it had gone and
+  // died before it dropped it.
   for (const auto& [name, file] : std::exchange(inheritance_.files, {})) store_.drop(name);
-  rewrite_journal(registry);
-  return handover;
+  if (!restorer) return {};
+  if (const auto& lost = restorer->lost_names; !lost.empty()) {
+    spdlog::error("{} names are lost, {} among them, because the store lacks their memory. Raise FileDescriptorStoreMax.",
+                  lost.size(), base::quote(lost.front()));
+  }
+  return state.resume(std::move(restorer), std::chrono::steady_clock::now());
 }
 
-void Succession::rewrite_journal(core::Registry& registry) {
-  journal_.rewrite([&](const journal::Journal::Sink& sink) {
-    save_lasting(registry, lineage_, sink);
-    journal_.save_answers(sink, registry.has_ghosts());
-  });
+void Succession::commit() {
+  state_->record_changes();
+  journal_.commit();
+  for (const EventWriter::Punch& punch : state_->events.take_punches())
+    reclaimer_.punch(*punch.file, punch.offset, punch.bytes);
+  if (files_.has_unused()) reclaimer_.close(files_.drop_unused());
 }
 
-void Succession::check_successor() const { program_.check_reads(journal::journal_version); }
+void Succession::end_turn(core::Time now) {
+  // A rewrite costs as much as the state is large, so the journal may first grow by as much again, or by more
+  // while it is small enough to be read quickly.
+  const std::uint64_t allowance = std::max({mebibyte, snapshot_bytes_, std::min(4 * snapshot_bytes_, 32 * mebibyte)});
+  const bool must_rewrite = journal_.bytes() >= snapshot_bytes_ + allowance || now >= next_deadline().value_or(core::Time::max());
+  if (must_rewrite || state_->recorder.has_records() || files_.has_unused()) commit();
+  if (must_rewrite) rewrite_journal();
+}
 
-void Succession::hand_over(core::Registry& registry, std::span<Session* const> sessions,
-                           const std::map<core::PeerId, int>& ghosts, int listener) {
-  std::map<std::string, int> files;
-  journal_.rewrite([&](const journal::Journal::Sink& sink) {
-    files = save_for_upgrade(registry, lineage_, sessions, sink);
-    journal_.save_answers(sink, registry.has_ghosts());
-  });
-  files.insert({{store::listener_name, listener}, {journal_.name(), journal_.file().get()}});
+// The state may have shrunk, and with no further requests the journal would stay large.
+std::optional<core::Time> Succession::next_deadline() const {
+  if (journal_.bytes() < 2 * mebibyte || journal_.bytes() == snapshot_bytes_) return std::nullopt;
+  return next_tidying_;
+}
+
+void Succession::rewrite_journal() {
+  const core::Time start = std::chrono::steady_clock::now();
+  journal_.rewrite([this] { state_->save([this](const journal::Changes& changes) { journal_.append(changes); }); });
+  snapshot_bytes_ = journal_.bytes();
+  next_tidying_ = start + std::chrono::seconds(2) + 50 * (std::chrono::steady_clock::now() - start);
+}
+
+void Succession::hand_over(int listener) {
+  program_.check_reads(journal::journal_version);
+  commit();
+  reclaimer_.finish();
+  std::map<std::string, int> files = files_.all();
+  journal_.list_files(files);
+  files.emplace(store::listener_name, listener);
   if (const base::Fd* keeper = store_.keeper()) files.emplace(store::keeper_name, keeper->get());
-  for (const auto& [ghost, socket] : ghosts)
-    files.emplace(store::file_name(store::FileKind::client, ghost), socket);
   program_.run(files, true);
-}
-
-void measure_inherited(core::Registry& registry) {
-  constexpr std::uint64_t block_bytes = 512;
-  registry.segments().visit([](core::Segment& segment) {
-    if (!segment.is_inherited() || segment.is_on_device()) return;
-    struct stat status {};
-    if (segment.is_sealed()) {
-      segment.recharge(segment.file().bytes);
-    } else if (fstat(segment.file().descriptor->get(), &status) == 0) {
-      segment.recharge(static_cast<std::uint64_t>(status.st_blocks) * block_bytes);
-    }
-  });
 }
 
 }  // namespace tensorbus::server

@@ -13,13 +13,17 @@ namespace tensorbus::store {
 
 inline constexpr const char* listener_name = "listener";
 inline constexpr const char* keeper_name = "keeper";
+inline constexpr const char* socket_file_name = "path";
 
-// The first letter of a numbered name. Neither name above starts with one.
+// The first letter of a numbered name. No name above starts with one.
 enum class FileKind : char {
   journal = 'j',
+  tape = 't',
+  other = 'f',
+  // A journal of version 1 names these. The store does not have the last two.
   segment = 's',
-  staged_segment = 'g',
   client = 'c',
+  staged_segment = 'g',
   in_transit = 'x'
 };
 
@@ -38,7 +42,7 @@ struct Inheritance {
   [[nodiscard]] std::vector<std::uint64_t> numbers_of(FileKind kind) const;
 
   std::map<std::string, base::Fd> files;
-  bool is_upgrade = false;  // This process was the last broker, and so nothing has been lost.
+  bool is_upgrade = false;  // This process was the last broker.
 };
 
 // tensorbusd as it is on disk, with this process's arguments.

@@ -41,7 +41,7 @@ class Keeper {
       const int exit_status = WIFEXITED(status) ? WEXITSTATUS(status) : 128 + WTERMSIG(status);
       if (exit_status == 0 || stopping_ || !was_ever_ready_) return exit_status;
       if (starts_since_ready_ == most_failed_starts) {
-        spdlog::error("the broker does not start again, so its names are lost");
+        spdlog::error("the broker does not start again, so all that it kept is lost");
         return exit_status;
       }
       spdlog::error("the broker died {}, and is started again",
@@ -91,6 +91,12 @@ class Keeper {
     }
   }
 
+  // The broker has more descriptors than this process and the same limit, unless someone has raised that.
+  void keep(const std::string& name, base::Fd file) {
+    if (!file) return spdlog::error("the keeper is out of file descriptors, so a crash would lose something");
+    files_.insert_or_assign(name, std::move(file));
+  }
+
   // False if there is none.
   bool hear_message() {
     std::array<char, 256> buffer{};
@@ -106,8 +112,7 @@ class Keeper {
       return message.substr(start, message.find('\n', start) - start);
     };
     if (value_of("FDSTOREREMOVE") == "1") files_.erase(value_of("FDNAME"));
-    if (value_of("FDSTORE") == "1" && !files.empty() && files.front())
-      files_.insert_or_assign(value_of("FDNAME"), std::move(files.front()));
+    if (value_of("FDSTORE") == "1" && !files.empty()) keep(value_of("FDNAME"), std::move(files.front()));
     if (value_of("READY") == "1") {
       starts_since_ready_ = 0;
       if (!std::exchange(was_ever_ready_, true)) on_ready_();

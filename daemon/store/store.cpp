@@ -14,6 +14,8 @@ namespace {
 // systemd joins the names into one environment variable, and past 128 KiB no program starts with that.
 constexpr std::size_t most_name_bytes_for_systemd = 127 << 10;
 
+bool is_kind(const std::string& name, FileKind kind) { return name.starts_with(static_cast<char>(kind)); }
+
 base::Fd connect_to_systemd() {
   const std::string path = base::environment("NOTIFY_SOCKET");
   if (path.empty()) throw base::invalid("--systemd needs $NOTIFY_SOCKET, which a unit of Type=notify sets");
@@ -31,19 +33,19 @@ base::Fd connect_to_systemd() {
 
 Store::Store(Inheritance& inheritance) : link_(inheritance.take(keeper_name)), is_systemd_(!link_) {
   if (is_systemd_) link_ = connect_to_systemd();
-  for (const FileKind kind : {FileKind::journal, FileKind::segment, FileKind::client}) {
-    for (const std::uint64_t number : inheritance.numbers_of(kind))
-      name_bytes_ += names_.insert(file_name(kind, number)).first->size() + 1;
+  for (const auto& [name, file] : inheritance.files) {
+    const bool may_be_missing = is_kind(name, FileKind::staged_segment) || is_kind(name, FileKind::in_transit);
+    if (!(inheritance.is_upgrade && may_be_missing)) name_bytes_ += names_.insert(name).first->size() + 1;
   }
 }
 
 void Store::keep(const std::string& name, const base::Fd& file) {
   if (names_.contains(name)) return;
-  // A journal always fits, or a full store could never be tidied.
+  // A journal always fits, since the broker cannot go on without it.
   if (is_systemd_ && name_bytes_ >= most_name_bytes_for_systemd &&
-      name.front() != static_cast<char>(FileKind::journal)) {
+      !is_kind(name, FileKind::journal) && !is_kind(name, FileKind::tape)) {
     throw base::error(ErrorCode::unavailable,
-                      "systemd can keep no more than the {} clients and segments that the broker has. Delete "
+                      "systemd can keep no more than the {} descriptors that the broker has. Delete "
                       "some readonly names, or run tensorbusd without --systemd.",
                       names_.size());
   }

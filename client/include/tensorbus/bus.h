@@ -46,14 +46,14 @@ class ReservedTicket {
 ///
 /// Thread-safe, and one thread's wait holds up no other's call. A forked child may go on using it.
 /// Every call can throw broker_lost, and closed after close(). Tensors stay valid through both.
-/// If the broker crashes and restarts, the Bus reconnects by itself, and its calls go on.
+/// A crash of the broker is only a pause. A Bus never changes to another broker.
 /// A call that takes a value can throw out_of_memory for a copy, and invalid_argument past a limit.
 ///
 /// A call that brings a value throws unavailable, and consumes nothing, if this process cannot use the
 /// value's GPU. It throws owner_gone if the value borrows from a process that has gone.
 class TENSORBUS_API Bus {
  public:
-  /// The absolute path at which connect() reaches the same broker.
+  /// The absolute path at which the broker was reached. To reach it again, give connect() its id too.
   [[nodiscard]] const std::filesystem::path& socket_path() const;
   /// The same in all clients of one broker, through its crashes and upgrades, and in no other's on any host.
   [[nodiscard]] std::uint64_t broker_id() const;
@@ -129,9 +129,11 @@ class TENSORBUS_API Bus {
   [[nodiscard]] ReservedTicket reserve_ticket() const;
   /// Makes the ticket stand for the value. As Channel::send(), it returns once the kernel has the value.
   void issue(ReservedTicket ticket, const Value& value, const TicketOptions& options = {});
-  /// Throws not_found if the ticket is used up, cancelled, expired or another broker's, and broker_lost if it
-  /// is from before a crash of the broker.
+  /// Throws not_found if the ticket is used up, cancelled, expired or another broker's.
   Value redeem(std::string_view ticket);
+  /// A number for TicketOptions::pipe, which stands for the pipe of this descriptor in all the broker's
+  /// clients. Throws Error if the broker cannot watch it, as when it runs as another user.
+  std::uint64_t watch_pipe(int descriptor);
   /// False if the ticket had ended already.
   bool cancel(std::string_view ticket);
 
@@ -156,6 +158,9 @@ class TENSORBUS_API Bus {
 TENSORBUS_API Bus connect();
 /// Never starts a broker.
 TENSORBUS_API Bus connect(const std::filesystem::path& socket);
+/// Reaches the broker that has this Bus::broker_id(), or throws broker_lost. It uses the socket only if this
+/// process has no connection to that broker.
+TENSORBUS_API Bus connect(const std::filesystem::path& socket, std::uint64_t broker_id);
 /// A new handle to the broker at which the storage has its id, or nothing if it has none. It asks no broker.
 TENSORBUS_API std::optional<Bus> bus_of(const Storage& storage);
 

@@ -54,7 +54,7 @@ struct RouteInfo {
 struct Activity {
   std::vector<RouteInfo> routes;       ///< Up to 1,000, deepest first.
   std::vector<Holder> clients;         ///< Up to 1,000, by what they hold on all devices, largest first.
-  std::uint64_t crashes = 0;           ///< Those that the broker's names have outlasted.
+  std::uint64_t crashes = 0;           ///< Of the broker, since its last full stop.
   std::uint64_t descriptor_limit = 0;  ///< The broker's. Each client and each segment takes a descriptor.
 };
 

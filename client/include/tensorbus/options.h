@@ -105,6 +105,9 @@ struct TicketOptions {
   Timeout linger = std::chrono::seconds(300);  ///< How long it outlasts this process's connection.
   Copy copy = Copy::if_needed;
   Stream stream{};
+  /// From Bus::watch_pipe(), for a ticket that is written to that pipe alone. It then ends as soon as no
+  /// process has the pipe open for reading.
+  std::uint64_t pipe = 0;
 };
 
 }  // namespace tensorbus

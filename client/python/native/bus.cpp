@@ -144,7 +144,7 @@ std::string ticket(Bus& self, const PyValue& value, std::uint64_t uses, double t
 }
 
 // For a list of tensors. Those in private memory are copied, and one of another broker is refused.
-void issue(Bus& self, ReservedTicket& ticket, const PyValue& value, double linger) {
+void issue(Bus& self, ReservedTicket& ticket, const PyValue& value, double linger, std::uint64_t pipe) {
   if (value.has_private_memory) {
     List on_a_bus;
     std::ranges::copy_if(value.value.list(), std::back_inserter(on_a_bus), [](const Value& item) {
@@ -154,7 +154,7 @@ void issue(Bus& self, ReservedTicket& ticket, const PyValue& value, double linge
   }
   const Copy copy = value.has_private_memory ? Copy::if_needed : Copy::never;
   self.issue(std::move(ticket), value.value,
-             {.linger = Seconds(linger), .copy = copy, .stream = value.stream});
+             {.linger = Seconds(linger), .copy = copy, .stream = value.stream, .pipe = pipe});
 }
 
 std::vector<std::string> names(Bus& self) {
@@ -228,6 +228,7 @@ void bind_bus(nb::module_& module) {
       .def(
           "redeem", [](Bus& self, std::string_view text) { return PyValue{self.redeem(text)}; },
           ReleasesGil())
+      .def("watch_pipe", &Bus::watch_pipe, ReleasesGil())
       .def("cancel", &Bus::cancel, ReleasesGil())
       .def("stats", stats)
       .def("close", &Bus::close);
@@ -237,6 +238,10 @@ void bind_bus(nb::module_& module) {
         return socket ? connect(*socket) : connect();
       },
       "socket"_a.none(), ReleasesGil());
+  module.def(
+      "connect_again",
+      [](const std::filesystem::path& socket, std::uint64_t broker_id) { return connect(socket, broker_id); },
+      ReleasesGil());
   module.def("bus_of", bus_of);
 }
 

@@ -127,7 +127,7 @@ class Bus:
         except NotFound:
             if left <= 0:
                 raise
-        waiter = _native.connect(self.socket)
+        waiter = another_handle(self._native)
         _, value, _, _ = await self._helpers.wait(waiter, functools.partial(waiter.get, name, 0, left))
         return decode(value, _arguments.framework(framework))
 
@@ -250,7 +250,7 @@ class Bus:
         self.close()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return connect, (str(self.socket),)
+        return _connect_again, (str(self.socket), self._native.broker_id())
 
     def __repr__(self) -> str:
         return f"<tensorbus.Bus {str(self.socket)!r}>"
@@ -259,6 +259,15 @@ class Bus:
         return self._native.allocate(
             _arguments.shape(shape), _arguments.dtype(dtype), _arguments.device(device), zeroed, may_plan=True
         )
+
+
+def another_handle(bus: _native.Bus) -> _native.Bus:
+    """To the same broker, whatever listens at its path by now. It is closed apart from the first."""
+    return _native.connect_again(bus.socket(), bus.broker_id())
+
+
+def _connect_again(socket: str, broker_id: int) -> Bus:
+    return Bus(_native.connect_again(socket, broker_id))
 
 
 def open_buses() -> list[Bus]:

@@ -11,7 +11,7 @@ from tensorbus import _arguments, _native
 from tensorbus._arguments import FrameworkName
 from tensorbus._codec._decode import decode
 from tensorbus._codec._encode import checked_copy, encode
-from tensorbus._errors import BrokerLost, Closed, Error, LateRefusal, Timeout
+from tensorbus._errors import Closed, Error, LateRefusal, Timeout
 from tensorbus._waits import Helpers, Readiness
 
 Self = TypeVar("Self", bound="Receiver")
@@ -160,11 +160,7 @@ class Channel(Receiver):
                 if time.monotonic() >= deadline:
                     raise
             probe = self._bus._native.channel(self._name, None)
-            # This handle reports a crash itself, at the next send.
-            with contextlib.suppress(BrokerLost):
-                await self._helpers.wait(
-                    probe, functools.partial(probe.wait_for_room, deadline - time.monotonic())
-                )
+            await self._helpers.wait(probe, functools.partial(probe.wait_for_room, deadline - time.monotonic()))
 
     def flush(self) -> None:
         """Returns once the broker has queued all that this handle sent. Raises Closed if it refused any."""

@@ -1,5 +1,6 @@
 """The broker that a pickle's tensors go through, and when to leave a storage to torch instead."""
 
+import contextlib
 import time
 import warnings
 from collections.abc import Callable
@@ -19,17 +20,22 @@ _LINGER_SECONDS = 300.0
 
 
 class Link:
-    """A broker's socket. It connects when it is first needed, and again after the broker was lost."""
+    """A broker. It connects when first needed, and to whichever has its socket if that one is out of reach."""
 
-    def __init__(self, socket: str, bus: _native.Bus | None = None) -> None:
+    def __init__(self, socket: str, broker_id: int, bus: _native.Bus | None = None) -> None:
         self.socket = socket
+        self.broker_id = broker_id
         self._bus = bus
         self._refused_bytes = 0
         self._refused_until = 0.0
 
     def connect(self) -> _native.Bus:
         """A handle of its own keeps a default broker running, and outlasts a caller's close()."""
-        bus = self._bus = _native.connect(self.socket)
+        try:
+            bus = _native.connect_again(self.socket, self.broker_id)
+        except BrokerLost:
+            bus = _native.connect(self.socket)
+        self._bus, self.broker_id = bus, bus.broker_id()
         return bus
 
     def bus(self) -> _native.Bus:
@@ -47,6 +53,9 @@ class Link:
         if 2 * nbytes > self._refused_bytes and time.monotonic() < self._refused_until:
             return None
         try:
+            # A daemon has closed the connection that it inherited, and just needs a new one.
+            with contextlib.suppress(BrokerLost):
+                return self.call(action)
             return self.call(action)
         except OutOfMemory as error:
             self._refused_bytes = nbytes
@@ -60,8 +69,8 @@ class Link:
         adapter = _torch_adapter.registered
         return 0.0 if adapter and adapter.is_loader_worker() else _LINGER_SECONDS
 
-    def redeemer(self) -> Callable[[str, str], object]:
-        """What the receiver calls, with the socket and the ticket, for the list of a pickle's tensors."""
+    def redeemer(self) -> Callable[[str, int, str], object]:
+        """What the receiver calls, with the socket, broker and ticket, for a pickle's list of tensors."""
         return redeem_tensors
 
     def redeem(self, ticket: str) -> _native.Value:
@@ -75,19 +84,18 @@ class Link:
 
 
 installed: Link | None = None
-# A ticket starts to expire when its issuer's connection ends, so these keep the connections. By socket.
-_used: dict[str, _native.Bus] = {}
+# A ticket starts to expire when its issuer's connection ends, so these keep the connections. By broker.
+_used: dict[int, _native.Bus] = {}
 _has_warned = False
 
 
-def redeem_tensors(socket: str, ticket: str) -> object:
-    return decode(Link(socket).redeem(ticket), None)
+def redeem_tensors(socket: str, broker_id: int, ticket: str) -> object:
+    return decode(Link(socket, broker_id, _native.connect_again(socket, broker_id)).redeem(ticket), None)
 
 
 def link_to(bus: _native.Bus) -> Link:
-    socket = str(bus.socket())
-    _used[socket] = bus
-    return Link(socket, bus)
+    _used[bus.broker_id()] = bus
+    return Link(str(bus.socket()), bus.broker_id(), bus)
 
 
 def link_for(storage: _native.Storage | None) -> Link | None:

@@ -2,6 +2,7 @@
 
 import functools
 import io
+import math
 import operator
 import pickle
 import threading
@@ -12,7 +13,7 @@ from typing import Any
 from tensorbus import _link, _native
 from tensorbus._codec import _frameworks
 from tensorbus._codec._encode import encode
-from tensorbus._errors import BrokerLost
+from tensorbus._errors import BrokerLost, Error
 from tensorbus._link import Link
 from tensorbus._native import Storage, Tensor
 
@@ -24,6 +25,35 @@ _stock_init, _stock_dump = _pickler.__init__, _pickler.dump
 _reducers: dict[type, "functools.partial[Reduction]"] = {}
 
 
+class Destination:
+    """Within its `with`, the pickle of this item goes into the pipe of a queue, and nowhere else.
+
+    The broker then keeps the item's tensors for just as long as some process can read that pipe.
+    """
+
+    def __init__(self, writer: Any, item: object) -> None:
+        self._writer = writer
+        self.item = item
+        self.has_tickets = False
+
+    def __enter__(self) -> "Destination":
+        self._outer, _thread.destination = _thread.destination, self
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        _thread.destination = self._outer
+
+    def pipe_at(self, bus: _native.Bus) -> int:
+        """0 if the broker cannot watch it."""
+        numbers: dict[int, int] = vars(self._writer).setdefault("_tensorbus_pipes", {})
+        if bus.broker_id() not in numbers:
+            try:
+                numbers[bus.broker_id()] = bus.watch_pipe(self._writer.fileno())
+            except (Error, OSError):
+                numbers[bus.broker_id()] = 0
+        return numbers[bus.broker_id()]
+
+
 class _Message:
     """The tensors of one pickle at one broker. It unpickles as the list of them."""
 
@@ -32,21 +62,23 @@ class _Message:
         self._leaves: list[object] = []
         # The pickle needs the ticket before the rest of the message is known.
         self._ticket = link.call(_native.Bus.reserve_ticket)
-        self._text = self._ticket.text
+        self._arguments = link.socket, link.broker_id, self._ticket.text
 
     def add(self, leaf: object) -> Reduction:
         self._leaves.append(leaf)
         return operator.getitem, (self, len(self._leaves) - 1)
 
-    def issue(self) -> None:
+    def issue(self, destination: Destination | None = None) -> None:
         value = encode(self._link.bus(), self._leaves)
         # A queue or a pool pickles in a thread of its own, which cannot know the sender's stream.
         for gpu in value.gpus:
             cuda = _frameworks.started_torch_cuda()
             if cuda and threading.current_thread() is not threading.main_thread():
                 cuda.synchronize(gpu)
+        pipe = destination.pipe_at(self._link.bus()) if destination else 0
+        linger = math.inf if pipe else self._link.linger_seconds()
         try:
-            self._link.call(lambda bus: bus.issue(self._ticket, value, self._link.linger_seconds()))
+            self._link.call(lambda bus: bus.issue(self._ticket, value, linger, pipe))
         except BrokerLost:
             # A queue's thread would print the error and drop the item, and the receiver would wait for ever.
             # With a ticket that it cannot redeem, the receiver gets the error.
@@ -54,12 +86,13 @@ class _Message:
                 raise
 
     def __reduce__(self) -> Reduction:
-        return self._link.redeemer(), (self._link.socket, self._text)
+        return self._link.redeemer(), self._arguments
 
 
 class _ThreadState(threading.local):
-    # By socket, while a pickle is being made that nobody can read before it is complete.
-    messages: dict[str, _Message] | None = None
+    # By broker, while a pickle is being made that nobody can read before it is complete.
+    messages: dict[int, _Message] | None = None
+    destination: Destination | None = None
 
 
 _thread = _ThreadState()
@@ -79,9 +112,10 @@ def add(link: Link, leaf: object) -> Reduction:
         reduction = message.add(leaf)
         message.issue()
         return reduction
-    if link.socket not in messages:
-        messages[link.socket] = _Message(link)
-    return messages[link.socket].add(leaf)
+    broker_id = link.bus().broker_id()
+    if broker_id not in messages:
+        messages[broker_id] = _Message(link)
+    return messages[broker_id].add(leaf)
 
 
 def _by_itself(value: object) -> Any:
@@ -104,7 +138,8 @@ def _init(self: Any, file: object, *arguments: Any, **keywords: Any) -> None:
 
 
 def _dump(self: Any, value: object) -> None:
-    messages: dict[str, _Message] = {}
+    messages: dict[int, _Message] = {}
+    destination = _thread.destination if _thread.destination and _thread.destination.item is value else None
     # An item's own __reduce__ may pickle something too.
     outer, _thread.messages = (
         _thread.messages,
@@ -113,7 +148,9 @@ def _dump(self: Any, value: object) -> None:
     try:
         _stock_dump(self, value)
         for message in messages.values():
-            message.issue()
+            message.issue(destination)
+        if destination:
+            destination.has_tickets = bool(messages)
     finally:
         _thread.messages = outer
 

@@ -40,8 +40,7 @@ SharedStorage lend(Memory& memory, std::byte* data, std::uint64_t bytes,
     throw base::invalid("cannot borrow {} bytes: the allocation ends after {}", bytes, block.bytes - offset);
   }
   const detail::CallLock lock(memory.link);
-  const proto::SegmentId segment =
-      detail::despite_crashes([&]() REQUIRES(connection_lock) { return segment_for(memory, block); });
+  const proto::SegmentId segment = segment_for(memory, block);
   if (const auto earlier = memory.lender.loan_of(block.serial, offset, bytes)) {
     if (const auto alive = memory.storages.find(*earlier))
       return std::static_pointer_cast<detail::StorageState>(alive);

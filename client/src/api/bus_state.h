@@ -32,7 +32,7 @@ struct BusState {
 
   // Throws closed or broker_lost.
   void check_open() const EXCLUDES(connection_lock);
-  // For a call that never waits for another client, and brings no value. It is made again after a crash.
+  // For a call that never waits for another client, and brings no value.
   wire::Reply call(wire::Request& request, std::span<const SharedStorage> mentioned = {}) const
       EXCLUDES(connection_lock);
   // One that ends when this Bus is closed.
@@ -64,10 +64,8 @@ inline void BusState::check_open() const { const BusLock lock(*this); }
 
 inline wire::Reply BusState::call(wire::Request& request, std::span<const SharedStorage> mentioned) const {
   const BusLock lock(*this);
-  if (request.has_put() || request.has_delete_name())
-    proto::write_id(*request.mutable_token(), memory.storages.mint_id());
   memory.note_sent(mentioned);
-  return despite_crashes([&]() REQUIRES(connection_lock) { return link.call(request); });
+  return link.call(request);
 }
 
 // The copies of one Channel or Subscription share this, and the handle is closed with the last of them.

@@ -23,7 +23,6 @@ void check_open(const Handle& handle) REQUIRES(connection_lock) {
 
 void check_usable(Handle& handle) REQUIRES(connection_lock) {
   check_open(handle);
-  if (handle.must_report_crash) throw detail::Crash();
   const std::optional<Error> refusal = std::exchange(handle.late_refusal, std::nullopt);
   if (refusal && refusal->code() == ErrorCode::closed) throw LateRefusal(*refusal);
   if (refusal) throw Error(*refusal);
@@ -33,34 +32,17 @@ detail::Wait wait_on(const Handle& handle, Timeout timeout) {
   return {timeout, [&handle] { return handle.is_closed(); }};
 }
 
-// A subscriber that has been told of a crash may have a value published in answer. So first make sure that
-// the new broker has the subscription.
-void prepare_to_report_crash(const BusState& bus, Handle& handle) REQUIRES(connection_lock) {
-  if (handle.role == wire::Open::SUBSCRIBER) {
-    wire::Request request;
-    request.mutable_ping();
-    detail::Wait wait = wait_on(handle, no_wait);
-    detail::despite_crashes([&]() REQUIRES(connection_lock) { bus.link.call(request, wait); });
-  }
-  handle.must_report_crash = false;
-}
-
 // Runs one call on a handle, which stays open at the broker meanwhile.
 template <typename Work>
 void call_on(const BusState& bus, Handle& handle, const Work& work) REQUIRES(connection_lock) {
   check_open(handle);
   const detail::CallInFlight in_flight(bus.connection->handles(), handle.id);
-  try {
-    check_usable(handle);
-    work();
-  } catch (const detail::Crash&) {
-    prepare_to_report_crash(bus, handle);
-    throw;
-  }
+  check_usable(handle);
+  work();
 }
 
 void await_credit(const BusState& bus, Handle& sender, detail::Wait& wait) REQUIRES(connection_lock) {
-  while (!sender.has_credit()) {
+  for (bus.link.await_short_queue(wait); !sender.has_credit(); bus.link.await_short_queue(wait)) {
     wire::Request request;
     request.mutable_await_room()->set_handle(sender.id);
     request.mutable_await_room()->set_wait(wait.blocks);
@@ -80,28 +62,13 @@ class OutgoingValue {
   void send(Handle& sender, Timeout timeout) REQUIRES(connection_lock) {
     detail::Wait wait = wait_on(sender, timeout);
     await_credit(bus_, sender, wait);
-    post(sender, wait);
-  }
-
-  // A publisher reports no crash, since its subscribers do. A value that may have gone out is not sent twice.
-  void publish(Handle& publisher, Timeout timeout) REQUIRES(connection_lock) {
-    detail::Wait wait = wait_on(publisher, timeout);
-    detail::despite_crashes([&]() REQUIRES(connection_lock) { await_credit(bus_, publisher, wait); });
-    try {
-      post(publisher, wait);
-    } catch (const detail::Crash&) {
-      return;
-    }
-  }
-
- private:
-  void post(Handle& sender, const detail::Wait& wait) REQUIRES(connection_lock) {
     ++sender.sent;
     request_.mutable_send()->set_handle(sender.id);
     bus_.memory.note_sent(storages_);
     bus_.link.send(request_, wait);
   }
 
+ private:
   const BusState& bus_;
   wire::Request request_;
   std::vector<detail::SharedStorage> storages_;
@@ -115,7 +82,6 @@ std::vector<Value> receive(const BusState& bus, Handle& handle, std::size_t most
   request.mutable_receive()->set_most(most);
   request.mutable_receive()->set_wait(wait.blocks);
   const auto call = [&]() REQUIRES(connection_lock) {
-    if (handle.must_report_crash) throw detail::Crash();
     return bus.link.call(request, wait, handle.id);
   };
   detail::IncomingValues incoming(bus.memory, handle.id);
@@ -125,7 +91,7 @@ std::vector<Value> receive(const BusState& bus, Handle& handle, std::size_t most
     // The broker says "readable" again after this request, if there is still something to take.
     if (handle.readable) handle.readable->clear();
     incoming.fetch(std::cref(call));
-    if (!handle.must_report_crash) handle.dropped = std::max(handle.dropped, incoming.reply().number());
+    handle.dropped = std::max(handle.dropped, incoming.reply().number());
     values = incoming.decode();
   });
   return values;
@@ -145,7 +111,7 @@ SharedHandle open_at_broker(const BusState& bus, wire::Open open) REQUIRES(conne
   *request.mutable_open() = std::move(open);
   try {
     handles.finish_open(
-        *handle, detail::despite_crashes([&]() REQUIRES(connection_lock) { return bus.link.call(request); }));
+        *handle, bus.link.call(request));
   } catch (const Error&) {
     handles.fail_open(*handle);
     throw;
@@ -211,10 +177,8 @@ void Bus::publish(std::string_view topic, const Value& value, const SendOptions&
   // A subscriber that blocks may have joined since the last call. The broker has then lowered the credit, and
   // that event is in the socket.
   state_->link.read_events();
-  // What is sent between a crash and the rejoin is lost, and a subscriber may have reported its gap already.
-  if (state_->link.is_suspended()) state_->link.sync();
   call_on(*state_, *publisher,
-          [&]() REQUIRES(connection_lock) { outgoing.publish(*publisher, options.timeout); });
+          [&]() REQUIRES(connection_lock) { outgoing.send(*publisher, options.timeout); });
 }
 
 void Channel::send(const Value& value, Timeout timeout) { send(value, SendOptions{.timeout = timeout}); }
@@ -223,7 +187,7 @@ void Channel::send(const Value& value, const SendOptions& options) {
   const BusState& bus = *state().bus;
   OutgoingValue outgoing(bus, value, options);
   const CallLock lock(bus.link);
-  // The socket of a broker that has crashed still takes bytes, and a sender that then left would never know.
+  // The broker may have lowered the credit or stopped, and a sender that then left would never know.
   bus.link.read_events();
   bus.link.throw_if_lost();
   call_on(bus, *state().handle,
@@ -339,7 +303,7 @@ Receiver::Iterator& Receiver::Iterator::operator++() {
 
 std::uint64_t Subscription::dropped() const {
   const detail::Lock lock(state().bus->link.mutex());
-  return state().handle->dropped_before_crash + state().handle->dropped;
+  return state().handle->dropped;
 }
 
 }  // namespace tensorbus

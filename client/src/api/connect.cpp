@@ -103,6 +103,15 @@ Bus connect(const fs::path& socket) {
                     base::quote(socket.native()));
 }
 
+Bus connect(const fs::path& socket, std::uint64_t broker_id) {
+  if (auto connection = detail::connection_with(broker_id)) return BusState::make_bus(std::move(connection), socket);
+  Bus bus = connect(socket);
+  if (bus.broker_id() == broker_id) return bus;
+  throw base::error(ErrorCode::broker_lost,
+                    "the broker that was at {} has stopped or lost its socket, and another listens there",
+                    base::quote(socket.native()));
+}
+
 std::optional<Bus> bus_of(const Storage& storage) {
   const detail::StorageState* known = detail::Access::state(storage)->as_first_sent();
   if (known == nullptr) return std::nullopt;

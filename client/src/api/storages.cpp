@@ -55,9 +55,10 @@ bool Storage::pin(Device device) const {
   {
     wire::Request request;
     request.set_watch_punches(state_->spec.segment);
-    detail::Link& link = detail::Connection::of(*state_).link();
-    const detail::CallLock lock(link);
-    link.notify(request);
+    detail::Memory& memory = detail::Connection::of(*state_).memory();
+    const detail::CallLock lock(memory.link);
+    memory.segments.note_pinned(state_->spec.segment);
+    memory.link.notify(request);
   }
   cuda::pin(gpu, bytes);
   state_->cuda_part.get().is_used_by_device = true;

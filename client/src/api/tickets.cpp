@@ -1,7 +1,9 @@
 #include <tensorbus/bus.h>
 
+#include <fcntl.h>
 #include <sys/eventfd.h>
 
+#include "base/unix_socket.h"
 #include "client/src/api/bus_state.h"
 #include "client/src/api/ticket_text.h"
 #include "client/src/memory/pack.h"
@@ -12,13 +14,12 @@ namespace {
 
 void read_ticket(std::string_view ticket, const detail::Connection& connection, wire::Token& token) {
   const detail::TicketParts parts = detail::parse_ticket(ticket);
-  if (parts.broker_id - connection.broker_id() >= proto::max_crashes) {
+  if (parts.broker_id != connection.broker_id()) {
     throw base::error(ErrorCode::not_found,
                       "the ticket is from another broker, or from one that has stopped");
   }
   token.set_high(parts.token.high);
   token.set_low(parts.token.low);
-  token.set_broker_id(parts.broker_id);
 }
 
 std::uint64_t milliseconds_in(std::chrono::nanoseconds duration) {
@@ -32,6 +33,7 @@ std::vector<detail::SharedStorage> write_issue(const detail::BusState& bus, cons
   if (options.uses == 0) throw base::invalid("a ticket needs at least one use");
   read_ticket(ticket.text(), *bus.connection, *issue.mutable_token());
   issue.set_uses(options.uses);
+  issue.set_pipe(options.pipe);
   if (const auto ttl = options.ttl.duration()) issue.set_ttl_ms(milliseconds_in(*ttl));
   if (const auto linger = options.linger.duration()) issue.set_linger_ms(milliseconds_in(*linger));
   bus.check_open();
@@ -43,7 +45,7 @@ std::vector<detail::SharedStorage> write_issue(const detail::BusState& bus, cons
 
 ReservedTicket Bus::reserve_ticket() const {
   return ReservedTicket(detail::ticket_text(
-      {state_->connection->current_broker_id(), {proto::random_word(), proto::random_word()}}));
+      {state_->connection->broker_id(), {proto::random_word(), proto::random_word()}}));
 }
 
 std::string Bus::ticket(const Value& value, const TicketOptions& options) {
@@ -74,6 +76,16 @@ Value Bus::redeem(std::string_view ticket) {
   const detail::BusLock lock(*state_);
   incoming.fetch([&]() REQUIRES(detail::connection_lock) { return state_->link.call(request); });
   return std::move(incoming.decode().at(0));
+}
+
+std::uint64_t Bus::watch_pipe(int descriptor) {
+  // It is no end of the pipe, and so hides neither an end of file nor a broken pipe.
+  const auto path = std::make_shared<base::Fd>(open(base::path_of(descriptor).c_str(), O_PATH | O_CLOEXEC));
+  if (!*path) throw base::system_failure("watch a pipe");
+  wire::Request request;
+  request.mutable_watch_pipe();
+  const detail::BusLock lock(*state_);
+  return state_->link.call(request, path).number();
 }
 
 bool Bus::cancel(std::string_view ticket) {

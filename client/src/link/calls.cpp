@@ -9,7 +9,7 @@ namespace tensorbus::detail {
 
 void Calls::start(wire::Request& request) {
   request.set_id(++last_id_);
-  calls_[last_id_].outlasts_crash = request.has_token();
+  calls_.try_emplace(last_id_);
 }
 
 void Calls::start_unattended(wire::Request& request, ReplyHandler on_reply) {
@@ -55,7 +55,7 @@ void Calls::begin_wait(proto::RequestId id, Wait& wait) {
 void Calls::end_wait(proto::RequestId id) {
   Call& call = calls_.at(id);
   Wait* const wait = std::exchange(call.wait, nullptr);
-  if (wait == nullptr || call.is_over()) return;
+  if (wait == nullptr || call.reply) return;
   wait->cancelled = true;
   cancel(id);
 }
@@ -83,22 +83,12 @@ bool Calls::has_abandoned(proto::HandleId source) const {
   return std::ranges::any_of(calls_, [&](const auto& entry) { return entry.second.source == source; });
 }
 
-std::vector<proto::HandleId> Calls::forget_abandoned() {
-  std::vector<proto::HandleId> sources;
-  std::erase_if(calls_, [&](const auto& entry) {
-    if (entry.second.source != 0) sources.push_back(entry.second.source);
-    return entry.second.is_abandoned;
-  });
-  return sources;
+bool Calls::has_values_to_take_up() const {
+  return std::ranges::any_of(calls_, [this](const auto& entry) { return brought_values(entry.first); });
 }
 
-// A reply that has come is of no use either, since the holds, credit or quota in it were the old broker's.
-void Calls::after_crash() {
-  for (auto& [id, call] : calls_) {
-    if (call.reply && call.outlasts_crash) continue;
-    call.reply.reset();
-    call.has_crashed = true;
-  }
+void Calls::forget_abandoned() {
+  std::erase_if(calls_, [](const auto& entry) { return entry.second.is_abandoned; });
 }
 
 }  // namespace tensorbus::detail

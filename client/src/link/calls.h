@@ -3,7 +3,6 @@
 #include <functional>
 #include <map>
 #include <optional>
-#include <vector>
 
 #include "client/src/link/notifier.h"
 #include "client/src/link/wait.h"
@@ -40,29 +39,25 @@ class Calls {
   // Also gives up a claim that a finished call has won.
   void cancel(proto::RequestId id);
 
-  [[nodiscard]] bool is_over(proto::RequestId id) const { return calls_.at(id).is_over(); }
-  [[nodiscard]] bool has_crashed(proto::RequestId id) const { return calls_.at(id).has_crashed; }
+  [[nodiscard]] bool is_over(proto::RequestId id) const { return calls_.at(id).reply.has_value(); }
   [[nodiscard]] bool brought_values(proto::RequestId id) const;
+  // Whether any call has brought values, and its thread has yet to finish it.
+  [[nodiscard]] bool has_values_to_take_up() const;
   [[nodiscard]] bool has_abandoned(proto::HandleId source) const;
   [[nodiscard]] bool empty() const { return calls_.empty(); }
 
-  // No reply will come any more. Returns the sources of the abandoned calls, which it forgets.
-  std::vector<proto::HandleId> forget_abandoned();
-  void after_crash();
+  // No reply will come any more.
+  void forget_abandoned();
   // The threads that made the calls do not exist here.
   void after_fork_in_child() { calls_.clear(); }
 
  private:
   struct Call {
-    bool outlasts_crash = false;  // Its reply stays true.
     std::optional<wire::Reply> reply{};
     Wait* wait = nullptr;
     bool is_abandoned = false;
     proto::HandleId source = 0;
     ReplyHandler on_reply{};
-    bool has_crashed = false;
-
-    [[nodiscard]] bool is_over() const { return reply || has_crashed; }
   };
 
   Notifier& broker_;

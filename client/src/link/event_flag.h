@@ -3,8 +3,8 @@
 #include <fcntl.h>
 #include <sys/eventfd.h>
 
+#include "base/checked_fd.h"
 #include "base/errors.h"
-#include "base/fd.h"
 
 namespace tensorbus::detail {
 
@@ -13,6 +13,7 @@ class EventFlag {
  public:
   EventFlag() : file_(make()) {}
 
+  // -1 if the program has closed it.
   [[nodiscard]] int descriptor() const { return file_.get(); }
 
   void raise() {
@@ -28,9 +29,10 @@ class EventFlag {
   // from then on, and so cannot wake the parent.
   void after_fork_in_child() {
     raised_ = false;
-    base::Fd inherited = std::move(file_);
+    base::Fd inherited = file_.take();
+    if (!inherited) return;
     if (dup3(make().get(), inherited.get(), O_CLOEXEC) < 0) throw base::system_failure("replace an eventfd");
-    file_ = std::move(inherited);
+    file_ = base::CheckedFd(std::move(inherited));
   }
 
  private:
@@ -40,7 +42,7 @@ class EventFlag {
     return file;
   }
 
-  base::Fd file_;
+  base::CheckedFd file_;
   bool raised_ = false;
 };
 

@@ -65,28 +65,38 @@ wire::Reply Link::call(wire::Request& request, Wait& wait, proto::HandleId sourc
 // An abandoned receive may yet bring value 1, which then goes back to its queue. If the next receive did not
 // wait for that, it could take value 2 first.
 void Link::await_abandoned_calls(Wait& wait, proto::HandleId source) {
-  const std::uint64_t era = era_;
   const Condition is_settled = [&]() REQUIRES(connection_lock) { return !calls_.has_abandoned(source); };
   wait_until(wait, is_settled);
   if (!hear_from_broker(wait, is_settled)) throw silent_broker();
-  if (era != era_) throw Crash();
 }
 
 wire::Reply Link::take_reply(proto::RequestId id) {
-  const bool has_crashed = calls_.has_crashed(id);
   std::optional<wire::Reply> reply = calls_.finish(id);
-  if (has_crashed && !lost_) throw Crash();
   if (!reply) throw Error(*lost_);
   if (reply->has_failure() && reply->unseen_devices().empty()) throw proto::read_failure(reply->failure());
   return std::move(*reply);
+}
+
+void Link::call_unattended(wire::Request& request, Calls::ReplyHandler on_reply) {
+  if (lost_) return;
+  calls_.start_unattended(request, std::move(on_reply));
+  post(request);
+}
+
+// The broker may cut a handle's credit at any time, and takes only so much that was on its way by then.
+void Link::await_short_queue(Wait& wait) {
+  constexpr std::size_t most_queued_bytes = 16 << 20;
+  if (lost_ || transport_->backlog() <= most_queued_bytes) return;
+  const Condition is_short = [this]() REQUIRES(connection_lock) { return transport_->backlog() <= most_queued_bytes; };
+  wait_until(wait, is_short);
+  if (!hear_from_broker(wait, is_short)) throw silent_broker();
 }
 
 void Link::send(const wire::Request& request, const Wait& wait) {
   throw_if_lost();
   const std::uint64_t end = post(request);
   if (transport_->has_sent(end)) return;
-  const Condition is_sent = [&, era = era_]() REQUIRES(connection_lock) {
-    if (era != era_) throw Crash();
+  const Condition is_sent = [&]() REQUIRES(connection_lock) {
     return transport_->has_sent(end);
   };
   wait_until(wait.deadline, [&] { return is_sent() || wait.is_closed(); });
@@ -130,7 +140,11 @@ bool Link::read_once() try {
     if (const auto source = calls_.answer(*event.mutable_reply()))
       owner_.on_late_reply(*event.mutable_reply(), *source);
   });
-  if (!bytes && !lost_) owner_.on_end_of_stream();
+  if (!bytes) {
+    lose(Error(ErrorCode::broker_lost, transport_->is_closed()
+                   ? "this process has closed the descriptor of its connection. Its tensors stay valid, and connect() makes a new one."
+                   : "the broker has stopped"));
+  }
   return bytes > 0U;
 } catch (const proto::ProtocolError& violation) {
   lose(violation);
@@ -147,7 +161,7 @@ void Link::read_events() {
 void Link::sync() {
   wire::Request request;
   request.mutable_sync();
-  despite_crashes([&]() REQUIRES(connection_lock) { call(request); });
+  call(request);
 }
 
 void Link::end_closed_waits() {
@@ -220,14 +234,16 @@ void Link::throw_if_lost() const {
   if (lost_) throw Error(*lost_);
 }
 
-void Link::restart(base::Fd socket) {
-  transport_.emplace(std::move(socket));
-  ++era_;
-  calls_.after_crash();
-  waiter_.wake_all();
-}
+base::CheckedFd Link::make_spare() { return base::CheckedFd(base::Fd(eventfd(0, EFD_CLOEXEC))); }
 
 void Link::before_fork(const wire::Request& fork) {
+  spare_ = {};
+  wire::Request inherit;
+  inherit.mutable_inherit();
+  base::SharedFd marks_file;
+  std::tie(marks_file, child_mark_) = make_mark();
+  post(inherit, std::move(marks_file));
+
   base::SharedFd brokers_end;
   if (std::array<int, 2> ends{}; socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends.data()) == 0) {
     child_socket_ = base::Fd(ends[0]);
@@ -238,19 +254,31 @@ void Link::before_fork(const wire::Request& fork) {
   // wait that keeps the lock: the child gets holds on what has been listed, so no thread may add a storage.
   while (!lost_ && transport_->has_backlog()) {
     pollfd socket = transport_->interest();
-    poll(&socket, 1, transport_->must_retry() ? 2 : -1);
+    if (socket.fd >= 0) poll(&socket, 1, transport_->must_retry() ? 2 : -1);
     read_events();
   }
 }
 
+void Link::after_fork_in_parent() {
+  child_socket_ = base::Fd();
+  child_mark_.reset();
+  spare_ = {};
+  if (!lost_) spare_ = make_spare();
+}
+
 void Link::after_fork_in_child() {
   calls_.after_fork_in_child();
-  // The parent's socket, left open here, would hide the parent's death. But a parent that had lost its
-  // connection could ask for no holds. If its broker still runs, that socket is all that keeps the old ones.
-  if (!lost_) transport_.reset();
+  // The parent's socket and mark, left here, would hide the parent's death. But a parent that had lost its
+  // connection could ask for no holds. If its broker still runs, those are all that keeps the old ones.
+  if (!lost_) {
+    transport_.reset();
+    marks_.clear();
+  }
+  marks_.push_back(std::move(child_mark_));
   if (child_socket_) transport_.emplace(std::move(child_socket_));
   waiter_.after_fork_in_child();
   if (!transport_) throw base::system_failure("make a socket pair", EMFILE);
+  if (!lost_) spare_ = make_spare();
 }
 
 }  // namespace tensorbus::detail

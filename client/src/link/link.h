@@ -3,10 +3,11 @@
 #include <functional>
 #include <mutex>
 #include <optional>
+#include <vector>
 
 #include "client/src/link/calls.h"
-#include "client/src/link/crash.h"
 #include "client/src/link/lock.h"
+#include "client/src/link/mark.h"
 #include "client/src/link/transport.h"
 #include "client/src/link/waiter.h"
 #include "proto/protocol_error.h"
@@ -29,15 +30,13 @@ class LinkOwner {
   // A call on this handle has lost its caller. on_late_reply() follows once the broker answers it.
   virtual void on_abandoned(proto::HandleId source) REQUIRES(connection_lock) = 0;
   virtual void on_late_reply(wire::Reply& reply, proto::HandleId source) REQUIRES(connection_lock) = 0;
-  // It must lose the connection, restart it, or suspend its transport.
-  virtual void on_end_of_stream() REQUIRES(connection_lock) = 0;
   virtual void on_lost() REQUIRES(connection_lock) = 0;
 };
 
 // Sends requests to a broker, and waits for the replies.
 //
-// A wait releases the lock. During a wait, and in read_events(), the connection may rejoin a broker that has
-// crashed. That starts a new era, and the calls under way throw Crash.
+// A wait releases the lock. A crash of the broker is only a pause here, since its successor takes the socket
+// over.
 class Link final : public Notifier {
  public:
   Link(ConnectionMutex& mutex, LinkOwner& owner, base::Fd socket)
@@ -51,6 +50,10 @@ class Link final : public Notifier {
   wire::Reply call(wire::Request& request, base::SharedFd descriptor = nullptr) REQUIRES(connection_lock);
   // `source` is the handle that the call takes values from. Values that come too late go back to it.
   wire::Reply call(wire::Request& request, Wait& wait, proto::HandleId source = 0) REQUIRES(connection_lock);
+  // For a call that no thread waits for. `on_reply` never runs if the connection is lost first.
+  void call_unattended(wire::Request& request, Calls::ReplyHandler on_reply) REQUIRES(connection_lock);
+  // Waits while other threads have much in the queue. Throws timeout.
+  void await_short_queue(Wait& wait) REQUIRES(connection_lock);
   // Returns once the kernel has the whole request.
   void send(const wire::Request& request, const Wait& wait) REQUIRES(connection_lock);
   // What the socket does not take now, it is offered later.
@@ -76,18 +79,11 @@ class Link final : public Notifier {
   Calls& calls() REQUIRES(connection_lock) { return calls_; }
   // Not once the connection is lost.
   Transport& transport() REQUIRES(connection_lock) { return *transport_; }
-  [[nodiscard]] std::uint64_t era() const REQUIRES(connection_lock) { return era_; }
-  // The broker has crashed, and its successor has no room for a connection yet.
-  [[nodiscard]] bool is_suspended() const REQUIRES(connection_lock) {
-    return !lost_ && transport_->is_suspended();
-  }
-  // Goes on over a new socket, in a new era.
-  void restart(base::Fd socket) REQUIRES(connection_lock);
 
-  // Sends a Fork with one end of a new socket pair, of which the child gets the other. It returns once the
-  // kernel has all that is queued.
+  // Sends the child's mark, and a Fork with one end of a new socket pair, of which the child gets the other.
+  // It returns once the kernel has all that is queued.
   void before_fork(const wire::Request& fork) REQUIRES(connection_lock);
-  void after_fork_in_parent() REQUIRES(connection_lock) { child_socket_ = base::Fd(); }
+  void after_fork_in_parent() REQUIRES(connection_lock);
   // Throws Error.
   void after_fork_in_child() REQUIRES(connection_lock);
 
@@ -97,6 +93,7 @@ class Link final : public Notifier {
   // Returns the position in the stream at which the request ends.
   std::uint64_t post(const wire::Request& request, base::SharedFd descriptor = nullptr)
       REQUIRES(connection_lock);
+  static base::CheckedFd make_spare();
   void write_queued() REQUIRES(connection_lock);
   // Returns whether there was anything to read.
   bool read_once() REQUIRES(connection_lock);
@@ -121,8 +118,13 @@ class Link final : public Notifier {
   Calls calls_ GUARDED_BY(connection_lock){*this};
   Waiter waiter_ GUARDED_BY(connection_lock);
   std::optional<Error> lost_ GUARDED_BY(connection_lock);
-  std::uint64_t era_ GUARDED_BY(connection_lock) = 0;
-  base::Fd child_socket_ GUARDED_BY(connection_lock);  // During a fork.
+  // Those of a forked child. They must go before the socket closes, or the broker would have to look again.
+  std::vector<Mark> marks_ GUARDED_BY(connection_lock);
+  // It is closed for a fork, so that there is always room for the child's mark.
+  base::CheckedFd spare_ GUARDED_BY(connection_lock) = make_spare();
+  // During a fork.
+  base::Fd child_socket_ GUARDED_BY(connection_lock);
+  Mark child_mark_ GUARDED_BY(connection_lock);
 };
 
 // The lock, for a public call. Throws broker_lost.

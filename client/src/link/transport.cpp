@@ -1,6 +1,5 @@
 #include "client/src/link/transport.h"
 
-#include "base/unix_socket.h"
 #include "proto/protocol_error.h"
 
 namespace tensorbus::detail {
@@ -13,7 +12,7 @@ std::uint64_t Transport::queue(const wire::Request& request, base::SharedFd desc
 }
 
 void Transport::send_queued() {
-  if (!is_suspended_) status_ = writer_.flush(socket_.get());
+  status_ = writer_.flush(socket_.get());
 }
 
 std::optional<std::size_t> Transport::receive(const EventHandler& handle) {
@@ -29,10 +28,7 @@ std::optional<std::size_t> Transport::receive(const EventHandler& handle) {
   return bytes;
 }
 
-bool Transport::is_hung_up() const { return (base::poll_for(socket_.get(), 0) & POLLHUP) != 0; }
-
 pollfd Transport::interest() const {
-  if (is_suspended_) return {-1, 0, 0};
   return {socket_.get(), static_cast<short>(status_ == Status::socket_full ? POLLIN | POLLOUT : POLLIN), 0};
 }
 

@@ -4,6 +4,7 @@
 
 #include <functional>
 
+#include "base/checked_fd.h"
 #include "proto/frames.h"
 #include "proto/tensorbus.pb.h"
 
@@ -21,19 +22,16 @@ class Transport {
   // A broker that has hung up is reported by receive(), after its last words.
   void send_queued();
   [[nodiscard]] bool has_sent(std::uint64_t position) const { return writer_.written() >= position; }
+  [[nodiscard]] std::size_t backlog() const { return writer_.backlog(); }
   [[nodiscard]] bool has_backlog() const { return writer_.backlog() > 0; }
 
   // Handles what one read brings. Returns its bytes, or nothing at the end of the stream. Throws
   // ProtocolError.
   std::optional<std::size_t> receive(const EventHandler& handle);
 
-  // The other end is closed. A broker that has taken over from a crashed one only stops writing.
-  [[nodiscard]] bool is_hung_up() const;
+  // The program itself has closed the socket's descriptor. The stream then counts as ended.
+  [[nodiscard]] bool is_closed() const { return socket_.get() < 0; }
   [[nodiscard]] bool has_received() const { return received_ > 0; }
-  // For a stream that has ended: nothing more is written, and whoever waits for it looks again every moment.
-  void suspend() { is_suspended_ = true; }
-  [[nodiscard]] bool is_suspended() const { return is_suspended_; }
-  base::Fd take_socket() { return std::move(socket_); }
 
   // Changes whenever a byte moves either way.
   [[nodiscard]] std::uint64_t progress() const { return writer_.written() + received_; }
@@ -41,16 +39,15 @@ class Transport {
   [[nodiscard]] pollfd interest() const;
   // The backlog waits for something that poll cannot report.
   [[nodiscard]] bool must_retry() const {
-    return is_suspended_ || status_ == proto::FrameWriter::Status::postponed;
+    return status_ == proto::FrameWriter::Status::postponed;
   }
 
  private:
-  base::Fd socket_;
+  base::CheckedFd socket_;
   proto::FrameReader reader_;
   proto::FrameWriter writer_;
   proto::FrameWriter::Status status_ = proto::FrameWriter::Status::done;
   std::uint64_t received_ = 0;
-  bool is_suspended_ = false;
 };
 
 }  // namespace tensorbus::detail

@@ -21,6 +21,7 @@ bool Waiter::poll_beside(const EventFlag& flag, const Transport* transport, Cloc
   if (transport != nullptr) watched[1] = transport->interest();
   if (transport != nullptr && transport->must_retry())
     deadline = std::min(deadline, Clock::now() + retry_period);
+  if (transport != nullptr && watched[1].fd < 0) deadline = Clock::now();
   timespec left{};
   if (deadline != never) left = to_timespec(std::max(deadline - Clock::now(), Clock::duration::zero()));
   const Unlocked unlocked(mutex_);

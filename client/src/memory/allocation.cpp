@@ -43,8 +43,7 @@ SharedStorage make_writable(Memory& memory, Backend& backend, std::uint64_t byte
   SharedStorage storage;
   {
     const CallLock lock(memory.link);
-    if (bytes > 0)
-      placement = despite_crashes([&]() REQUIRES(connection_lock) { return place(backend, bytes); });
+    if (bytes > 0) placement = place(backend, bytes);
     memory.link.throw_if_lost();
     spec.id = memory.storages.mint_id();
     spec.segment = placement.block.segment;
@@ -101,10 +100,6 @@ void let_caller_fill(HostBackend& host, const Specs& specs,
     tensors.push_back(
         wrap(mapping->data() + spec.offset, {static_cast<std::int64_t>(spec.bytes)}, DType::uint8, mapping));
   fill(tensors);
-} catch (const Crash& crash) {
-  host.unstage();
-  // It is from a call that `fill` made. As a plain Error, it starts no second attempt.
-  throw Error(crash.code(), crash.what());
 } catch (...) {
   host.unstage();
   throw;
@@ -141,24 +136,17 @@ std::vector<SharedStorage> copy_to_bus(Memory& memory, cuda::Gpu* gpu, std::span
 
 std::vector<SharedStorage> fill_sealed(Memory& memory, std::span<const std::uint64_t> sizes,
                                        const std::function<void(const std::vector<Tensor>&)>& fill) {
+  HostBackend host(memory);
+  const CallLock lock(memory.link);
+  NewSegment segment(memory);
+  const Specs specs = stage(memory, host, segment, sizes);
   SharedMapping filled;
-  std::vector<Source> contents;
-  return despite_crashes([&] {
-    HostBackend host(memory);
-    // The broker that knew the first segment has crashed since `fill` ran.
-    if (filled) return copy_sealed(memory, host, contents, ignore_progress);
-    const CallLock lock(memory.link);
-    NewSegment segment(memory);
-    const Specs specs = stage(memory, host, segment, sizes);
-    {
-      const Unlocked unlocked(memory.link.mutex());
-      let_caller_fill(host, specs, fill);
-      filled = host.seal(segment);
-    }
-    for (const proto::StorageSpec& spec : specs)
-      contents.push_back({{filled->data() + spec.offset, spec.bytes}});
-    return segment.seal(specs, filled);
-  });
+  {
+    const Unlocked unlocked(memory.link.mutex());
+    let_caller_fill(host, specs, fill);
+    filled = host.seal(segment);
+  }
+  return segment.seal(specs, filled);
 }
 
 }  // namespace tensorbus::detail

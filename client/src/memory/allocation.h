@@ -17,12 +17,11 @@ SharedStorage allocate(Memory& memory, cuda::Gpu* gpu, std::uint64_t bytes, Fill
 // A private one if there is no `memory`.
 SharedStorage allocate_meta(Memory* memory, std::uint64_t bytes) EXCLUDES(connection_lock);
 
-// A storage for each source. Readonly ones lie together in a sealed segment. Throws Crash.
+// A storage for each source. Readonly ones lie together in a sealed segment.
 std::vector<SharedStorage> copy_to_bus(Memory& memory, cuda::Gpu* gpu, std::span<const Source> sources,
                                        bool readonly, const OnCopied& on_copied) EXCLUDES(connection_lock);
 
-// Readonly storages of the host, none of them empty, which `fill` writes where they lie. It runs once,
-// whatever becomes of the broker meanwhile.
+// Readonly storages of the host, none of them empty, which `fill` writes where they lie.
 std::vector<SharedStorage> fill_sealed(Memory& memory, std::span<const std::uint64_t> sizes,
                                        const std::function<void(const std::vector<Tensor>&)>& fill)
     EXCLUDES(connection_lock);

@@ -1,5 +1,7 @@
 #include "client/src/memory/free_ranges.h"
 
+#include <algorithm>
+
 #include "proto/limits.h"
 
 namespace tensorbus::detail {
@@ -47,6 +49,13 @@ std::optional<std::uint64_t> FreeRanges::best_fit(std::uint64_t size, std::uint6
 Range FreeRanges::ending_at(std::uint64_t end) const {
   const auto found = begin_by_end_.find(end);
   return {found == begin_by_end_.end() ? end : found->second, end};
+}
+
+std::vector<Range> FreeRanges::within(Range bounds) const {
+  std::vector<Range> parts;
+  for (auto next = begin_by_end_.upper_bound(bounds.begin); next != begin_by_end_.end() && next->second < bounds.end; ++next)
+    parts.push_back({std::max(next->second, bounds.begin), std::min(next->first, bounds.end)});
+  return parts;
 }
 
 std::vector<Range> FreeRanges::at_least(std::uint64_t size) const {

@@ -27,6 +27,8 @@ class FreeRanges {
   [[nodiscard]] std::optional<std::uint64_t> best_fit(std::uint64_t size, std::uint64_t alignment) const;
   // Empty if no range ends there.
   [[nodiscard]] Range ending_at(std::uint64_t end) const;
+  // The parts of them that lie in these bounds, in order.
+  [[nodiscard]] std::vector<Range> within(Range bounds) const;
   // Smallest first.
   [[nodiscard]] std::vector<Range> at_least(std::uint64_t size) const;
 

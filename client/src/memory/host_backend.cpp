@@ -8,6 +8,16 @@
 #include "base/text.h"
 
 namespace tensorbus::detail {
+namespace {
+
+// A segment's size counts against `ulimit -f` and `ulimit -v`, though it is sparse. Most of the addresses
+// that are left must stay the program's.
+std::uint64_t within_limits(std::uint64_t bytes) {
+  while (bytes > proto::piece_bytes && (bytes > base::file_size_limit() || !has_addresses_for(4 * bytes))) bytes /= 2;
+  return bytes;
+}
+
+}  // namespace
 
 // Before the last try, the wait for the broker's refusal has brought all that has been freed.
 void HostBackend::collect_freed(bool is_last_try) {
@@ -20,7 +30,7 @@ Arena::Claim HostBackend::claim_and_reserve(std::uint64_t bytes) {
     try {
       reserve_pieces(memory_.link, claim->block.segment, claim->fresh);
     } catch (const Error& failure) {
-      if (arena.has(claim->block.segment)) arena.abandon(*claim);
+      arena.abandon(*claim);
       memory_.link.note_chore();
       if (failure.code() != ErrorCode::out_of_memory || claim->fresh.bytes() >= bytes) throw;
       throw base::error(ErrorCode::out_of_memory,
@@ -29,7 +39,7 @@ Arena::Claim HostBackend::claim_and_reserve(std::uint64_t bytes) {
     }
     return *claim;
   }
-  const std::uint64_t segment_bytes = arena.next_segment_bytes(bytes);
+  const std::uint64_t segment_bytes = std::max(proto::round_up(bytes, proto::piece_bytes), within_limits(arena.roomy_segment_bytes()));
   NewSegment segment(memory_);
   segment.create(segment_bytes, proto::SegmentState::writable, proto::Pieces::covering(0, bytes));
   segment.keep(std::make_shared<Mapping>(segment.file(), proto::SegmentState::writable));
@@ -47,15 +57,10 @@ Placement HostBackend::grow(std::uint64_t bytes) {
       mapping->populate(claim.fresh);
     }
   } catch (const Error&) {
-    if (arena.has(claim.block.segment)) arena.settle(claim);
+    arena.settle(claim);
     memory_.free_block(claim.block);
     memory_.link.note_chore();
     throw;
-  }
-  // The broker has crashed while the lock was released, and the arena has started anew.
-  if (!arena.has(claim.block.segment)) {
-    std::ignore = mapping->punch(claim.fresh);
-    throw Crash();
   }
   arena.settle(claim);
   return {claim.block, std::min(bytes, claim.fresh.offset() - claim.block.offset)};

@@ -22,8 +22,10 @@ std::byte* map_file(const base::Fd& file, std::uint64_t bytes, proto::SegmentSta
   const bool sealed = state == proto::SegmentState::sealed;
   const int protection = sealed ? PROT_READ : PROT_READ | PROT_WRITE;
   const int sharing = sealed ? MAP_PRIVATE | MAP_NORESERVE : MAP_SHARED;
-  // A writable mapping in a child would make the seal fail. A core dump would fill every hole.
-  if (mmap(data, bytes, protection, sharing | MAP_FIXED, file.get(), 0) == MAP_FAILED ||
+  // After mlockall(), an mmap() that gave access would fill every hole, as a core dump would. A writable
+  // mapping in a child would make the seal fail.
+  if (mmap(data, bytes, PROT_NONE, sharing | MAP_FIXED, file.get(), 0) == MAP_FAILED ||
+      mprotect(data, bytes, protection) != 0 ||
       (state == proto::SegmentState::staged && madvise(data, bytes, MADV_DONTFORK) != 0) ||
       madvise(data, bytes, MADV_DONTDUMP) != 0) {
     const int reason = errno;
@@ -49,6 +51,11 @@ std::byte* reserve_addresses(std::uint64_t bytes) {
   if (head > 0) munmap(found, head);
   munmap(aligned + bytes, piece_bytes - head);
   return aligned;
+}
+
+bool has_addresses_for(std::uint64_t bytes) {
+  void* found = mmap(nullptr, bytes, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+  return found != MAP_FAILED && munmap(found, bytes) == 0;
 }
 
 Mapping::Mapping(const base::Fd& file, proto::SegmentState state)
@@ -89,8 +96,13 @@ void Mapping::populate(proto::Pieces pieces) const {
   }
 }
 
-bool Mapping::punch(proto::Pieces pieces) const {
-  return madvise(data_ + pieces.offset(), pieces.bytes(), MADV_REMOVE) == 0;
+bool Mapping::punch(std::uint64_t offset, std::uint64_t bytes) const {
+  if (madvise(data_ + offset, bytes, MADV_REMOVE) == 0) return true;
+  // The program has called mlockall(). The pages that are in use get their lock back.
+  if (errno != EINVAL || munlock(data_, bytes_) != 0) return false;
+  const bool is_punched = madvise(data_ + offset, bytes, MADV_REMOVE) == 0;
+  mlock2(data_, bytes_, MLOCK_ONFAULT);
+  return is_punched;
 }
 
 }  // namespace tensorbus::detail

@@ -27,8 +27,8 @@ class Mapping {
 
   // Backs untouched pieces with memory, in huge pages where the kernel has them. Throws out_of_memory.
   void populate(proto::Pieces pieces) const;
-  // Gives the pieces' memory back to the system. They read as zeros afterwards. Returns false on failure.
-  [[nodiscard]] bool punch(proto::Pieces pieces) const;
+  // Gives these pages' memory back to the system. They read as zeros afterwards. Returns false on failure.
+  [[nodiscard]] bool punch(std::uint64_t offset, std::uint64_t bytes) const;
   // Puts private zeros in the file's place, at one stroke. If that fails, the file cannot be sealed.
   void leave_file() const;
 
@@ -44,6 +44,9 @@ class Mapping {
 
 // A piece-aligned range of addresses with nothing in it. `bytes` are whole pages.
 std::byte* reserve_addresses(std::uint64_t bytes);
+
+// Whether this process may map so much more.
+bool has_addresses_for(std::uint64_t bytes);
 
 // Both where a storage of this size starts, and what its size is rounded up to.
 std::uint64_t alignment_for(std::uint64_t bytes);

@@ -8,7 +8,7 @@ namespace tensorbus::detail {
 SharedStorage Memory::obtain(const proto::StorageSpec& spec, std::uint64_t holds) {
   const bool has_segment = spec.segment != proto::no_segment;
   const SharedMapping* const mapping =
-      has_segment && spec.kind == StorageKind::cpu ? &segments.mapping(spec.segment) : nullptr;
+      has_segment && spec.kind == StorageKind::cpu ? &segments.use(spec.segment) : nullptr;
   const SharedGpuSegment* const on_gpu =
       has_segment && mapping == nullptr ? &segments.gpu_segment(spec.segment) : nullptr;
   auto storage = std::static_pointer_cast<StorageState>(storages.obtain(spec, holds, [&] {
@@ -38,6 +38,7 @@ void Memory::note_sent(std::span<const SharedStorage> mentioned) {
 void Memory::note_dropped(proto::StorageId id) {
   constexpr int most_releases_in_a_frame = 2048;
   const std::optional<proto::StorageSpec> unsent = storages.note_dropped(id);
+  segments.note_storage_dropped();
   if (releases.count() >= most_releases_in_a_frame) queue_releases();
   if (!unsent || unsent->segment == proto::no_segment || end_loan(id)) return;
   // With no broker, a forked child may have these bytes unannounced. So none is ever reused.
@@ -90,16 +91,6 @@ void Memory::after_fork_in_child() {
   arena = {};
   gpu_arena = {};
   lender.after_fork_in_child();
-}
-
-// The old segments take no more storages. Only this process knows which of their pieces are free, so this is
-// the last chance to punch those.
-void Memory::after_crash() {
-  for (const Arena::IdlePieces& idle : arena.take_idle(0))
-    std::ignore = segments.mapping(idle.segment)->punch(idle.pieces);
-  arena = {};
-  gpu_arena = {};
-  storages.after_crash();
 }
 
 }  // namespace tensorbus::detail

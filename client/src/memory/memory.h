@@ -34,7 +34,6 @@ struct Memory {
   void disown(proto::SegmentId segment) REQUIRES(connection_lock);
 
   void after_fork_in_child() REQUIRES(connection_lock);
-  void after_crash() REQUIRES(connection_lock);
 
   Link& link;
   StorageHome& home;

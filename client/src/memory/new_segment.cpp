@@ -18,7 +18,7 @@ NewSegment::NewSegment(Memory& memory) : memory_(memory) { memory_.unfinished_fi
 
 NewSegment::~NewSegment() {
   memory_.unfinished_files.erase(file_.get());
-  if (id_ != proto::no_segment && !kept_ && era_ == memory_.link.era()) memory_.disown(id_);
+  if (id_ != proto::no_segment && !kept_) memory_.disown(id_);
 }
 
 void NewSegment::create(std::uint64_t bytes, proto::SegmentState state, proto::Pieces reserved) {
@@ -36,20 +36,14 @@ void NewSegment::create(std::uint64_t bytes, proto::SegmentState state, proto::P
 wire::Reply NewSegment::add(wire::Request& request, base::SharedFd descriptor) {
   wire::Reply reply = memory_.link.call(request, std::move(descriptor));
   id_ = reply.number();
-  era_ = memory_.link.era();
   return reply;
-}
-
-void NewSegment::call(wire::Request& request, base::SharedFd descriptor) {
-  if (era_ != memory_.link.era()) throw Crash();
-  memory_.link.call(request, std::move(descriptor));
 }
 
 void NewSegment::attach(base::Fd descriptor) {
   *file_ = std::move(descriptor);
   wire::Request request;
   request.set_attach(id_);
-  call(request, file_);
+  memory_.link.call(request, file_);
 }
 
 void NewSegment::keep(SegmentMemory mapped) {
@@ -64,7 +58,7 @@ std::vector<SharedStorage> NewSegment::seal(std::span<const proto::StorageSpec> 
     proto::append_storage(*request.mutable_seal()->mutable_storages(), spec);
   std::vector<SharedStorage> storages;
   storages.reserve(specs.size());
-  call(request);
+  memory_.link.call(request);
   keep(std::move(mapped));
   for (const proto::StorageSpec& spec : specs) storages.push_back(memory_.obtain(spec, 1));
   return storages;

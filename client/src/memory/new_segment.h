@@ -34,12 +34,8 @@ class NewSegment {
   [[nodiscard]] const base::Fd& file() const { return *file_; }
 
  private:
-  // Throws Crash if the broker that knew the segment has gone.
-  void call(wire::Request& request, base::SharedFd descriptor = nullptr) REQUIRES(connection_lock);
-
   Memory& memory_;
   std::shared_ptr<base::Fd> file_ = std::make_shared<base::Fd>();
-  std::uint64_t era_ = 0;
   proto::SegmentId id_ = proto::no_segment;
   bool kept_ = false;
 };

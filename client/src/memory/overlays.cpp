@@ -38,6 +38,8 @@ std::byte* map_again(std::span<std::byte> pages) {
 }
 
 void make_writable(std::byte* start, std::uint64_t bytes) {
+  // After mlockall(), the kernel would copy every page at once.
+  munlock(start, bytes);
   if (mprotect(start, bytes, PROT_READ | PROT_WRITE) != 0) throw base::system_failure("map shared memory");
 }
 

@@ -88,11 +88,7 @@ std::vector<SharedStorage> bring_to_bus(Memory& memory, const std::vector<Storag
     if (options.on_progress) options.on_progress(copied += bytes, total);
   };
   for (const auto& [gpu, batch] : batches) {
-    std::vector<SharedStorage> copies =
-        despite_crashes([&, target = gpu, &sources = batch.sources, before = copied] {
-          copied = before;
-          return copy_to_bus(memory, target, sources, options.readonly, on_copied);
-        });
+    std::vector<SharedStorage> copies = copy_to_bus(memory, gpu, batch.sources, options.readonly, on_copied);
     for (std::size_t at = 0; at < copies.size(); ++at) storages[batch.uses[at]] = std::move(copies[at]);
   }
   return storages;

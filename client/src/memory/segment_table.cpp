@@ -21,7 +21,7 @@ SharedMapping unpinned_at_last(SharedMapping mapping) {
 template <typename Sort>
 const Sort* SegmentTable::find(proto::SegmentId id) const {
   const auto found = segments_.find(id);
-  return found == segments_.end() ? nullptr : std::get_if<Sort>(&found->second);
+  return found == segments_.end() ? nullptr : std::get_if<Sort>(&found->second.memory);
 }
 
 template <typename Sort>
@@ -33,10 +33,15 @@ const Sort& SegmentTable::at(proto::SegmentId id) const {
 
 void SegmentTable::add(proto::SegmentId id, SegmentMemory memory) {
   if (auto* mapping = std::get_if<SharedMapping>(&memory)) *mapping = unpinned_at_last(std::move(*mapping));
-  segments_.insert_or_assign(id, std::move(memory));
+  segments_.insert_or_assign(id, Entry{std::move(memory), now_});
+  may_have_unused_ = true;
 }
 
 bool SegmentTable::receive(const wire::Segment& segment, base::Fd descriptor) try {
+  if (find<SharedMapping>(segment.id()) != nullptr) {
+    segments_.at(segment.id()).forgotten_in = 0;
+    return true;
+  }
   const bool is_borrowed = !segment.ipc_handle().empty();
   if (!descriptor && !is_borrowed) throw base::system_failure("receive shared memory", EMFILE);
   if (segment.has_device()) {
@@ -50,17 +55,52 @@ bool SegmentTable::receive(const wire::Segment& segment, base::Fd descriptor) tr
   return true;
 } catch (const Error& reason) {
   add(segment.id(), reason);
+  crowded_at_ = 0;
   return false;
 }
 
-std::set<proto::SegmentId> SegmentTable::keep_only(const std::set<proto::SegmentId>& ids) {
-  std::set<proto::SegmentId> left;
-  std::erase_if(segments_, [&](const auto& entry) {
-    const bool stays = ids.contains(entry.first) && !std::holds_alternative<Error>(entry.second);
-    if (stays) left.insert(entry.first);
-    return !stays;
+const SharedMapping& SegmentTable::use(proto::SegmentId id) {
+  const SharedMapping& found = mapping(id);
+  segments_.at(id).used_at = now_;
+  return found;
+}
+
+void SegmentTable::note_pinned(proto::SegmentId id) {
+  if (const auto found = segments_.find(id); found != segments_.end()) found->second.is_pinned = true;
+}
+
+// Each storage has a reference to its mapping.
+bool SegmentTable::Entry::is_unused() const {
+  const auto* mapping = std::get_if<SharedMapping>(&memory);
+  return !is_pinned && (mapping != nullptr ? mapping->use_count() == 1 : std::holds_alternative<Error>(memory));
+}
+
+std::vector<proto::SegmentId> SegmentTable::forget_unused(std::uint32_t ticks, std::uint64_t round,
+                                                          const std::function<bool(proto::SegmentId)>& is_owned) {
+  std::vector<proto::SegmentId> forgotten;
+  std::size_t in_use = 0;
+  may_have_unused_ = false;
+  for (auto& [id, entry] : segments_) {
+    if (!entry.is_unused() || is_owned(id)) {
+      entry.used_at = now_;
+      ++in_use;
+      continue;
+    }
+    may_have_unused_ = true;
+    if (entry.forgotten_in != 0 || now_ - entry.used_at < ticks) continue;
+    entry.forgotten_in = round;
+    forgotten.push_back(id);
+  }
+  if (ticks == 0 || crowded_at_ > segments_.size() + in_use + most_spare_mappings)
+    crowded_at_ = segments_.size() + in_use + most_spare_mappings;
+  return forgotten;
+}
+
+void SegmentTable::remove_forgotten(std::uint64_t round) {
+  std::erase_if(segments_, [round](const auto& listed) {
+    const Entry& entry = listed.second;
+    return entry.forgotten_in != 0 && entry.forgotten_in <= round && entry.is_unused();
   });
-  return left;
 }
 
 const SharedMapping& SegmentTable::mapping(proto::SegmentId id) const { return at<SharedMapping>(id); }
@@ -81,9 +121,9 @@ void SegmentTable::on_owner_gone(proto::SegmentId id) const {
 }
 
 void SegmentTable::on_punched(const wire::Pieces& pieces) const {
-  const proto::Pieces punched{pieces.first(), pieces.count()};
+  const proto::Extent punched = proto::read_pages(pieces);
   if (const auto* mapping = find<SharedMapping>(pieces.segment()))
-    cuda::expire_pins({(*mapping)->data() + punched.offset(), punched.bytes()});
+    cuda::expire_pins({(*mapping)->data() + punched.begin, punched.bytes()});
 }
 
 }  // namespace tensorbus::detail

@@ -33,11 +33,11 @@ std::optional<proto::StorageSpec> StorageTable::note_dropped(proto::StorageId id
   return std::nullopt;
 }
 
-void StorageTable::send_all(const Filter& is_wanted, const std::function<void(std::string&)>& send) {
+void StorageTable::send_inherited(const std::function<void(std::string&)>& send) {
   constexpr std::size_t most_table_bytes = 1 << 20;
   std::string table;
   for (auto& [id, entry] : entries_) {
-    if (!is_wanted(entry.spec, entry.holds > 0)) continue;
+    if (!is_inherited(entry.spec)) continue;
     entry.holds = std::max<std::uint64_t>(entry.holds, 1);
     proto::append_storage(table, entry.spec);
     if (table.size() < most_table_bytes) continue;
@@ -62,11 +62,6 @@ std::vector<StorageTable::Object> StorageTable::after_fork_in_child() {
     next = stays ? std::next(next) : entries_.erase(next);
   }
   return left_behind;
-}
-
-void StorageTable::after_crash() {
-  releases_.clear();
-  for (auto& [id, entry] : entries_) entry.holds = std::min<std::uint64_t>(entry.holds, 1);
 }
 
 }  // namespace tensorbus::detail

@@ -21,7 +21,6 @@ namespace tensorbus::detail {
 class StorageTable {
  public:
   using Object = std::shared_ptr<void>;
-  using Filter = std::function<bool(const proto::StorageSpec&, bool was_sent)>;
 
   explicit StorageTable(Releases& releases) : releases_(releases) {}
 
@@ -31,7 +30,6 @@ class StorageTable {
   void check(const proto::StorageSpec& spec) const;
   // Null if there is none.
   [[nodiscard]] Object find(proto::StorageId id) const;
-  [[nodiscard]] bool contains(proto::StorageId id) const { return entries_.contains(id); }
 
   // The id's object, from `make` if there is none. `holds` are those that came with it.
   template <typename Make>
@@ -51,16 +49,14 @@ class StorageTable {
   // Releases the holds with the id's last object. Returns the storage if the broker has never heard of it.
   std::optional<proto::StorageSpec> note_dropped(proto::StorageId id);
 
-  // Notes as sent all the storages that `is_wanted` picks, and gives `send` their records, in tables that
-  // each fit a frame.
-  void send_all(const Filter& is_wanted, const std::function<void(std::string&)>& send);
+  // Notes as sent all the storages that a forked child inherits, and gives `send` their records, in tables
+  // that each fit a frame.
+  void send_inherited(const std::function<void(std::string&)>& send);
 
   // A child cannot use a GPU, and a loader's worker must not keep a GPU's memory.
   static bool is_inherited(const proto::StorageSpec& spec) { return spec.kind != StorageKind::cuda; }
   // The child has one hold on each inherited storage. Returns the objects of the others, which it forgets.
   std::vector<Object> after_fork_in_child();
-  // All storages that had been sent must be sent again, and then have one hold each.
-  void after_crash();
 
  private:
   struct Entry {

@@ -1,50 +1,88 @@
 #include "client/src/memory/trimmer.h"
 
+#include <algorithm>
+#include <set>
+
+#include "proto/bundle.h"
+
 namespace tensorbus::detail {
 
 Clock::time_point Trimmer::next_deadline() const {
-  return memory_.arena.may_have_idle_pieces() || memory_.gpu_arena.has_empty_segments() ? next_tick_ : never;
+  const bool has_work = memory_.arena.may_have_idle_pieces() || memory_.gpu_arena.has_empty_segments() ||
+                        memory_.segments.may_have_unused();
+  return has_work ? next_tick_ : never;
 }
 
 void Trimmer::trim_if_due() {
   constexpr std::chrono::seconds tick_period{1};
   constexpr std::uint32_t idle_ticks_before_trim = 3;
   if (next_deadline() == never) return;
-  if (is_in_a_hurry()) return trim_all();
-  if (Clock::now() < next_tick_) return;
-  next_tick_ = Clock::now() + tick_period;
-  memory_.arena.tick();
-  memory_.gpu_arena.tick();
-  trim(idle_ticks_before_trim);
+  if (is_in_a_hurry()) trim_all();
+  const bool is_due = Clock::now() >= next_tick_;
+  if (is_due) {
+    next_tick_ = Clock::now() + tick_period;
+    memory_.arena.tick();
+    memory_.gpu_arena.tick();
+    memory_.segments.tick();
+    trim(idle_ticks_before_trim);
+  }
+  if (is_due || memory_.segments.is_crowded() || has_heard_of_forgetting_)
+    unmap_unused(memory_.segments.is_crowded() ? 0 : idle_ticks_before_trim);
 }
 
 void Trimmer::trim(std::uint32_t idle_ticks) {
-  for (const proto::SegmentId idle : memory_.gpu_arena.take_idle(idle_ticks)) {
-    memory_.segments.remove(idle);
-    memory_.disown(idle);
+  for (const proto::SegmentId idle : memory_.gpu_arena.take_idle(idle_ticks)) give_up(idle);
+  std::set<proto::SegmentId> trimmed;
+  for (const Arena::Idle& idle : memory_.arena.take_idle(idle_ticks)) {
+    trimmed.insert(idle.segment);
+    punch(idle) ? surrender(idle) : memory_.arena.keep(idle);
   }
-  std::vector<std::pair<Arena::IdlePieces, SharedMapping>> runs;
-  for (const Arena::IdlePieces& idle : memory_.arena.take_idle(idle_ticks))
-    runs.emplace_back(idle, memory_.segments.mapping(idle.segment));
-  for (const auto& [idle, mapping] : runs) {
-    bool is_punched = false;
-    {
-      const Unlocked unlocked(memory_.link.mutex());
-      is_punched = mapping->punch(idle.pieces);
-    }
-    // The broker has crashed meanwhile, and its successor knows of no pieces to surrender.
-    if (!memory_.arena.has(idle.segment)) continue;
-    if (!is_punched) {
-      memory_.arena.give_back({idle.segment, idle.pieces.offset(), idle.pieces.bytes()});
-      continue;
-    }
-    wire::Request request;
-    request.mutable_surrender()->set_segment(idle.segment);
-    request.mutable_surrender()->set_first(idle.pieces.first);
-    request.mutable_surrender()->set_count(idle.pieces.count);
-    memory_.link.notify(request);
-    memory_.arena.retire(idle);
+  // Where nothing can be punched, as under gVisor, this is how memory comes back.
+  for (const proto::SegmentId segment : trimmed) {
+    if (memory_.arena.remove_if_unused(segment)) give_up(segment);
   }
+}
+
+bool Trimmer::punch(const Arena::Idle& idle) {
+  const SharedMapping mapping = memory_.segments.mapping(idle.segment);
+  const Unlocked unlocked(memory_.link.mutex());
+  return std::ranges::all_of(idle.ranges, [&](Range range) { return mapping->punch(range.begin, range.size()); });
+}
+
+void Trimmer::surrender(const Arena::Idle& idle) {
+  wire::Request request;
+  for (const Range range : idle.ranges) {
+    proto::write_pages(idle.is_whole ? *request.mutable_surrender() : *request.mutable_thin()->add_runs(),
+                       idle.segment, {range.begin, range.end});
+  }
+  idle.is_whole ? memory_.link.notify(request) : memory_.link.call_unattended(request, [](const auto& /*reply*/) {});
+  memory_.arena.retire(idle);
+}
+
+void Trimmer::give_up(proto::SegmentId segment) {
+  memory_.segments.remove(segment);
+  memory_.disown(segment);
+}
+
+// A value in such a segment may be on its way, with no descriptor. So a mapping goes only once the broker has
+// answered a ping behind the notice, and every value that came before that answer has been taken up.
+void Trimmer::unmap_unused(std::uint32_t idle_ticks) {
+  has_heard_of_forgetting_ = false;
+  if (!memory_.link.calls().has_values_to_take_up()) memory_.segments.remove_forgotten(heard_round_);
+  const std::vector<proto::SegmentId> unused = memory_.segments.forget_unused(
+      idle_ticks, last_round_ + 1, [this](proto::SegmentId id) REQUIRES(connection_lock) { return memory_.arena.has(id); });
+  if (unused.empty()) return;
+  wire::Request request;
+  for (const proto::SegmentId segment : unused) {
+    request.set_forget_segment(segment);
+    memory_.link.queue(request);
+  }
+  request.mutable_ping();
+  memory_.link.call_unattended(request, [this, round = ++last_round_](const auto& /*reply*/) REQUIRES(connection_lock) {
+    heard_round_ = round;
+    has_heard_of_forgetting_ = true;
+    memory_.link.note_chore();
+  });
 }
 
 }  // namespace tensorbus::detail

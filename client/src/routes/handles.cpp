@@ -16,7 +16,7 @@ SharedHandle Handles::begin_open(wire::Open& request, const void* opener) {
   request.set_handle(++last_id_);
   // It is listed from now on, because its credit comes before the reply.
   return handles_[last_id_] = std::make_shared<Handle>(
-             Handle{last_id_, request.role(), request.name(), request.drop_oldest(), opener});
+             Handle{last_id_, request.role(), request.name(), opener});
 }
 
 void Handles::finish_open(Handle& handle, const wire::Reply& reply) {
@@ -64,8 +64,8 @@ void Handles::close_all_of(const void* opener) {
 void Handles::watch(Handle& handle) {
   handle.readable.emplace();
   ++watched_;
-  // Only a receive reports these.
-  if (handle.must_report_crash || handle.late_refusal) handle.readable->raise();
+  // Only a receive reports this.
+  if (handle.late_refusal) handle.readable->raise();
   wire::Request request;
   request.set_watch(handle.id);
   broker_.notify(request);
@@ -121,24 +121,6 @@ void Handles::after_fork_in_child() {
     }
   }
   if (failure) throw Error(*failure);
-}
-
-std::vector<SharedHandle> Handles::after_crash(const std::vector<proto::HandleId>& abandoned) {
-  for (const proto::HandleId id : abandoned) --handles_.at(id)->calls_in_flight;
-  std::vector<SharedHandle> reopened;
-  std::erase_if(handles_, [&](const auto& entry) {
-    Handle& handle = *entry.second;
-    handle.sent = handle.limit = 0;
-    if (handle.is_closed() && handle.calls_in_flight == 0) handle.state = Handle::State::closed;
-    if (!handle.is_at_broker()) return handle.state == Handle::State::closed;
-    handle.dropped_before_crash += std::exchange(handle.dropped, 0);
-    // On a topic, it is the subscribers that may have missed something.
-    handle.must_report_crash = handle.role != wire::Open::PUBLISHER;
-    reopened.push_back(entry.second);
-    return false;
-  });
-  wake_watchers();
-  return reopened;
 }
 
 Handle* Handles::find(proto::HandleId id) const {

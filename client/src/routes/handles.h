@@ -32,7 +32,6 @@ struct Handle {
   const proto::HandleId id;
   const wire::Open::Role role;
   const std::string name;
-  const bool drops_oldest;
   const void* const opener;  // Tells its Bus from the others of this connection.
 
   State state = State::opening;
@@ -42,8 +41,6 @@ struct Handle {
   std::uint64_t sent = 0;
   std::uint64_t limit = 0;
   std::uint64_t dropped = 0;
-  std::uint64_t dropped_before_crash = 0;
-  bool must_report_crash = false;
   std::optional<Error> late_refusal{};
   std::optional<EventFlag> readable{};  // Once it is watched.
 };
@@ -82,8 +79,6 @@ class Handles {
   [[nodiscard]] std::vector<proto::HandleId> inherited() const;
   // Throws Error.
   void after_fork_in_child();
-  // Returns those that must be opened again. `abandoned` are the sources of calls that will get no reply.
-  std::vector<SharedHandle> after_crash(const std::vector<proto::HandleId>& abandoned);
 
  private:
   [[nodiscard]] Handle* find(proto::HandleId id) const;

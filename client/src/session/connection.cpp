@@ -7,19 +7,24 @@
 
 namespace tensorbus::detail {
 
-void Connection::greet() {
+bool Connection::greet() {
   wire::Request request = hello_request();
   Wait wait(no_wait, [] { return false; });
   const Lock lock(mutex_);
-  const wire::Welcome welcome =
-      despite_crashes([&]() REQUIRES(connection_lock) { return link_.call(request, wait).welcome(); });
+  wire::Welcome welcome;
+  try {
+    welcome = link_.call(request, wait).welcome();
+  } catch (const Error&) {
+    if (link_.is_lost() && !link_.transport().has_received()) return false;
+    throw;
+  }
   if (!proto::has_required_features(welcome.features())) {
     throw base::error(ErrorCode::unavailable,
                       "this broker is older than release 0.2. Upgrade tensorbusd, and start it anew.");
   }
-  broker_id_ = first_broker_id(welcome);
+  broker_id_ = welcome.broker_id();
   is_greeted_ = true;
-  rejoiner_.note_greeted(welcome);
+  return true;
 }
 
 void Connection::on_call() try {
@@ -80,13 +85,6 @@ void Connection::on_late_reply(wire::Reply& reply, proto::HandleId source) {
   if (source != 0) handles_.end_call(source);
 }
 
-void Connection::on_end_of_stream() {
-  const std::uint64_t era = link_.era();
-  rejoiner_.on_end_of_stream();
-  // The housekeeper may be polling the old socket.
-  if (link_.era() != era) housekeeper_.wake();
-}
-
 void Connection::on_lost() {
   handles_.wake_watchers();
   housekeeper_.wake();
@@ -94,11 +92,7 @@ void Connection::on_lost() {
 
 void Connection::before_fork() noexcept {
   mutex_.lock();
-  // If the broker crashes meanwhile, its successor must be asked again.
-  for (std::optional<std::uint64_t> era; is_greeted_ && !link_.is_lost() && era != link_.era();) {
-    era = link_.era();
-    ask_for_childs_holds();
-  }
+  if (is_greeted_ && !link_.is_lost()) ask_for_childs_holds();
   housekeeper_.before_fork();
 }
 
@@ -109,10 +103,7 @@ void Connection::before_fork() noexcept {
 void Connection::ask_for_childs_holds() {
   housekeeper_.apply_drops();
   wire::Request request;
-  const auto is_inherited = [](const proto::StorageSpec& spec, bool /*was_sent*/) {
-    return StorageTable::is_inherited(spec);
-  };
-  memory_.storages.send_all(is_inherited, [&](std::string& table) REQUIRES(connection_lock) {
+  memory_.storages.send_inherited([&](std::string& table) REQUIRES(connection_lock) {
     request.mutable_inherit()->swap(table);
     link_.queue(request);
   });
@@ -137,7 +128,6 @@ void Connection::after_fork_in_child() noexcept {
       failure = reason;
     }
   };
-  resume(rejoiner_);
   resume(link_);
   resume(housekeeper_);
   resume(memory_);

@@ -5,7 +5,6 @@
 #include <span>
 
 #include "client/src/session/housekeeper.h"
-#include "client/src/session/rejoin.h"
 
 namespace tensorbus::detail {
 
@@ -20,17 +19,15 @@ class Connection final : public StorageHome, private LinkOwner {
   // The connection that a storage on a bus is from.
   static Connection& of(const StorageState& storage) { return static_cast<Connection&>(*storage.home); }
 
-  // Throws Error.
-  void greet() EXCLUDES(connection_lock);
-  // For a connection that no other thread can reach any more. The second sends what is left, so that the
+  // False if the socket closes before the broker has said anything. Throws Error.
+  bool greet() EXCLUDES(connection_lock);
+  // For a connection that no other thread can reach any more. If the first fails, it must not be destroyed. The second sends what is left, so that the
   // broker does not take a GPU's storages for those of a dying process.
-  void stop() EXCLUDES(connection_lock) { housekeeper_.stop(); }
+  bool stop() EXCLUDES(connection_lock) { return housekeeper_.stop(); }
   void say_last_words() EXCLUDES(connection_lock) { housekeeper_.send_drops(); }
 
   [[nodiscard]] const std::filesystem::path& path() const { return path_; }
-  // The first is the same across crashes.
   [[nodiscard]] std::uint64_t broker_id() const { return broker_id_; }
-  [[nodiscard]] std::uint64_t current_broker_id() const { return rejoiner_.current_broker_id(); }
 
   ConnectionMutex& mutex() { return mutex_; }
   Link& link() { return link_; }
@@ -55,7 +52,6 @@ class Connection final : public StorageHome, private LinkOwner {
     handles_.begin_call(source);
   }
   void on_late_reply(wire::Reply& reply, proto::HandleId source) override REQUIRES(connection_lock);
-  void on_end_of_stream() override REQUIRES(connection_lock);
   void on_lost() override REQUIRES(connection_lock);
 
   void on_freed(const wire::Freed& freed) REQUIRES(connection_lock);
@@ -70,7 +66,6 @@ class Connection final : public StorageHome, private LinkOwner {
   Memory memory_{link_, *this};
   Trimmer trimmer_{memory_};
   Handles handles_ GUARDED_BY(connection_lock){link_};
-  Rejoiner rejoiner_{memory_, handles_, path_};
   Housekeeper housekeeper_{memory_, handles_, trimmer_};
 };
 

@@ -3,6 +3,7 @@
 #include <map>
 #include <set>
 
+#include "base/errors.h"
 #include "base/fork_hooks.h"
 #include "base/unix_socket.h"
 
@@ -35,7 +36,7 @@ void for_each_connection() UNCHECKED_LOCKING {
 }
 
 void end_connection(Connection* connection) {
-  connection->stop();
+  if (!connection->stop()) return;
   const std::lock_guard no_fork(connections_mutex());
   connections().all.erase(connection);
   std::erase_if(connections().by_broker, [](const auto& entry) { return entry.second.expired(); });
@@ -45,23 +46,41 @@ void end_connection(Connection* connection) {
 
 bool is_lost(Connection& connection) {
   const Lock lock(connection.mutex());
-  return connection.link().is_lost();
+  return connection.link().is_lost() || connection.link().transport().is_closed();
+}
+
+std::shared_ptr<Connection> greeted_connection(const std::filesystem::path& socket) {
+  // A broker that crashes between accepting a socket and committing that closes it.
+  constexpr int most_attempts = 10;
+  for (int attempt = 0; attempt < most_attempts; ++attempt) {
+    std::shared_ptr<Connection> fresh;
+    {
+      const std::lock_guard no_fork(connections_mutex());
+      base::Fd stream = base::connect_if_listening(socket);
+      if (!stream) return nullptr;
+      fresh = {new Connection(std::move(stream), absolute(socket)), end_connection};
+      connections().all.insert(fresh.get());
+    }
+    if (fresh->greet()) return fresh;
+  }
+  throw base::error(ErrorCode::broker_lost, "the broker has stopped");
 }
 
 }  // namespace
 
+std::shared_ptr<Connection> connection_with(std::uint64_t broker_id) {
+  std::shared_ptr<Connection> existing;  // It outlives the lock, which the last reference takes.
+  const std::lock_guard held(connections_mutex());
+  if (const auto found = connections().by_broker.find(broker_id); found != connections().by_broker.end())
+    existing = found->second.lock();
+  return existing && !is_lost(*existing) ? existing : nullptr;
+}
+
 std::shared_ptr<Connection> connection_to(const std::filesystem::path& socket) {
-  // These outlive each lock of the mutex, which the last reference to a connection takes.
-  std::shared_ptr<Connection> fresh;
+  // These outlive the lock, which the last reference to a connection takes.
+  std::shared_ptr<Connection> fresh = greeted_connection(socket);
   std::shared_ptr<Connection> existing;
-  {
-    const std::lock_guard no_fork(connections_mutex());
-    base::Fd stream = base::connect_if_listening(socket);
-    if (!stream) return nullptr;
-    fresh = {new Connection(std::move(stream), absolute(socket)), end_connection};
-    connections().all.insert(fresh.get());
-  }
-  fresh->greet();
+  if (!fresh) return nullptr;
 
   const std::lock_guard held(connections_mutex());
   std::weak_ptr<Connection>& chosen = connections().by_broker[fresh->broker_id()];

@@ -22,9 +22,4 @@ inline wire::Request hello_request() {
   return request;
 }
 
-// The same for a broker and all its successors.
-inline std::uint64_t first_broker_id(const wire::Welcome& welcome) {
-  return welcome.broker_id() - welcome.crashes();
-}
-
 }  // namespace tensorbus::detail

@@ -86,13 +86,15 @@ void Housekeeper::start() {
     thread_ = std::make_unique<std::thread>(base::start_thread("tensorbus", [this] { run(); }));
 }
 
-void Housekeeper::stop() {
+bool Housekeeper::stop() {
   {
     const std::lock_guard held(mutex_);
     is_stopped_ = true;
+    if (thread_ && flag_.descriptor() < 0) return false;
     flag_.raise();
   }
   if (thread_) thread_->join();
+  return true;
 }
 
 void Housekeeper::run() {

@@ -33,8 +33,8 @@ class Housekeeper {
   void apply_drops() REQUIRES(connection_lock);
   // False if the socket is full.
   bool send_drops() EXCLUDES(connection_lock);
-  // Returns once the thread has ended.
-  void stop() EXCLUDES(connection_lock);
+  // Returns once the thread has ended. False if the program has closed the descriptor that wakes it.
+  bool stop() EXCLUDES(connection_lock);
 
   void before_fork() { mutex_.lock(); }
   void after_fork_in_parent() { mutex_.unlock(); }

@@ -8,8 +8,7 @@
 namespace tensorbus::detail {
 
 void IncomingValues::fetch(const std::function<wire::Reply()>& call, Gpus gpus) {
-  const auto ask = [&] { return source_ != 0 ? call() : despite_crashes(call); };
-  for (reply_ = ask(); reply_.unseen_devices_size() > 0; reply_ = ask()) see_devices();
+  for (reply_ = call(); reply_.unseen_devices_size() > 0; reply_ = call()) see_devices();
   adopt();
   // No value has a GPU's storage, and no memory is pinned, until this process has started CUDA.
   if (gpus == Gpus::open && cuda::is_started()) prepare();
@@ -27,8 +26,8 @@ void IncomingValues::see_devices() {
   }
 }
 
-// All or none. The lock must not have been released since the call returned, or a crash could have voided the
-// holds.
+// All or none. The lock must not have been released since the call returned, or the trimmer could have
+// unmapped a segment.
 void IncomingValues::adopt() {
   tables_.reserve(static_cast<std::size_t>(reply_.bundles_size()));
   try {

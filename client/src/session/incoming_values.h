@@ -19,7 +19,7 @@ class IncomingValues {
   explicit IncomingValues(Memory& memory, proto::HandleId source = 0) : memory_(memory), source_(source) {}
 
   // Makes the call, and takes over the holds of its reply. It calls again if the broker first wants to know
-  // that this process sees a GPU. After a crash it calls again too, unless there is a source.
+  // that this process sees a GPU.
   void fetch(const std::function<wire::Reply()>& call, Gpus gpus = Gpus::open) REQUIRES(connection_lock);
   // Builds the trees, which takes time, and so releases the lock meanwhile.
   std::vector<Value> decode() REQUIRES(connection_lock);

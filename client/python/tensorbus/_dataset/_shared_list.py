@@ -8,10 +8,10 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, SupportsIndex
 
 from tensorbus import _arguments, _native
-from tensorbus._bus import Bus, connect
+from tensorbus._bus import Bus, another_handle, connect
 from tensorbus._dataset import _packing, _records
 from tensorbus._dataset._pickled_classes import PickledClasses
-from tensorbus._errors import BrokerLost, Error, NotFound
+from tensorbus._errors import Error, NotFound
 
 _ENDLESS_USES = 2**63 - 1
 
@@ -44,7 +44,7 @@ class SharedList(Sequence[Any]):
         if build is not None:
             _arguments.required_tag(tag, "a SharedList that is given records")
         # A handle of its own outlasts the caller's close().
-        own = connect(None if bus is None else bus.socket)
+        own = connect() if bus is None else Bus(another_handle(bus._native))
 
         def make() -> object:
             if build is None:
@@ -84,9 +84,7 @@ class SharedList(Sequence[Any]):
     def _ticket(self) -> str:
         """For a receiver that finds the name replaced. It lasts as long as this object in this process."""
         pid = os.getpid()
-        try:
-            self._bus.redeem(self._tickets[pid], framework="tensorbus")
-        except (KeyError, BrokerLost):
+        if pid not in self._tickets:
             self._tickets[pid] = self._bus.ticket(_packing.as_value(self._chunks), _ENDLESS_USES, linger=0)
             weakref.finalize(self, _cancel, self._bus, self._tickets[pid], pid).atexit = False
         return self._tickets[pid]
@@ -118,7 +116,7 @@ def _reopen(
         shared._open(bus, name, bus.redeem(ticket, framework="tensorbus"), classes)
     except NotFound as error:
         raise NotFound(
-            f"the list {name!r} that was pickled has been replaced or deleted, or is from another "
-            f"broker. Open it by its name. ({error})"
+            f"the list {name!r} that was pickled has been replaced or deleted. "
+            f"Open it by its name. ({error})"
         ) from None
     return shared

@@ -1,19 +1,23 @@
-"""Passes an error in a queue's feeder thread on to the receiver.
+"""What happens as an item goes into a queue: its pickle is tied to the queue's pipe, or its error is passed on.
 
-The stock thread prints the error and drops the item, and so whoever waits for that item waits for ever.
+The stock feeder thread prints the error and drops the item, and so whoever waits for that item waits for ever.
 """
 
+import contextlib
 import logging
 import pickle
+import sys
 import threading
 import traceback
 from collections.abc import Callable
-from multiprocessing.queues import Queue
+from multiprocessing.connection import Connection
+from multiprocessing.queues import Queue, SimpleQueue
 from multiprocessing.reduction import ForkingPickler
 from typing import Any, NoReturn
 
 from torch.utils.data import get_worker_info
 
+from tensorbus import _pickling
 from tensorbus.torch import _private
 from tensorbus.torch._install._patches import Patches
 
@@ -24,6 +28,8 @@ _stock_worker_loop = getattr(*_private.WORKER_LOOP, None)
 class _ThreadState(threading.local):
     passes_errors_on = False
     feeds_a_loader = False
+    # In a feeder thread: the code of its loop, and the pipe that it writes to.
+    feeder: tuple[object, object] = (None, None)
 
 
 _thread = _ThreadState()
@@ -75,9 +81,22 @@ def _wrap_feed(stock_feed: Callable[..., None]) -> object:
         _thread.feeds_a_loader = _on_loader_error in handlers
         # A queue with a handler of its own, as ProcessPoolExecutor's has, reports errors already.
         _thread.passes_errors_on = _thread.feeds_a_loader or _queue_class._on_queue_feeder_error in handlers
+        # A loader's batches go with their worker, since it keeps its queue open after its last batch.
+        if not _thread.feeds_a_loader:
+            ends = (getattr(handler, "__self__", None) for handler in handlers)
+            writer = next((end for end in ends if isinstance(end, Connection) and end.writable), None)
+            _thread.feeder = (stock_feed.__code__, writer) if writer else (None, None)
         stock_feed(*arguments)
 
     return staticmethod(feed)
+
+
+def _wrap_simple_put(stock_put: Callable[[Any, Any], None]) -> object:
+    def put(queue: Any, obj: Any) -> None:
+        with _pickling.Destination(queue._writer, obj):
+            stock_put(queue, obj)
+
+    return put
 
 
 def patch_queues(patches: Patches) -> None:
@@ -86,8 +105,12 @@ def patch_queues(patches: Patches) -> None:
     def dumps(cls: type, item: Any, protocol: int | None = None) -> Any:
         # An item's own __reduce__ may call this again, and must get its errors.
         passes_errors_on, _thread.passes_errors_on = _thread.passes_errors_on, False
+        # A callback may run in a feeder thread too, and pickle for another pipe.
+        loop, writer = _thread.feeder
+        is_fed = sys._getframe(1).f_code is loop
         try:
-            return stock_dumps(cls, item, protocol)
+            with _pickling.Destination(writer, item) if is_fed else contextlib.nullcontext():
+                return stock_dumps(cls, item, protocol)
         except Exception as error:
             # A QueueListener would die of the error, and a fault in logging must not stop a program.
             if not passes_errors_on or isinstance(item, logging.LogRecord):
@@ -101,4 +124,5 @@ def patch_queues(patches: Patches) -> None:
 
     patches.set_attribute(ForkingPickler, "dumps", classmethod(dumps))
     patches.wrap(Queue, "_feed", _wrap_feed)
+    patches.wrap(SimpleQueue, "put", _wrap_simple_put)
     patches.wrap(*_private.WORKER_LOOP, _wrap_worker_loop)

@@ -17,7 +17,7 @@ from tensorbus._codec._decode import decode
 from tensorbus._errors import OutOfMemory, Unavailable
 from tensorbus._link import Link
 from tensorbus.torch import _private, _storages
-from tensorbus.torch._install import _feeding
+from tensorbus.torch._install import _feeding, _pools
 from tensorbus.torch._install._patches import Patches
 
 _patches = Patches()
@@ -39,7 +39,7 @@ os.register_at_fork(
 class _InstalledLink(Link):
     pins = False
 
-    def redeemer(self) -> Callable[[str, str], object]:
+    def redeemer(self) -> Callable[[str, int, str], object]:
         return _redeem
 
     def redeem(self, ticket: str) -> _native.Value:
@@ -58,22 +58,24 @@ class _InstallInChild:
 
     def __reduce__(self) -> tuple[Any, ...]:
         link = _link.installed
-        return _inherit, (link.socket, link.pins) if isinstance(link, _InstalledLink) else (None,)
+        return _inherit, (link.socket, link.broker_id, link.pins) if isinstance(link, _InstalledLink) else (None,)
 
 
-def _inherit(socket: str | None, pins: bool = False) -> _InstallInChild:
+def _inherit(socket: str | None, broker_id: int = 0, pins: bool = False) -> _InstallInChild:
     if socket is not None:
-        _install(socket).pins = pins
+        _install(socket, broker_id).pins = pins
     return _InstallInChild()
 
 
-def _redeem(socket: str, ticket: str) -> object:
+def _redeem(socket: str, broker_id: int, ticket: str) -> object:
     with _lock:
         # This process may be older than its sender's install(), as a pool's worker can be.
         if _link.installed is None and not _was_uninstalled:
-            _install(socket)
+            _install(socket, broker_id)
         link = _link.installed
-    return decode((link if link and link.socket == socket else Link(socket)).redeem(ticket), None)
+    if link is None or link.broker_id != broker_id:
+        return _link.redeem_tensors(socket, broker_id, ticket)
+    return decode(link.redeem(ticket), None)
 
 
 def _patch_collate(link: Link) -> None:
@@ -90,14 +92,15 @@ def _patch_collate(link: Link) -> None:
     _patches.wrap(*_private.NEW_SHARED, wrap_new_shared)
 
 
-def _install(socket: str) -> _InstalledLink:
+def _install(socket: str, broker_id: int) -> _InstalledLink:
     with _lock:
-        if isinstance(_link.installed, _InstalledLink) and _link.installed.socket == socket:
+        if isinstance(_link.installed, _InstalledLink) and _link.installed.broker_id == broker_id:
             return _link.installed
         _patches.undo()
-        link = _link.installed = _InstalledLink(socket)
+        link = _link.installed = _InstalledLink(socket, broker_id)
         _patch_collate(link)
         _feeding.patch_queues(_patches)
+        _pools.patch_pools(_patches)
         process: Any = multiprocessing.current_process()
         _patches.set_item(process._config, "tensorbus", _InstallInChild())
         return link
@@ -117,7 +120,7 @@ def install(bus: Bus | None = None, *, pin: bool = False) -> None:
     if bus is not None and not isinstance(bus, Bus):
         raise TypeError(f"bus must be a tensorbus.Bus or None, not {type(bus).__name__}")
     handle = _native.connect(None) if bus is None else bus._native
-    link = _install(str(handle.socket()))
+    link = _install(str(handle.socket()), handle.broker_id())
     link.pins = bool(pin)
     link.connect()
 

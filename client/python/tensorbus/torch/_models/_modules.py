@@ -132,7 +132,6 @@ def shared_module(
         return snapshot
 
     stored = handle.get_or_create(name, make, tag, True, seconds(timeout))
-    # After a crash of the broker, another process may have been first.
     if made and _storages_of(made[0][1]) == _storages_of(stored):
         return made[0][0]
     value = decode(stored, _native.Framework.TORCH)

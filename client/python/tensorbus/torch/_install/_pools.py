@@ -1,0 +1,81 @@
+"""Makes a task of a `Pool` fail when its tensors cannot be received.
+
+The stock worker would die of the error, or the stock thread for results would, and the pool would wait for
+that task for ever.
+"""
+
+import pickle
+from collections.abc import Callable
+from multiprocessing.pool import Pool
+from multiprocessing.queues import SimpleQueue
+from multiprocessing.reduction import ForkingPickler
+from typing import Any, NoReturn
+
+from tensorbus import _pickling
+from tensorbus._errors import Error
+from tensorbus.torch._install._patches import Patches
+
+# The first two items name the task.
+Message = tuple[Any, ...]
+
+
+def _raise(error: Error) -> NoReturn:
+    raise error
+
+
+def _load_task(job: int, index: int, pickled: bytes) -> Any:
+    try:
+        return pickle.loads(pickled)
+    except Error as error:
+        return job, index, _raise, (error,), {}
+
+
+def _load_result(job: int, index: int, pickled: bytes) -> Any:
+    try:
+        return pickle.loads(pickled)
+    except Error as error:
+        return job, index, (False, error)
+
+
+class _Call:
+    """Unpickles as the function's result."""
+
+    def __init__(self, function: Callable[..., Any], *arguments: object) -> None:
+        self._reduction = function, arguments
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return self._reduction
+
+
+def _dumps(writer: Any, message: Message | None, load: Callable[[int, int, bytes], Any]) -> Any:
+    with _pickling.Destination(writer, message) as destination:
+        pickled = ForkingPickler.dumps(message)
+    if message is None or not destination.has_tickets:
+        return pickled
+    return pickle.dumps(_Call(load, *message[:2], bytes(pickled)))
+
+
+class _ResultQueue(SimpleQueue):  # type: ignore[type-arg]
+    _writer: Any
+    _wlock: Any
+
+    def put(self, obj: Message | None) -> None:
+        pickled = _dumps(self._writer, obj, _load_result)
+        with self._wlock:
+            self._writer.send_bytes(pickled)
+
+
+def _wrap_setup(stock_setup: Callable[[Any], None]) -> object:
+    def setup_queues(pool: Any) -> None:
+        stock_setup(pool)
+        if type(pool._outqueue) is not SimpleQueue:
+            return
+        pool._outqueue.__class__ = _ResultQueue
+        writer = pool._inqueue._writer
+        pool._quick_put = lambda task: writer.send_bytes(_dumps(writer, task, _load_task))
+
+    return setup_queues
+
+
+def patch_pools(patches: Patches) -> None:
+    patches.wrap(Pool, "_setup_queues", _wrap_setup)
