@@ -63,7 +63,7 @@ soak:
 	@deploy/install-packages build test python
 	@deploy/make-venv test
 	@$(call compile,dev,$(WITH_PYTHON),--target soak _native)
-	@PYTHONPATH=build/dev/python build/dev/bin/soak 10000 100 $(SEED) "$(VENV)/python" tests/soak/client.py
+	@PYTHONPATH=build/dev/python build/dev/bin/soak 10000 1000 $(SEED) "$(VENV)/python" tests/soak/client.py
 
 # What a target finds is written to build/fuzz, and its corpus is kept there for the next run.
 fuzz:

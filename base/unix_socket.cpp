@@ -23,7 +23,8 @@ std::filesystem::path default_directory(bool is_for_a_job) {
   // su and batch schedulers pass on an XDG_RUNTIME_DIR that is another user's, or another machine's.
   const std::filesystem::path runtime = environment("XDG_RUNTIME_DIR");
   struct stat status {};
-  if (!is_for_a_job && runtime.is_absolute() && stat(runtime.c_str(), &status) == 0 && status.st_uid == geteuid()) {
+  if (!is_for_a_job && runtime.is_absolute() && stat(runtime.c_str(), &status) == 0 &&
+      status.st_uid == geteuid()) {
     return runtime / "tensorbus";
   }
   const std::filesystem::path temporary = environment("TMPDIR");

@@ -64,8 +64,7 @@ void SocketFile::listen(std::optional<gid_t> group) {
   socket_ = base::stream_socket();
   const base::ShortAddress address(path_);
   const mode_t mode = S_IRUSR | S_IWUSR | (group ? S_IRGRP | S_IWGRP : 0);
-  if (bind(socket_.get(), address.get(), sizeof address.address) != 0 ||
-      chmod(path_.c_str(), mode) != 0) {
+  if (bind(socket_.get(), address.get(), sizeof address.address) != 0 || chmod(path_.c_str(), mode) != 0) {
     throw base::file_failure("create the socket", path_);
   }
   if (group && chown(path_.c_str(), static_cast<uid_t>(-1), *group) != 0)

@@ -73,7 +73,8 @@ Extent read_pages(const wire::Pieces& pieces) {
   if (std::max(pieces.skipped_at_start(), pieces.skipped_at_end()) >= piece_bytes ||
       pieces.skipped_at_start() + pieces.skipped_at_end() > touched.bytes())
     throw ProtocolError("more of a run of pieces is skipped than it has");
-  return {touched.offset() + pieces.skipped_at_start(), touched.offset() + touched.bytes() - pieces.skipped_at_end()};
+  return {touched.offset() + pieces.skipped_at_start(),
+          touched.offset() + touched.bytes() - pieces.skipped_at_end()};
 }
 
 void append_record(std::string& table, const google::protobuf::MessageLite& record) {

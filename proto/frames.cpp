@@ -37,9 +37,11 @@ void FrameReader::make_room() {
 }
 
 std::optional<std::size_t> FrameReader::fill(int socket, std::size_t most_bytes) {
-  return fill([socket](std::span<char> space, std::deque<base::Fd>& descriptors) {
-    return base::receive_with(socket, space, descriptors);
-  }, most_bytes);
+  return fill(
+      [socket](std::span<char> space, std::deque<base::Fd>& descriptors) {
+        return base::receive_with(socket, space, descriptors);
+      },
+      most_bytes);
 }
 
 std::optional<std::size_t> FrameReader::fill(const Receive& receive, std::size_t most_bytes) {
@@ -47,7 +49,8 @@ std::optional<std::size_t> FrameReader::fill(const Receive& receive, std::size_t
   FrameHeader begun{};
   if (end_ >= sizeof begun) std::memcpy(&begun, buffer_.data(), sizeof begun);
   const std::size_t wanted = std::max<std::size_t>(most_bytes, begun.payload_bytes);
-  const ssize_t count = receive({buffer_.data() + end_, std::min(buffer_.size() - end_, wanted)}, descriptors_);
+  const ssize_t count =
+      receive({buffer_.data() + end_, std::min(buffer_.size() - end_, wanted)}, descriptors_);
   if (count < 0 && (errno == EAGAIN || errno == ENOMEM || errno == ENOBUFS)) return 0;
   if (count <= 0) return std::nullopt;
   end_ += static_cast<std::size_t>(count);
@@ -113,8 +116,7 @@ FrameWriter::Status FrameWriter::write_once(int socket, const Send& send) {
   const std::size_t later = attaching ? 1 : 0;
   const std::size_t bytes = later < attachments_.size() ? attachments_[later].position - written_ : backlog();
   const ssize_t count =
-      send({buffer_.data() + begin_, bytes},
-                      attaching ? attachments_.front().descriptor.get() : nullptr);
+      send({buffer_.data() + begin_, bytes}, attaching ? attachments_.front().descriptor.get() : nullptr);
   if (count < 0) {
     if (errno == EAGAIN) return Status::socket_full;
     return errno == ETOOMANYREFS || errno == ENOBUFS || errno == ENOMEM ? Status::postponed : Status::broken;

@@ -31,9 +31,10 @@ void add_seals(const base::Fd& file, SegmentState state) {
 base::Fd create_segment_file(std::uint64_t bytes, SegmentState state) {
   // Past the limit, the kernel would send a signal that ends the program.
   if (const std::uint64_t limit = base::file_size_limit(); bytes > limit) {
-    throw base::error(ErrorCode::out_of_memory,
-                      "cannot make {} of shared memory, because that counts as a file, and `ulimit -f` allows {}",
-                      base::describe_bytes(bytes), base::describe_bytes(limit));
+    throw base::error(
+        ErrorCode::out_of_memory,
+        "cannot make {} of shared memory, because that counts as a file, and `ulimit -f` allows {}",
+        base::describe_bytes(bytes), base::describe_bytes(limit));
   }
   base::Fd file(memfd_create("tensorbus", MFD_CLOEXEC | MFD_ALLOW_SEALING));
   if (!file || ftruncate(file.get(), static_cast<off_t>(bytes)) != 0) {

@@ -33,6 +33,8 @@ add_test_program(process_tests
   process/access_test.cpp
   process/channels_test.cpp
   process/cli_test.cpp
+  process/crash_points_test.cpp
+  process/daemon_child_test.cpp
   process/default_broker_test.cpp
   process/device_protocol_test.cpp
   process/examples_test.cpp
@@ -42,6 +44,7 @@ add_test_program(process_tests
   process/isolation_test.cpp
   process/lifetime_test.cpp
   process/materialize_test.cpp
+  process/memory_test.cpp
   process/meta_test.cpp
   process/names_test.cpp
   process/protocol_test.cpp

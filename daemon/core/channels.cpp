@@ -56,7 +56,8 @@ void Channels::subscribe(HandleKey key, const std::string& topic, std::uint64_t 
   const auto route = route_named(Kind::topic, topic);
   SharedLimit limit = accounts_.limit(key.first, Resource::subscribed_bytes);
   add_handle(key, std::move(charge), route,
-             &route->queues.emplace_back(recorder_.new_number(), capacity, drop_oldest, std::move(limit), storages_, outbox_, recorder_));
+             &route->queues.emplace_back(recorder_.new_number(), capacity, drop_oldest, std::move(limit),
+                                         storages_, outbox_, recorder_));
   cut_credit(*route);
 }
 
@@ -191,15 +192,17 @@ void Channels::visit(const BundleVisitor& visitor) const {
   }
 }
 
-std::shared_ptr<Channels::Route> Channels::make_route(Kind kind, const std::string& name, std::uint64_t serial,
-                                                      std::uint64_t capacity) {
+std::shared_ptr<Channels::Route> Channels::make_route(Kind kind, const std::string& name,
+                                                      std::uint64_t serial, std::uint64_t capacity) {
   auto route = std::make_shared<Route>(Route{kind, name, serial, recorder_.new_number()});
   if (kind == Kind::channel)
-    route->queues.emplace_back(recorder_.new_number(), capacity, false, nullptr, storages_, outbox_, recorder_);
+    route->queues.emplace_back(recorder_.new_number(), capacity, false, nullptr, storages_, outbox_,
+                               recorder_);
   return route;
 }
 
-std::shared_ptr<Channels::Route> Channels::route_named(Kind kind, const std::string& name, std::uint64_t capacity) {
+std::shared_ptr<Channels::Route> Channels::route_named(Kind kind, const std::string& name,
+                                                       std::uint64_t capacity) {
   auto& route = state_.routes[{kind, name}];
   if (route) return route;
   route = make_route(kind, name, ++state_.last_serial, capacity);

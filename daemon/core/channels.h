@@ -125,7 +125,8 @@ class Channels {
 
   // `capacity` is for a new channel.
   std::shared_ptr<Route> route_named(Kind kind, const std::string& name, std::uint64_t capacity = 0);
-  std::shared_ptr<Route> make_route(Kind kind, const std::string& name, std::uint64_t serial, std::uint64_t capacity);
+  std::shared_ptr<Route> make_route(Kind kind, const std::string& name, std::uint64_t serial,
+                                    std::uint64_t capacity);
   [[nodiscard]] bool is_listed(const Route& route) const;
   // Null unless such a channel has ended and gone. The result is not in state_.routes.
   std::shared_ptr<Route> ended_since(std::uint64_t serial, const std::string& name, std::uint64_t capacity);

@@ -6,7 +6,8 @@ namespace tensorbus::core {
 
 void Channels::record(Recorder& recorder, const Route& route) const {
   // Queues and handles record themselves, and record_tally() has the two counts.
-  const auto& [kind, name, serial, number, state, queues, handles, blocked, sent, dropped, end_charge] = route;
+  const auto& [kind, name, serial, number, state, queues, handles, blocked, sent, dropped, end_charge] =
+      route;
   journal::Route& saved = *recorder.add(name.size()).add_routes();
   saved.set_number(number);
   saved.set_name(name);
@@ -106,12 +107,13 @@ std::shared_ptr<Channels::Route> Channels::restore_route(Restorer& restorer, std
   return route;
 }
 
-Queue& Channels::restore_queue(Restorer& restorer, Route& route, std::uint64_t number, SharedLimit subscriber) {
+Queue& Channels::restore_queue(Restorer& restorer, Route& route, std::uint64_t number,
+                               SharedLimit subscriber) {
   const auto saved = restorer.saved.queues.extract(number);
   check_record(!saved.empty() && (subscriber || !saved.mapped().record.drops_oldest()), "queue");
   const journal::Queue& terms = saved.mapped().record;
-  Queue& queue = route.queues.emplace_back(number, terms.capacity(), terms.drops_oldest(), std::move(subscriber),
-                                           storages_, outbox_, recorder_);
+  Queue& queue = route.queues.emplace_back(number, terms.capacity(), terms.drops_oldest(),
+                                           std::move(subscriber), storages_, outbox_, recorder_);
   queue.restore(restorer, saved.mapped());
   return queue;
 }
@@ -122,7 +124,8 @@ void Channels::restore_handle(Restorer& restorer, const journal::Handle& saved,
   const SharedLimit subscriber = restorer.limit_of(saved.peer(), Resource::subscribed_bytes);
   check_record(subscriber != nullptr, "handle");
   Queue* queue = route->kind == Kind::channel ? &route->queues.front() : nullptr;
-  if (queue == nullptr && saved.queue() != 0) queue = &restore_queue(restorer, *route, saved.queue(), subscriber);
+  if (queue == nullptr && saved.queue() != 0)
+    queue = &restore_queue(restorer, *route, saved.queue(), subscriber);
   Handle& handle = add_handle(key, {restorer.limit_of(saved.peer(), Resource::handles), 1}, route, queue);
   handle.sent = saved.sent();
   handle.limit = saved.limit();

@@ -171,7 +171,8 @@ void Names::restore(Restorer& restorer) {
     if (const Call maker{saved.maker(), saved.makers_call()}; maker.peer != 0) {
       check_record(restorer.saved.peers.contains(maker.peer) && !state_.open_calls.contains(maker), "claim");
       entry.maker = maker;
-      state_.open_calls.emplace(maker, OpenCall{named, {restorer.limit_of(maker.peer, Resource::handles), 1}});
+      state_.open_calls.emplace(maker,
+                                OpenCall{named, {restorer.limit_of(maker.peer, Resource::handles), 1}});
     }
     if (saved.bundle() == 0) continue;
     SharedBundle bundle = restorer.bundle_at(saved.bundle());

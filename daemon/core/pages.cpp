@@ -48,7 +48,8 @@ std::uint64_t Pages::missing(Extent extent) const {
   std::uint64_t pages = 0;
   for_each_piece(extent, [&](std::uint64_t piece, std::size_t first, std::size_t end) {
     const auto found = pieces_.find(piece);
-    const Mask lacking = found == pieces_.end() ? mask_of(first, end) : mask_of(first, end) & ~found->second.reserved;
+    const Mask lacking =
+        found == pieces_.end() ? mask_of(first, end) : mask_of(first, end) & ~found->second.reserved;
     if (lacking.any()) pages += lacking.count();
   });
   return pages * base::page_bytes();
@@ -113,7 +114,8 @@ std::vector<Extent> Pages::spare(Extent extent) const {
   const proto::Pieces touched = proto::Pieces::covering(extent.begin, extent.bytes());
   for (const auto& [index, piece] :
        std::ranges::subrange(pieces_.lower_bound(touched.first), pieces_.lower_bound(touched.end()))) {
-    if (2 * piece.used().count() < piece.reserved.count()) append_runs(runs, index, piece.reserved & ~piece.used());
+    if (2 * piece.used().count() < piece.reserved.count())
+      append_runs(runs, index, piece.reserved & ~piece.used());
   }
   return runs;
 }

@@ -39,8 +39,8 @@ class Pages {
 
   struct Piece {
     Mask reserved;
-    Mask partly_used;                   // The pages whose count is not 0.
-    std::vector<std::int32_t> counts;   // For each page, of the storages that cover only part of the piece.
+    Mask partly_used;                  // The pages whose count is not 0.
+    std::vector<std::int32_t> counts;  // For each page, of the storages that cover only part of the piece.
     std::int32_t covering_storages = 0;
 
     [[nodiscard]] Mask used() const { return covering_storages > 0 ? reserved : partly_used; }

@@ -29,7 +29,8 @@ std::uint64_t Queue::push(SharedBundle bundle, const SharedLimit& sender) {
   // Any number of publishers may have values on their way to one subscriber. Each pays for its own from here
   // on, so that one which ignores its credit can be told from the others.
   LimitCharge charge(payer(sender)->is_overdrawn() ? sender : payer(sender), bundle->weight());
-  record(recorder_, Move::PUSH_BACK, &state_.values.emplace_back(Entry{std::move(bundle), std::move(charge)}));
+  record(recorder_, Move::PUSH_BACK,
+         &state_.values.emplace_back(Entry{std::move(bundle), std::move(charge)}));
   const std::uint64_t before = state_.dropped;
   for (; state_.drops_oldest && state_.values.size() > (state_.subscriber->is_spent() ? 1 : state_.capacity);
        ++state_.dropped)
@@ -40,7 +41,8 @@ std::uint64_t Queue::push(SharedBundle bundle, const SharedLimit& sender) {
 
 void Queue::push_front(std::span<const SharedBundle> bundles, const SharedLimit& sender) {
   for (const SharedBundle& bundle : std::views::reverse(bundles))
-    record(recorder_, Move::PUSH_FRONT, &state_.values.emplace_front(Entry{bundle, {payer(sender), bundle->weight()}}));
+    record(recorder_, Move::PUSH_FRONT,
+           &state_.values.emplace_front(Entry{bundle, {payer(sender), bundle->weight()}}));
   serve();
 }
 

@@ -46,7 +46,9 @@ std::uint64_t Recorder::number_of(const SharedBundle& bundle) {
   return bundle->number;
 }
 
-std::string Recorder::name_of(const base::SharedFd& file) const { return file && names_ ? names_(*file) : ""; }
+std::string Recorder::name_of(const base::SharedFd& file) const {
+  return file && names_ ? names_(*file) : "";
+}
 
 std::uint64_t nanoseconds_of(Time time) {
   return static_cast<std::uint64_t>(std::chrono::nanoseconds(time.time_since_epoch()).count());

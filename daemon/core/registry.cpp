@@ -87,7 +87,8 @@ void Registry::advance(Time now) {
 }
 
 std::optional<Time> Registry::next_deadline() const {
-  return earliest({tickets_.next_deadline(), segments_.next_deadline(), bindings_.next_deadline(), grace_holds_.next_deadline()});
+  return earliest({tickets_.next_deadline(), segments_.next_deadline(), bindings_.next_deadline(),
+                   grace_holds_.next_deadline()});
 }
 
 bool Registry::keeps_nothing() const {

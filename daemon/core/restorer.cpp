@@ -28,8 +28,9 @@ SharedBundle Restorer::bundle_at(std::uint64_t number) {
   const auto found = saved.bundles.find(number);
   check_record(found != saved.bundles.end(), "value");
   wire::Bundle& content = found->second;
-  bundle = std::make_shared<Bundle>(Bundle{storages_in(content.storages()), std::move(*content.mutable_storages()),
-                                           std::move(*content.mutable_nodes()), content.metadata(), number});
+  bundle =
+      std::make_shared<Bundle>(Bundle{storages_in(content.storages()), std::move(*content.mutable_storages()),
+                                      std::move(*content.mutable_nodes()), content.metadata(), number});
   return bundle;
 }
 

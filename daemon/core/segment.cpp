@@ -12,7 +12,9 @@ namespace {
 using proto::Pieces;
 using proto::ProtocolError;
 
-Extent extent_of(const proto::StorageSpec& storage) { return {storage.offset, storage.offset + storage.bytes}; }
+Extent extent_of(const proto::StorageSpec& storage) {
+  return {storage.offset, storage.offset + storage.bytes};
+}
 
 }  // namespace
 
@@ -85,7 +87,8 @@ void Segment::mark_sealed() {
 
 // This also bounds the work of occupy(), which overlapping storages could multiply.
 void Segment::check_has_room_for(const proto::StorageSpec& storage) const {
-  if (!is_on_device() && state_.file.state != proto::SegmentState::staged && storage.bytes > unregistered_bytes())
+  if (!is_on_device() && state_.file.state != proto::SegmentState::staged &&
+      storage.bytes > unregistered_bytes())
     throw ProtocolError("storages take more than was reserved");
 }
 

@@ -191,12 +191,15 @@ void Segments::restore_segment(Restorer& restorer, const Snapshot::Segment& save
   const journal::Segment& facts = saved.record;
   const PeerId owner = facts.owner();
   check_record(facts.state() <= static_cast<std::uint32_t>(proto::SegmentState::sealed) &&
-                   facts.bytes() <= proto::max_segment_bytes && (owner == 0 || restorer.saved.peers.contains(owner)),
+                   facts.bytes() <= proto::max_segment_bytes &&
+                   (owner == 0 || restorer.saved.peers.contains(owner)),
                "segment");
-  SegmentFile file{restorer.file_named(facts.file()), facts.bytes(), static_cast<proto::SegmentState>(facts.state()),
-                   proto::read_id(facts.device()), facts.ipc_handle()};
+  SegmentFile file{restorer.file_named(facts.file()), facts.bytes(),
+                   static_cast<proto::SegmentState>(facts.state()), proto::read_id(facts.device()),
+                   facts.ipc_handle()};
   if (file.device != proto::host) add_device(file.device, facts.device_quota());
-  LimitCharge charge(restorer.limit_of(facts.payer(), file.ipc_handle.empty() ? Resource::segments : Resource::handles), 1);
+  LimitCharge charge(
+      restorer.limit_of(facts.payer(), file.ipc_handle.empty() ? Resource::segments : Resource::handles), 1);
   const auto segment =
       make(facts.id(), owner != 0 ? std::optional(owner) : std::nullopt, std::move(file), std::move(charge));
   if (owner != 0) state_.owned.emplace(OwnedKey{owner, facts.id()}, segment);

@@ -11,7 +11,8 @@ namespace tensorbus::core {
 namespace {
 
 template <typename Map>
-void put_or_erase(Map& map, const typename Map::key_type& key, typename Map::mapped_type& record, bool stays) {
+void put_or_erase(Map& map, const typename Map::key_type& key, typename Map::mapped_type& record,
+                  bool stays) {
   if (stays) {
     map[key].Swap(&record);
   } else {
@@ -78,11 +79,14 @@ void Snapshot::apply(journal::Changes& changes) {
   for (const journal::Peer& peer : changes.peers()) peers[peer.id()] = peer.description();
   apply_memory(changes);
   apply_routes(changes);
-  for (journal::Session& session : *changes.mutable_sessions()) apply_session(sessions[session.peer()], session);
+  for (journal::Session& session : *changes.mutable_sessions())
+    apply_session(sessions[session.peer()], session);
   for (journal::WaitingCall& call : *changes.mutable_calls())
     put_or_erase(calls, {call.peer(), call.id()}, call, !call.request().empty());
-  for (journal::File& mark : *changes.mutable_marks()) put_or_erase(marks, mark.number(), mark, !mark.name().empty());
-  for (journal::File& pipe : *changes.mutable_pipes()) put_or_erase(pipes, pipe.number(), pipe, !pipe.name().empty());
+  for (journal::File& mark : *changes.mutable_marks())
+    put_or_erase(marks, mark.number(), mark, !mark.name().empty());
+  for (journal::File& pipe : *changes.mutable_pipes())
+    put_or_erase(pipes, pipe.number(), pipe, !pipe.name().empty());
   apply_departures(changes);
 }
 
@@ -92,7 +96,8 @@ void Snapshot::apply_memory(journal::Changes& changes) {
   for (const journal::Segment& segment : changes.segments()) segments[segment.id()].record = segment;
   for (const journal::Pages& pages : changes.pages()) segments[pages.segment()].pages.push_back(pages);
   for (journal::Mapper& mapper : *changes.mutable_mappers())
-    put_or_erase(segments[mapper.segment()].mappers, mapper.peer(), mapper, mapper.is_informed() || mapper.pins());
+    put_or_erase(segments[mapper.segment()].mappers, mapper.peer(), mapper,
+                 mapper.is_informed() || mapper.pins());
   for (const journal::Hold& hold : changes.holds()) {
     const proto::StorageSpec spec = proto::read_storage(hold.storage());
     auto& holds = holders[hold.peer()].holds;

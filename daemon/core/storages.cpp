@@ -82,7 +82,8 @@ Hold Storages::admit(PeerId peer, const proto::StorageSpec& spec) {
   const auto& holds = state_.peers[peer].holds;
   if (const auto held = holds.find(spec.id); held != holds.end()) {
     const Hold& storage = held->second.storage;
-    if (!storage->spec().is_same_storage(spec)) throw ProtocolError("a storage differs from its registration");
+    if (!storage->spec().is_same_storage(spec))
+      throw ProtocolError("a storage differs from its registration");
     storage->grow(spec.bytes);
     return storage;
   }
@@ -233,14 +234,17 @@ void Storages::save(Recorder& recorder) const {
 void Storages::restore(Restorer& restorer) {
   for (const auto& [id, saved] : restorer.saved.metas) {
     const Hold meta = restorer.storage_of(proto::read_storage(saved.storage()));
-    const Hold real = saved.has_binding() ? restorer.storage_of(proto::read_storage(saved.binding())) : nullptr;
-    check_record(meta->spec().kind == StorageKind::meta && (!real || real->spec().kind != StorageKind::meta), "binding");
+    const Hold real =
+        saved.has_binding() ? restorer.storage_of(proto::read_storage(saved.binding())) : nullptr;
+    check_record(meta->spec().kind == StorageKind::meta && (!real || real->spec().kind != StorageKind::meta),
+                 "binding");
     if (real) meta->bind(real);
   }
   for (const auto& [peer, holder] : restorer.saved.holders) {
     check_record(restorer.saved.peers.contains(peer), "holder");
     for (const DeviceId device : holder.seen) note_device(peer, device);
-    for (const auto& [id, hold] : holder.holds) add_hold(peer, restorer.storage_of(hold.first)).count = hold.second;
+    for (const auto& [id, hold] : holder.holds)
+      add_hold(peer, restorer.storage_of(hold.first)).count = hold.second;
   }
 }
 

@@ -119,7 +119,8 @@ void Tickets::restore(Restorer& restorer) {
   constexpr std::uint64_t longest_linger_ms = std::uint64_t{1} << 42;
   for (const auto& [token, saved] : restorer.saved.tickets) {
     const SharedBundle bundle = restorer.bundle_at(saved.bundle());
-    check_record(saved.linger_ms() < longest_linger_ms && saved.pipe() <= restorer.saved.counters.last_pipe(), "ticket");
+    check_record(saved.linger_ms() < longest_linger_ms && saved.pipe() <= restorer.saved.counters.last_pipe(),
+                 "ticket");
     Terms terms{.uses = saved.uses(), .ttl = std::nullopt, .linger = std::nullopt, .pipe = saved.pipe()};
     if (saved.has_linger_ms()) terms.linger = std::chrono::milliseconds(saved.linger_ms());
     add(token, {bundle,

@@ -23,7 +23,8 @@ class Tickets {
     std::uint64_t pipe = 0;  // The one that alone carries the token, if the broker watches that.
   };
 
-  Tickets(Storages& storages, Accounts& accounts, Recorder& recorder) : storages_(storages), accounts_(accounts), recorder_(recorder) {}
+  Tickets(Storages& storages, Accounts& accounts, Recorder& recorder)
+      : storages_(storages), accounts_(accounts), recorder_(recorder) {}
 
   void issue(PeerId issuer, proto::TicketToken token, SharedBundle bundle, const Terms& terms, Time now);
   void redeem(Call call, proto::TicketToken token);

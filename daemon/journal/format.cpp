@@ -47,7 +47,8 @@ void append_framed(std::string& bytes, const Changes& changes) {
   if (size > INT32_MAX) throw base::error(ErrorCode::unavailable, "a record is too large for the journal");
   append_word(bytes, size);
   bytes.resize(bytes.size() + size);
-  changes.SerializeWithCachedSizesToArray(reinterpret_cast<std::uint8_t*>(bytes.data() + bytes.size() - size));
+  changes.SerializeWithCachedSizesToArray(
+      reinterpret_cast<std::uint8_t*>(bytes.data() + bytes.size() - size));
 }
 
 bool take_framed(std::string_view& bytes, std::string_view& record) {
@@ -62,7 +63,8 @@ core::Snapshot read_snapshot(std::string_view records) {
   core::Snapshot snapshot;
   Changes changes;
   for (std::string_view record; !records.empty(); snapshot.apply(changes)) {
-    if (!take_framed(records, record) || !changes.ParseFromArray(record.data(), static_cast<int>(record.size())))
+    if (!take_framed(records, record) ||
+        !changes.ParseFromArray(record.data(), static_cast<int>(record.size())))
       throw proto::ProtocolError("the journal has a malformed record");
   }
   snapshot.finish();

@@ -48,7 +48,8 @@ Journal::Journal(store::Store& store, store::Inheritance& inheritance)
     is_stored_ = version_of(header) == journal_version;
   }
   if (is_stored_) {
-    core::check_record(head_file_.emplace(inheritance.take(head_name_)).bytes().size() == sizeof(Head), "head");
+    core::check_record(head_file_.emplace(inheritance.take(head_name_)).bytes().size() == sizeof(Head),
+                       "head");
     side_ = head().commit % 2;
     length_ = head().commit / 2;
     return;

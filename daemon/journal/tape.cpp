@@ -8,7 +8,8 @@
 
 namespace tensorbus::journal {
 
-Tape::Tape(store::Store& store, store::Inheritance& inheritance, std::uint64_t side) : store_(store), side_(side) {
+Tape::Tape(store::Store& store, store::Inheritance& inheritance, std::uint64_t side)
+    : store_(store), side_(side) {
   while (base::Fd file = inheritance.take(name_of(parts_.size())))
     size_ += parts_.emplace_back(std::move(file)).bytes().size();
   // Now, because the broker may be out of descriptors when it first needs this tape.
@@ -69,7 +70,8 @@ void Tape::shrink_to(std::uint64_t size) {
 }
 
 void Tape::list_files(std::map<std::string, int>& files) const {
-  for (std::size_t part = 0; part < parts_.size(); ++part) files.emplace(name_of(part), parts_[part].file().get());
+  for (std::size_t part = 0; part < parts_.size(); ++part)
+    files.emplace(name_of(part), parts_[part].file().get());
 }
 
 }  // namespace tensorbus::journal

@@ -307,9 +307,12 @@ class Version1Reader {
       const Segment& segment = found->second.record;
       const std::uint64_t bytes = segment.has_device() ? segment.bytes() : data_end_(segment.file());
       if (bytes == 0 || segment.state() == static_cast<std::uint32_t>(proto::SegmentState::staged)) continue;
-      const StorageSpec all{{id_prefix, id}, segment.has_device() ? StorageKind::cuda : StorageKind::cpu,
-                            bytes,           id,
-                            0,               proto::read_id(segment.device())};
+      const StorageSpec all{{id_prefix, id},
+                            segment.has_device() ? StorageKind::cuda : StorageKind::cpu,
+                            bytes,
+                            id,
+                            0,
+                            proto::read_id(segment.device())};
       snapshot_.holders[peer].holds[all.id] = {all, 1};
     }
   }
@@ -348,7 +351,8 @@ class Version1Reader {
     const PeerId child = snapshot_.counters.last_peer() + 1;
     snapshot_.counters.set_last_peer(child);
     snapshot_.peers[child] = "a child with no connection";
-    for (const StorageSpec& spec : proto::read_storages(table)) snapshot_.holders[child].holds[spec.id] = {spec, 1};
+    for (const StorageSpec& spec : proto::read_storages(table))
+      snapshot_.holders[child].holds[spec.id] = {spec, 1};
   }
 
   Session& new_session(PeerId peer) {

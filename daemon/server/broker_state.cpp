@@ -75,7 +75,8 @@ std::vector<core::Call> BrokerState::resume(std::unique_ptr<core::Restorer> rest
   pipes.look_at_all_soon(now);
   std::vector<core::Call> calls;
   for (const auto& [call, saved] : restorer->saved.calls) calls.push_back(call);
-  std::ranges::stable_sort(calls, {}, [&](core::Call call) { return restorer->saved.calls.at(call).since_ns(); });
+  std::ranges::stable_sort(calls, {},
+                           [&](core::Call call) { return restorer->saved.calls.at(call).since_ns(); });
   return calls;
 }
 

@@ -16,7 +16,8 @@ namespace tensorbus::server {
 struct BrokerState {
   using Files = std::function<base::SharedFd(const std::string& name)>;
 
-  BrokerState(core::QuotaLimits quota, core::ClientLimits client_limits, core::Recorder::FileNames file_names);
+  BrokerState(core::QuotaLimits quota, core::ClientLimits client_limits,
+              core::Recorder::FileNames file_names);
   BrokerState(const BrokerState&) = delete;
   BrokerState& operator=(const BrokerState&) = delete;
   // Nothing of its end is recorded or reported.

@@ -107,7 +107,8 @@ void Clients::handle_frames(Client& client) {
   }
 }
 
-void Clients::handle_or_defer(Client& client, wire::Request& request, const base::SharedFd& descriptor, core::Time since) {
+void Clients::handle_or_defer(Client& client, wire::Request& request, const base::SharedFd& descriptor,
+                              core::Time since) {
   const core::Call call{client.session.peer(), request.id()};
   if (call.request == 0 || !needs_all_clients_read(broker_, call.peer, request))
     return handle(client, request, descriptor, since);
@@ -115,7 +116,8 @@ void Clients::handle_or_defer(Client& client, wire::Request& request, const base
   deferred_.push_back(call);
 }
 
-void Clients::handle(Client& client, wire::Request& request, const base::SharedFd& descriptor, core::Time since) {
+void Clients::handle(Client& client, wire::Request& request, const base::SharedFd& descriptor,
+                     core::Time since) {
   const core::Call call{client.session.peer(), request.id()};
   succession_.journal().note_in_hand(call.peer, client.session.begin_handling(request));
   dispatch({broker_, client.session, call, Clock::now(), descriptor}, request);

@@ -67,7 +67,8 @@ class Clients {
   std::optional<std::size_t> read(Client& client, std::size_t most_bytes);
   void read_all_sent(Client& client, bool hung_up);
   void handle_frames(Client& client);
-  void handle_or_defer(Client& client, wire::Request& request, const base::SharedFd& descriptor, core::Time since);
+  void handle_or_defer(Client& client, wire::Request& request, const base::SharedFd& descriptor,
+                       core::Time since);
   void handle(Client& client, wire::Request& request, const base::SharedFd& descriptor, core::Time since);
   void handle_put_off(core::Call call, bool may_defer);
 

@@ -131,9 +131,11 @@ void RequestContext::check_may_wait() const {
 
 void RequestContext::check_has_descriptor(std::string_view what) const {
   if (descriptor) return;
-  throw base::error(ErrorCode::unavailable,
-                    "the broker got no file descriptor with {}. If it has run out of them, raise its limit on "
-                    "open files.", what);
+  throw base::error(
+      ErrorCode::unavailable,
+      "the broker got no file descriptor with {}. If it has run out of them, raise its limit on "
+      "open files.",
+      what);
 }
 
 bool needs_all_clients_read(BrokerState& broker, core::PeerId peer, const Request& request) {

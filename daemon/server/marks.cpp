@@ -9,7 +9,9 @@
 namespace tensorbus::server {
 namespace {
 
-bool is_mapped(const base::Fd& mark) { return fcntl(mark.get(), F_ADD_SEALS, F_SEAL_WRITE) != 0 && errno == EBUSY; }
+bool is_mapped(const base::Fd& mark) {
+  return fcntl(mark.get(), F_ADD_SEALS, F_SEAL_WRITE) != 0 && errno == EBUSY;
+}
 
 }  // namespace
 
@@ -59,7 +61,8 @@ std::optional<core::Time> Marks::next_deadline() const {
 void Marks::record(core::Recorder& recorder, core::PeerId peer) const {
   journal::File& saved = *recorder.add().add_marks();
   saved.set_number(peer);
-  if (const auto found = marks_.find(peer); found != marks_.end()) saved.set_name(recorder.name_of(found->second.file));
+  if (const auto found = marks_.find(peer); found != marks_.end())
+    saved.set_name(recorder.name_of(found->second.file));
 }
 
 void Marks::save(core::Recorder& recorder) const {

@@ -89,7 +89,8 @@ void seal(const RequestContext& context, const wire::Seal& seal) {
   if (!segment.file().descriptor) throw ProtocolError("a sealed segment has no descriptor");
   // Nothing can seal a GPU's memory. Clients map it for reading only.
   if (!segment.is_on_device()) proto::check_segment_file(*segment.file().descriptor, SegmentState::sealed);
-  if (!segment.is_on_device() && segment.file().state != SegmentState::staged) throw ProtocolError("a segment is sealed twice");
+  if (!segment.is_on_device() && segment.file().state != SegmentState::staged)
+    throw ProtocolError("a segment is sealed twice");
   segment.mark_sealed();
   registry.storages().admit(context.call.peer, proto::read_storages(seal.storages()));
   registry.segments().disown(context.call.peer, seal.segment());

@@ -74,7 +74,8 @@ std::vector<MetricFamily> families_of(const Readings& readings) {
   families.add("descriptor_limit", "The broker's limit on open files.", readings.activity.descriptor_limit());
   families.add("journal_bytes", "The size of the journal.", readings.journal_bytes);
   families.add("connections_total", "Connections and forks.", readings.connections);
-  families.add("crashes_total", "Deaths of the broker, after which another went on.", readings.activity.crashes());
+  families.add("crashes_total", "Deaths of the broker, after which another went on.",
+               readings.activity.crashes());
   families.add_memory(stats, "cpu");
   for (const wire::DeviceStats& device : stats.devices()) {
     const std::string uuid = proto::describe_device(proto::read_id(device.device()));

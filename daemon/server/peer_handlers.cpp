@@ -33,8 +33,9 @@ void rename(const RequestContext& context, const wire::Process& process) {
 
 void inherit(const RequestContext& context, const std::string& storages) {
   if (context.descriptor) Marks::check(*context.descriptor);
-  context.session.add_for_child(context.registry().storages().admit(context.call.peer, proto::read_storages(storages)),
-                                storages, context.descriptor);
+  context.session.add_for_child(
+      context.registry().storages().admit(context.call.peer, proto::read_storages(storages)), storages,
+      context.descriptor);
 }
 
 void fork(const RequestContext& context, const wire::Fork& fork) {
@@ -51,10 +52,11 @@ void fork(const RequestContext& context, const wire::Fork& fork) {
     broker.serve_child(child, context.descriptor);
   } catch (const Error& failure) {
     is_served = false;
-    broker.warnings.add(WarningKind::lost_fork,
-                        fmt::format("a child of client {} has no connection, and keeps its {} storages {}: {}",
-                                    context.call.peer, given.storages.size(),
-                                    given.mark ? "until it ends" : "for good", failure.what()));
+    broker.warnings.add(
+        WarningKind::lost_fork,
+        fmt::format("a child of client {} has no connection, and keeps its {} storages {}: {}",
+                    context.call.peer, given.storages.size(), given.mark ? "until it ends" : "for good",
+                    failure.what()));
     if (given.storages.empty()) return;
   }
   if (given.mark) broker.marks.add(child, given.mark);

@@ -34,7 +34,8 @@ std::uint64_t Pipes::add(const base::SharedFd& path, core::Time now) {
   if (const auto known = numbers_.find(identity); known != numbers_.end()) return known->second;
   look_at_all_soon(now);
   if (pipes_.size() >= base::descriptor_limit() / 4)
-    throw base::error(ErrorCode::unavailable, "the broker watches {} pipes, and has no room for more", pipes_.size());
+    throw base::error(ErrorCode::unavailable, "the broker watches {} pipes, and has no room for more",
+                      pipes_.size());
   if (!open_for_writing(*path)) throw base::system_failure("watch a pipe");
   insert(++last_number_, {path, std::move(identity)});
   recorder_.add().mutable_counters()->set_last_pipe(last_number_);

@@ -69,7 +69,8 @@ void issue(const RequestContext& context, wire::Issue& issue) {
   const Pipes& pipes = context.broker.pipes;
   const core::Tickets::Terms terms{issue.uses(), duration_of(issue.has_ttl_ms(), issue.ttl_ms()),
                                    duration_of(issue.has_linger_ms(), issue.linger_ms()),
-                                   context.call.request != 0, pipes.contains(issue.pipe()) ? issue.pipe() : 0};
+                                   context.call.request != 0,
+                                   pipes.contains(issue.pipe()) ? issue.pipe() : 0};
   core::SharedBundle bundle = admit(context, *issue.mutable_bundle());
   if (pipes.has_lost_its_readers(issue.pipe())) return;
   context.registry().tickets().issue(context.call.peer, {issue.token().high(), issue.token().low()},

@@ -60,7 +60,8 @@ std::uint64_t Session::begin_handling(const wire::Request& request) {
   in_hand_ = request.id();
   const std::uint64_t number = in_hand_ != 0 ? 2 * in_hand_ + 1 : 2 * (read_ - reader_.unread().size());
   if (number == suspect_ && faults_ >= most_faults)
-    throw proto::ProtocolError(fmt::format("the broker has crashed {} times in one of its requests", faults_));
+    throw proto::ProtocolError(
+        fmt::format("the broker has crashed {} times in one of its requests", faults_));
   return number;
 }
 
@@ -79,7 +80,8 @@ std::pair<wire::Request, core::Time> Session::take_put_off(proto::RequestId id) 
   return {std::move(call.request), call.since};
 }
 
-void Session::add_for_child(std::vector<core::Hold> storages, std::string_view table, const base::SharedFd& mark) {
+void Session::add_for_child(std::vector<core::Hold> storages, std::string_view table,
+                            const base::SharedFd& mark) {
   std::ranges::move(storages, std::back_inserter(for_child_.storages));
   for_child_.table += table;
   if (mark) for_child_.mark = mark;
@@ -139,11 +141,12 @@ void Session::send_freed() {
 proto::FrameWriter::Status Session::flush(const proto::FrameWriter::Send& write) {
   if (!writer_) return proto::FrameWriter::Status::broken;
   freed_bytes_ = 0;
-  const auto status = writer_->flush(socket(), [this, &write](std::string_view bytes, const base::Fd* descriptor) {
-    const ssize_t count = write(bytes, descriptor);
-    note_change();
-    return count;
-  });
+  const auto status =
+      writer_->flush(socket(), [this, &write](std::string_view bytes, const base::Fd* descriptor) {
+        const ssize_t count = write(bytes, descriptor);
+        note_change();
+        return count;
+      });
   while (!undelivered_.empty() && undelivered_.front().reply_end <= writer_->written())
     undelivered_.pop_front();
   return status;

@@ -38,7 +38,8 @@ class Session {
   using Peek = std::function<ssize_t(std::span<char> space, std::deque<base::SharedFd>& descriptors)>;
 
   // It adds its peer to `changed` when it has something to record.
-  Session(core::PeerId peer, base::SharedFd socket, core::Recorder& recorder, std::vector<core::PeerId>& changed);
+  Session(core::PeerId peer, base::SharedFd socket, core::Recorder& recorder,
+          std::vector<core::PeerId>& changed);
 
   [[nodiscard]] core::PeerId peer() const { return peer_; }
   [[nodiscard]] int socket() const { return socket_->get(); }
@@ -60,7 +61,8 @@ class Session {
   // Returns a number that stands for this request in every broker. Throws ProtocolError if too many of them
   // have died with it in hand.
   std::uint64_t begin_handling(const wire::Request& request);
-  // A call that has not been answered by now is kept until it is, so that the next broker can handle it again.
+  // A call that has not been answered by now is kept until it is, so that the next broker can handle it
+  // again.
   void end_handling(wire::Request& request, core::Time since);
   // The same for a call that is put off before it is handled.
   void put_off(wire::Request& request, core::Time since);

@@ -27,17 +27,20 @@ void Session::save(core::Recorder& recorder) const {
 }
 
 void Session::record(core::Recorder& recorder, const Recorded& known) const {
-  // The calls that are `waiting` have records of their own, and give `open_calls` again. None is `in_hand` at a
-  // commit, and what was `freed` is in the writer by then.
+  // The calls that are `waiting` have records of their own, and give `open_calls` again. None is `in_hand` at
+  // a commit, and what was `freed` is in the writer by then.
   const auto& [is_greeted, from_fork, is_expelled, peer, socket, own_recorder, changed, has_changed, recorded,
-               reader, unhandled_files, unconsumed_files, read, consumed, last_call, open_calls, in_hand, waiting,
-               suspect, faults, for_child, writer, freed, freed_bytes, undelivered, deliveries] = *this;
+               reader, unhandled_files, unconsumed_files, read, consumed, last_call, open_calls, in_hand,
+               waiting, suspect, faults, for_child, writer, freed, freed_bytes, undelivered, deliveries] =
+      *this;
   const std::string_view input = last_bytes(reader.unread(), read - known.read);
-  const std::string_view output = writer ? last_bytes(writer->unwritten(), writer->appended() - known.appended) : "";
+  const std::string_view output =
+      writer ? last_bytes(writer->unwritten(), writer->appended() - known.appended) : "";
   const std::string_view table = std::string_view(for_child.table).substr(known.for_child);
-  const auto new_deliveries = std::ranges::subrange(
-      undelivered.end() - static_cast<std::ptrdiff_t>(std::min<std::uint64_t>(deliveries - known.deliveries, undelivered.size())),
-      undelivered.end());
+  const auto new_deliveries =
+      std::ranges::subrange(undelivered.end() - static_cast<std::ptrdiff_t>(std::min<std::uint64_t>(
+                                                    deliveries - known.deliveries, undelivered.size())),
+                            undelivered.end());
   for (const Undelivered& batch : new_deliveries) {
     for (const core::SharedBundle& bundle : batch.bundles) recorder.number_of(bundle);
   }
@@ -73,7 +76,8 @@ void Session::record(core::Recorder& recorder, const Recorded& known) const {
   if (!output.empty()) saved.mutable_unwritten()->assign(output);
   saved.set_unwritten_count(writer->backlog());
   const auto& attachments = writer->attachments();
-  for (auto next = std::ranges::lower_bound(attachments, known.appended, {}, &proto::FrameWriter::Attachment::position);
+  for (auto next = std::ranges::lower_bound(attachments, known.appended, {},
+                                            &proto::FrameWriter::Attachment::position);
        next != attachments.end(); ++next) {
     journal::Session::Attachment& entry = *saved.add_attachments();
     entry.set_position(next->position);
@@ -92,8 +96,8 @@ void Session::record_call(core::Recorder& recorder, proto::RequestId id, const W
 }
 
 void Session::restore(core::Restorer& restorer, journal::Session& saved) {
-  core::check_record(saved.greeted() == restorer.saved.peers.contains(peer_) && saved.consumed() <= saved.read() &&
-                         saved.unhandled().size() <= saved.read(),
+  core::check_record(saved.greeted() == restorer.saved.peers.contains(peer_) &&
+                         saved.consumed() <= saved.read() && saved.unhandled().size() <= saved.read(),
                      "client");
   greeted = saved.greeted();
   is_from_fork = saved.is_from_fork();
@@ -103,17 +107,20 @@ void Session::restore(core::Restorer& restorer, journal::Session& saved) {
   faults_ = saved.faults();
   read_ = saved.read();
   consumed_ = saved.consumed();
-  for (const std::string& name : saved.unhandled_files()) unhandled_files_.push_back(restorer.file_named(name));
+  for (const std::string& name : saved.unhandled_files())
+    unhandled_files_.push_back(restorer.file_named(name));
   reader_ = proto::FrameReader(saved.unhandled(), std::deque<base::Fd>(unhandled_files_.size()));
-  for_child_ = {restorer.storages_in(saved.for_child()), saved.for_child(), restorer.file_named(saved.childs_mark())};
+  for_child_ = {restorer.storages_in(saved.for_child()), saved.for_child(),
+                restorer.file_named(saved.childs_mark())};
   restore_output(restorer, saved);
 
   const auto& calls = restorer.saved.calls;
-  for (const auto& [call, entry] : std::ranges::subrange(calls.lower_bound({peer_, 0}), calls.upper_bound({peer_, UINT64_MAX}))) {
+  for (const auto& [call, entry] :
+       std::ranges::subrange(calls.lower_bound({peer_, 0}), calls.upper_bound({peer_, UINT64_MAX}))) {
     WaitingCall& waiting = waiting_[call.request];
     waiting.since = core::Time(std::chrono::nanoseconds(entry.since_ns()));
-    core::check_record(waiting.request.ParseFromString(entry.request()) && waiting.request.id() == call.request &&
-                           call.request != 0,
+    core::check_record(waiting.request.ParseFromString(entry.request()) &&
+                           waiting.request.id() == call.request && call.request != 0,
                        "call");
   }
   open_calls_ = waiting_.size();

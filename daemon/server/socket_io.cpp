@@ -9,7 +9,8 @@ std::optional<std::size_t> SocketIo::peek(Session& session, std::size_t most_byt
   return session.peek(
       [this, &session](std::span<char> space, std::deque<base::SharedFd>& descriptors) {
         const ssize_t count = base::receive_with(session.socket(), space, received_, MSG_PEEK);
-        for (; !received_.empty(); received_.pop_front()) descriptors.push_back(keep(std::move(received_.front())));
+        for (; !received_.empty(); received_.pop_front())
+          descriptors.push_back(keep(std::move(received_.front())));
         return count;
       },
       most_bytes);
@@ -27,9 +28,13 @@ base::SharedFd SocketIo::keep(base::Fd received) try {
 void SocketIo::consume(Session& session) {
   while (session.unconsumed() > 0) {
     succession_.commit();
-    const std::span<char> space(discarded_.data(), std::min<std::uint64_t>(discarded_.size(), session.unconsumed()));
+    const std::span<char> space(discarded_.data(),
+                                std::min<std::uint64_t>(discarded_.size(), session.unconsumed()));
     const ssize_t count = base::receive_counted(
-        session.socket(), space, succession_.journal().begin_transfer(session.peer(), false, session.consumed()));
+        session.socket(), space,
+        succession_.journal().begin_transfer(session.peer(), false, session.consumed()));
+    // Unlike recvmsg, the call reports a client's death before the bytes that are still there, once.
+    if (count < 0 && (errno == ECONNRESET || errno == ENOMEM || errno == ENOBUFS)) continue;
     // They can be missing only if the client has kept this end of its socket, and has read them itself.
     session.note_consumed(count > 0 ? static_cast<std::uint64_t>(count) : session.unconsumed());
   }

@@ -13,7 +13,8 @@ constexpr std::uint64_t mebibyte = 1 << 20;
 
 std::uint64_t data_end(const base::Fd& file) {
   off_t end = 0;
-  for (off_t data = 0; (data = lseek(file.get(), end, SEEK_DATA)) >= 0;) end = lseek(file.get(), data, SEEK_HOLE);
+  for (off_t data = 0; (data = lseek(file.get(), end, SEEK_DATA)) >= 0;)
+    end = lseek(file.get(), data, SEEK_HOLE);
   return static_cast<std::uint64_t>(end);
 }
 
@@ -29,18 +30,20 @@ Succession::Succession(store::Inheritance inheritance, store::Program program)
 
 core::Snapshot Succession::read_inherited() {
   if (journal_.is_inherited()) return journal_.read();
-  return journal::read_version1(store::read_whole(inheritance_.files.at(journal::newest_journal(inheritance_))),
-                                inheritance_.is_upgrade, [this](const std::string& name) {
-                                  const auto found = inheritance_.files.find(name);
-                                  return found == inheritance_.files.end() ? 0 : data_end(found->second);
-                                });
+  return journal::read_version1(
+      store::read_whole(inheritance_.files.at(journal::newest_journal(inheritance_))),
+      inheritance_.is_upgrade, [this](const std::string& name) {
+        const auto found = inheritance_.files.find(name);
+        return found == inheritance_.files.end() ? 0 : data_end(found->second);
+      });
 }
 
 std::vector<core::Call> Succession::take_over(BrokerState& state) {
   state_ = &state;
   std::unique_ptr<core::Restorer> restorer;
   if (!is_first_) {
-    restorer = state.restore(read_inherited(), [this](const std::string& name) { return files_.claim(name); });
+    restorer =
+        state.restore(read_inherited(), [this](const std::string& name) { return files_.claim(name); });
     if (!inheritance_.is_upgrade) ++state.crashes;
     state.record_changes();
   }
@@ -51,8 +54,10 @@ std::vector<core::Call> Succession::take_over(BrokerState& state) {
   for (const auto& [name, file] : std::exchange(inheritance_.files, {})) store_.drop(name);
   if (!restorer) return {};
   if (const auto& lost = restorer->lost_names; !lost.empty()) {
-    spdlog::error("{} names are lost, {} among them, because the store lacks their memory. Raise FileDescriptorStoreMax.",
-                  lost.size(), base::quote(lost.front()));
+    spdlog::error(
+        "{} names are lost, {} among them, because the store lacks their memory. Raise "
+        "FileDescriptorStoreMax.",
+        lost.size(), base::quote(lost.front()));
   }
   return state.resume(std::move(restorer), std::chrono::steady_clock::now());
 }
@@ -68,8 +73,10 @@ void Succession::commit() {
 void Succession::end_turn(core::Time now) {
   // A rewrite costs as much as the state is large, so the journal may first grow by as much again, or by more
   // while it is small enough to be read quickly.
-  const std::uint64_t allowance = std::max({mebibyte, snapshot_bytes_, std::min(4 * snapshot_bytes_, 32 * mebibyte)});
-  const bool must_rewrite = journal_.bytes() >= snapshot_bytes_ + allowance || now >= next_deadline().value_or(core::Time::max());
+  const std::uint64_t allowance =
+      std::max({mebibyte, snapshot_bytes_, std::min(4 * snapshot_bytes_, 32 * mebibyte)});
+  const bool must_rewrite =
+      journal_.bytes() >= snapshot_bytes_ + allowance || now >= next_deadline().value_or(core::Time::max());
   if (must_rewrite || state_->recorder.has_records() || files_.has_unused()) commit();
   if (must_rewrite) rewrite_journal();
 }
@@ -82,7 +89,8 @@ std::optional<core::Time> Succession::next_deadline() const {
 
 void Succession::rewrite_journal() {
   const core::Time start = std::chrono::steady_clock::now();
-  journal_.rewrite([this] { state_->save([this](const journal::Changes& changes) { journal_.append(changes); }); });
+  journal_.rewrite(
+      [this] { state_->save([this](const journal::Changes& changes) { journal_.append(changes); }); });
   snapshot_bytes_ = journal_.bytes();
   next_tidying_ = start + std::chrono::seconds(2) + 50 * (std::chrono::steady_clock::now() - start);
 }

@@ -19,7 +19,8 @@ namespace {
 using namespace std::chrono_literals;
 using Clock = std::chrono::steady_clock;
 
-constexpr int most_failed_starts = 10;
+// A start that SIGKILL ends counts as 1, and any other as 10: a kill says little about the next start.
+constexpr int most_failure_points = 100;
 
 class Keeper {
  public:
@@ -36,11 +37,11 @@ class Keeper {
   int run() {
     for (std::chrono::milliseconds pause = 0ms;;) {
       const Clock::time_point start = Clock::now();
-      ++starts_since_ready_;
       const int status = watch(start_broker());
       const int exit_status = WIFEXITED(status) ? WEXITSTATUS(status) : 128 + WTERMSIG(status);
       if (exit_status == 0 || stopping_ || !was_ever_ready_) return exit_status;
-      if (starts_since_ready_ == most_failed_starts) {
+      failure_points_ += exit_status == 128 + SIGKILL ? 1 : 10;
+      if (failure_points_ > most_failure_points) {
         spdlog::error("the broker does not start again, so all that it kept is lost");
         return exit_status;
       }
@@ -114,7 +115,7 @@ class Keeper {
     if (value_of("FDSTOREREMOVE") == "1") files_.erase(value_of("FDNAME"));
     if (value_of("FDSTORE") == "1" && !files.empty()) keep(value_of("FDNAME"), std::move(files.front()));
     if (value_of("READY") == "1") {
-      starts_since_ready_ = 0;
+      failure_points_ = 0;
       if (!std::exchange(was_ever_ready_, true)) on_ready_();
     }
     return true;
@@ -127,7 +128,7 @@ class Keeper {
   base::Fd link_;
   base::Fd brokers_link_;
   std::map<std::string, base::Fd> files_;
-  int starts_since_ready_ = 0;
+  int failure_points_ = 0;  // Since a broker was last ready.
   bool was_ever_ready_ = false;
   bool stopping_ = false;
 };

@@ -34,7 +34,8 @@ base::Fd connect_to_systemd() {
 Store::Store(Inheritance& inheritance) : link_(inheritance.take(keeper_name)), is_systemd_(!link_) {
   if (is_systemd_) link_ = connect_to_systemd();
   for (const auto& [name, file] : inheritance.files) {
-    const bool may_be_missing = is_kind(name, FileKind::staged_segment) || is_kind(name, FileKind::in_transit);
+    const bool may_be_missing =
+        is_kind(name, FileKind::staged_segment) || is_kind(name, FileKind::in_transit);
     if (!(inheritance.is_upgrade && may_be_missing)) name_bytes_ += names_.insert(name).first->size() + 1;
   }
 }
@@ -42,8 +43,8 @@ Store::Store(Inheritance& inheritance) : link_(inheritance.take(keeper_name)), i
 void Store::keep(const std::string& name, const base::Fd& file) {
   if (names_.contains(name)) return;
   // A journal always fits, since the broker cannot go on without it.
-  if (is_systemd_ && name_bytes_ >= most_name_bytes_for_systemd &&
-      !is_kind(name, FileKind::journal) && !is_kind(name, FileKind::tape)) {
+  if (is_systemd_ && name_bytes_ >= most_name_bytes_for_systemd && !is_kind(name, FileKind::journal) &&
+      !is_kind(name, FileKind::tape)) {
     throw base::error(ErrorCode::unavailable,
                       "systemd can keep no more than the {} descriptors that the broker has. Delete "
                       "some readonly names, or run tensorbusd without --systemd.",

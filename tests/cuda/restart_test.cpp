@@ -38,7 +38,7 @@ TEST_F(CudaRestart, NamesAndHeldTensorsOfBothSortsOutlastACrashAndAnUpgrade) {
   EXPECT_TRUE(eventually([&] { return bus.stats().segments == 0; }));
 }
 
-TEST_F(CudaRestart, ALoanEndsOnlyOnceABorrowerThatIsSlowToComeBackHasLetGo) {
+TEST_F(CudaRestart, ALoanEndsOnlyOnceABorrowerThatSleptThroughCrashesHasLetGo) {
   const Child borrower = Child::spawn([](Link& parent) {
     std::optional<Tensor> borrowed = connect().channel("jobs").recv().tensor();
     parent.say();

@@ -4,7 +4,8 @@
 namespace tensorbus::fuzz {
 
 void try_input(std::string_view input) {
-  for (const bool is_upgrade : {false, true}) can_restore(input, is_upgrade);
+  can_restore(input);
+  for (const bool is_upgrade : {false, true}) can_restore_version1(input, is_upgrade);
 }
 
 }  // namespace tensorbus::fuzz

@@ -6,7 +6,6 @@
 
 #include "base/errors.h"
 #include "daemon/journal/format.h"
-#include "daemon/server/handover.h"
 #include "proto/bundle.h"
 #include "proto/protocol_error.h"
 
@@ -15,46 +14,58 @@ namespace tensorbus::fuzz {
 using core::PeerId;
 using wire::Request;
 
-server::Reclaimer& reclaimer() {
-  static server::Reclaimer only;
-  return only;
+Life::Life() {
+  spdlog::set_level(spdlog::level::off);
+  broker.broker_id = 1;
+  broker.serve_child = [](PeerId /*peer*/, const base::SharedFd& /*socket*/) {
+    throw std::logic_error("no socket was sent");
+  };
+  records = save();
+  broker.recorder.set_sink(
+      [this](const journal::Changes& changes) { journal::append_framed(records, changes); });
 }
 
-Life::Life() { spdlog::set_level(spdlog::level::off); }
+void Life::restore(core::Snapshot snapshot) {
+  broker.recorder.set_sink(nullptr);
+  restorer = broker.restore(std::move(snapshot),
+                            [](const std::string& /*name*/) { return std::make_shared<base::Fd>(); });
+  records = save();
+  broker.recorder.set_sink(
+      [this](const journal::Changes& changes) { journal::append_framed(records, changes); });
+}
 
-void Life::restore(std::string_view journal, bool is_upgrade) {
-  server::Handover restored(
-      registry, journal, [](const std::string& /*name*/) { return std::make_shared<base::Fd>(); },
-      is_upgrade);
-  lineage = restored.lineage;
-  for (const auto& [ghost, socket] : restored.ghosts) ghosts.push_back(ghost);
-  for (server::Session& session : restored.sessions) {
-    const PeerId peer = session.peer();
-    events.add(sessions.emplace(peer, std::move(session)).first->second);
+void Life::resume() {
+  for (const core::Call call : broker.resume(std::move(restorer), now)) {
+    server::Session* session = broker.sessions.find(call.peer);
+    if (session == nullptr) continue;
+    Request request = session->take_put_off(call.request).first;
+    handle(call.peer, request, nullptr);
   }
-  for (const core::HandleKey& handle : restored.restorer.watched) registry.channels().watch(handle);
-  for (auto& [since, call] : restored.waiting_calls) handle(call.first, call.second, nullptr);
+}
+
+const std::string& Life::journal() {
+  broker.record_changes();
+  return records;
 }
 
 std::string Life::save() {
-  std::string bytes = journal::journal_header();
-  std::vector<server::Session*> all;
-  all.reserve(sessions.size());
-  for (auto& [peer, session] : sessions) all.push_back(&session);
-  server::save_for_upgrade(registry, lineage, all,
-                           [&](const journal::Record& record) { journal::append_framed(bytes, record); });
+  broker.record_changes();
+  std::string bytes;
+  broker.save([&](const journal::Changes& changes) { journal::append_framed(bytes, changes); });
   return bytes;
 }
 
 Life::Events Life::take_events() {
+  broker.record_changes();
   Events events_now;
-  for (auto& [peer, session] : sessions) {
-    // No socket takes a session's output, so all of it is in the session's record.
+  for (auto& [peer, session] : broker.sessions.all()) {
+    if (stalled.contains(peer)) continue;
     std::string output;
-    core::Saver saver([&](const journal::Record& record) { output = record.session().unwritten(); }, true);
-    session.save(saver, [](const base::Fd& /*file*/) { return ""; });
-    const std::size_t taken = std::exchange(taken_bytes[peer], output.size());
-    for (std::string_view rest = std::string_view(output).substr(taken); !rest.empty();) {
+    session.flush([&](std::string_view bytes, const base::Fd* /*descriptor*/) {
+      output += bytes;
+      return std::ssize(bytes);
+    });
+    for (std::string_view rest = output; !rest.empty();) {
       proto::FrameHeader header{};
       std::memcpy(&header, rest.data(), sizeof header);
       wire::Event event;
@@ -70,42 +81,48 @@ Life::Events Life::take_events() {
 }
 
 PeerId Life::connect() {
-  const PeerId peer = ++lineage.last_peer;
-  events.add(sessions.try_emplace(peer, peer, std::make_shared<base::Fd>()).first->second);
+  const PeerId peer = broker.new_peer();
+  broker.events.add(broker.sessions.add(peer, std::make_shared<base::Fd>()));
   return peer;
 }
 
 void Life::handle(PeerId peer, Request& request, const base::SharedFd& descriptor) {
-  const auto found = sessions.find(peer);
-  if (found == sessions.end()) return;
-  server::Session& session = found->second;
+  server::Session* session = broker.sessions.find(peer);
+  if (session == nullptr) return;
   try {
-    session.begin_handling(request);
-    server::dispatch(
-        {broker, session, {peer, request.id()}, now, descriptor, proto::read_id(request.token())}, request);
-    session.end_handling(request, now += std::chrono::nanoseconds(1));
+    session->begin_handling(request);
+    server::dispatch({broker, *session, {peer, request.id()}, now, descriptor}, request);
+    session->end_handling(request, now += std::chrono::nanoseconds(1));
   } catch (const proto::ProtocolError&) {
     drop(peer);
   }
-  registry.advance(now);
+  broker.advance(now);
 }
 
 void Life::drop(PeerId peer) {
-  events.remove(peer);
-  registry.drop(peer, now);
-  sessions.erase(peer);
+  server::Session& session = *broker.sessions.find(peer);
+  session.stop_writing();
+  while (const auto batch = session.take_undelivered())
+    registry.channels().give_back({peer, batch->source}, batch->bundles);
+  broker.events.remove(peer);
+  broker.marks.on_hang_up(peer, now);
+  broker.sessions.remove(peer);
 }
 
 void Life::drop_everyone() {
-  while (!sessions.empty()) drop(sessions.begin()->first);
-  for (const PeerId ghost : std::exchange(ghosts, {})) drop(ghost);
-  registry.advance(now += core::longest_grace);
+  while (!broker.sessions.all().empty()) drop(broker.sessions.all().begin()->first);
+  // A child with neither a socket nor a mark would stay for good.
+  for (const auto& [peer, description] : journal::read_snapshot(save()).peers) registry.drop(peer, now);
+  broker.advance(now += core::longest_grace);
 }
 
 std::string Life::describe_names() {
   std::string text;
   for (const core::Names::Info& info : registry.names().list()) {
-    text += core::record_of(info.name, info.version, *info.stored).SerializeAsString();
+    wire::Bundle content;
+    info.stored->bundle->write_to(content);
+    text += fmt::format("{} {} {} {} {}\n", info.name, info.version, info.stored->readonly,
+                        info.stored->tag.value_or("(none)"), content.SerializeAsString());
   }
   return text;
 }

@@ -1,6 +1,5 @@
 #pragma once
 
-#include <map>
 #include <set>
 #include <string>
 #include <vector>
@@ -9,18 +8,19 @@
 
 namespace tensorbus::fuzz {
 
-server::Reclaimer& reclaimer();
-
 // One broker's life: its handlers, core and journal in this process, with no socket.
 struct Life {
   Life();
-  Life(const Life&) = delete;
-  Life& operator=(const Life&) = delete;
-  ~Life() { events.shut_down(); }
 
-  void restore(std::string_view journal, bool is_upgrade);
+  // As a successor does, up to its first commit.
+  void restore(core::Snapshot snapshot);
+  // And from there on.
+  void resume();
+  // These two give records. The first has all that was ever committed.
+  const std::string& journal();
   std::string save();
-  // What each client has been sent since the last time.
+
+  // What each client has been sent since the last time, unless it is stalled.
   using Events = std::multiset<std::pair<core::PeerId, std::string>>;
   Events take_events();
 
@@ -30,26 +30,17 @@ struct Life {
   void drop_everyone();
 
   std::string describe_names();
-  // It leaves out a GPU that has no segment, which an upgrade forgets.
+  // It leaves out a GPU that has no segment, which a restart forgets.
   std::string describe_all();
 
-  server::WarningLog warnings;
-  server::EventWriter events{reclaimer(), warnings};
-  core::Recorder recorder;
-  core::Registry registry{{8 * proto::piece_bytes, 4 * proto::piece_bytes},
-                          {.memory_bytes = 8 << 10, .segments = 3},
-                          events,
-                          recorder};
-  journal::Lineage lineage{.first_broker_id = 1};
-  journal::Journal::Answers answers;
-  server::HandlerContext broker{
-      registry, events, warnings, lineage, answers, [](const base::SharedFd& /*socket*/) -> core::PeerId {
-        throw std::logic_error("no socket was sent");
-      }};
-  std::map<core::PeerId, server::Session> sessions;
-  std::vector<core::PeerId> ghosts;
+  std::string records;
+  server::BrokerState broker{{8 * proto::piece_bytes, 4 * proto::piece_bytes},
+                             {.memory_bytes = 8 << 10, .segments = 3},
+                             [](const base::Fd& /*file*/) { return "file"; }};
+  core::Registry& registry = broker.registry;
+  std::unique_ptr<core::Restorer> restorer;
+  std::set<core::PeerId> stalled;  // Their sockets are full.
   core::Time now{};
-  std::map<core::PeerId, std::size_t> taken_bytes;
 };
 
 }  // namespace tensorbus::fuzz

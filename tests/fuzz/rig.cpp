@@ -3,6 +3,10 @@
 #include <algorithm>
 #include <array>
 
+#include <google/protobuf/io/coded_stream.h>
+
+#include "daemon/journal/format.h"
+#include "daemon/journal/version1.h"
 #include "proto/bundle.h"
 #include "proto/protocol_error.h"
 #include "tests/fuzz/life.h"
@@ -21,6 +25,49 @@ void require(bool condition, const char* promise) {
   if (!condition) throw std::logic_error(promise);
 }
 
+// The records of a snapshot, in an order that does not depend on hash tables. It names no field, so it misses
+// none.
+std::vector<std::string> sorted_records(std::string_view snapshot) {
+  std::vector<std::string> records;
+  for (std::string_view changes; journal::take_framed(snapshot, changes);) {
+    google::protobuf::io::CodedInputStream input(reinterpret_cast<const std::uint8_t*>(changes.data()),
+                                                 static_cast<int>(changes.size()));
+    while (const std::uint32_t tag = input.ReadTag()) {
+      int size = 0;
+      std::string record;
+      require(input.ReadVarintSizeAsInt(&size) && input.ReadString(&record, size), "a snapshot can be read");
+      const bool has_order =
+          tag / 8 == journal::Changes::kMovesFieldNumber || tag / 8 == journal::Changes::kEndsFieldNumber;
+      records.push_back(fmt::format("{} {} {}", tag / 8, has_order ? records.size() : 0, record));
+    }
+  }
+  std::ranges::sort(records);
+  return records;
+}
+
+void check_journal(Life& life) {
+  Life replayed;
+  replayed.restore(journal::read_snapshot(life.journal()));
+  for (const core::HandleKey& handle : replayed.restorer->watched) replayed.registry.channels().watch(handle);
+  require(sorted_records(replayed.save()) == sorted_records(life.save()),
+          "the journal comes to a fresh snapshot");
+}
+
+bool can_restore_from(const std::function<core::Snapshot()>& read) {
+  Life life;
+  try {
+    life.restore(read());
+  } catch (const Error&) {
+    return false;
+  } catch (const proto::ProtocolError&) {
+    return false;
+  }
+  life.resume();
+  life.save();
+  life.drop_everyone();
+  return true;
+}
+
 class Play {
  public:
   explicit Play(std::string_view script) : script_(script) {}
@@ -28,10 +75,11 @@ class Play {
   std::string run() {
     while (!script_.empty()) {
       Client& client = clients_.at(pick(clients_.size()));
-      if (!life_->sessions.contains(client.peer)) connect(client);
+      if (!is_connected(client)) connect(client);
       step(client);
+      check_journal(*life_);
     }
-    std::string journal = life_->save();
+    std::string journal = life_->journal();
     life_->drop_everyone();
     core::Registry& registry = life_->registry;
     for (const core::Names::Info& info : registry.names().list()) registry.names().remove(info.name);
@@ -50,7 +98,6 @@ class Play {
     PeerId peer = 0;
     proto::SegmentId segment = 0;
     proto::SegmentId lent = 0;
-    std::vector<proto::StorageSpec> held{};  // As of the last crash.
   };
 
   std::uint64_t pick(std::uint64_t choices) {
@@ -60,14 +107,15 @@ class Play {
     return byte % choices;
   }
 
+  bool is_connected(const Client& client) { return life_->broker.sessions.find(client.peer) != nullptr; }
   bool toss() { return pick(2) == 1; }
   std::string name() { return toss() ? "a" : "b"; }
 
   // Does the same in both brokers, which must then have said the same.
   void in_both(const std::function<void(Life&)>& action) {
     action(*life_);
-    action(*never_upgraded_);
-    require(life_->take_events() == never_upgraded_->take_events(), "an upgrade changes no later event");
+    action(*never_restarted_);
+    require(life_->take_events() == never_restarted_->take_events(), "a restart changes no later event");
   }
 
   void let_pass(std::chrono::milliseconds time) {
@@ -79,13 +127,13 @@ class Play {
       tickets_.push_back({request.issue().token().high(), request.issue().token().low()});
     in_both([&](Life& life) {
       Request own = request;
-      if (own.id() != 0) life.sessions.at(client.peer).begin_call(own.id());
+      if (own.id() != 0) life.broker.sessions.find(client.peer)->begin_call(own.id());
       life.handle(client.peer, own, descriptor);
     });
   }
 
   void call(const Client& client, Request request, const base::SharedFd& descriptor = nullptr) {
-    if (!life_->sessions.contains(client.peer)) return;
+    if (!is_connected(client)) return;
     request.set_id(++last_call_);
     notify(client, request, descriptor);
   }
@@ -96,13 +144,6 @@ class Play {
     request.mutable_hello()->set_version(proto::protocol_version);
     request.mutable_hello()->set_features(proto::required_features);
     call(client, request);
-    if (!client.held.empty()) {
-      request.mutable_rejoin()->set_first_broker_id(1);
-      for (const proto::StorageSpec& spec : std::exchange(client.held, {}))
-        proto::append_storage(*request.mutable_rejoin()->mutable_storages(), spec);
-      notify(client, request);
-      if (!life_->sessions.contains(client.peer)) return;
-    }
     in_both([&](Life& life) {
       core::Segments& segments = life.registry.segments();
       client.segment = segments.add(client.peer, {std::make_shared<base::Fd>(), segment_bytes});
@@ -123,7 +164,6 @@ class Play {
     request.mutable_open()->set_role(role);
     request.mutable_open()->set_name(handle > 3 ? name() : "a");
     if (handle <= 3 || toss()) request.mutable_open()->set_capacity(4);
-    if (handle > 3) request.mutable_open()->set_again(toss());
     request.mutable_open()->set_drop_oldest(toss());
     if (handle > 3 && toss()) request.mutable_open()->set_rejoin(pick(4));
     call(client, request);
@@ -169,12 +209,11 @@ class Play {
         return let_pass(std::chrono::milliseconds(20 * pick(256)));
       case 2:
       case 3:
-        return upgrade();
+        return restart();
       case 4:
-        return toss() ? crash() : upgrade();
+        return in_both([&](Life& life) { life.stalled.insert(client.peer); });
       case 5:
-        if (life_->ghosts.empty()) return;
-        return in_both([ghost = life_->ghosts[pick(life_->ghosts.size())]](Life& life) { life.drop(ghost); });
+        return in_both([&](Life& life) { life.stalled.clear(); });
       default: {
         const std::string_view raw = script_.substr(0, pick(128));
         if (!request.ParseFromArray(raw.data(), static_cast<int>(raw.size()))) return;
@@ -262,37 +301,25 @@ class Play {
     call(client, request);
   }
 
-  static std::unique_ptr<Life> successor(Life& last, bool is_upgrade) {
-    auto next = std::make_unique<Life>();
-    next->now = last.now;
-    next->taken_bytes = last.taken_bytes;
-    next->restore(last.save(), is_upgrade);
-    return next;
-  }
-
-  void upgrade() {
-    // An upgrade ends the claims on meta storages, and gives a reservation that waits its time anew.
+  void restart() {
+    // A restart ends the claims on meta storages, and gives a reservation that waits its time anew.
     if (life_->registry.bindings().next_deadline()) let_pass(std::chrono::seconds(400));
     while (life_->registry.segments().next_deadline()) let_pass(std::chrono::milliseconds(200));
     let_pass({});
-    auto next = successor(*life_, true);
-    require(next->describe_all() == life_->describe_all(), "an upgrade changes nothing");
+    auto next = std::make_unique<Life>();
+    next->now = life_->now;
+    next->stalled = life_->stalled;
+    next->restore(journal::read_snapshot(life_->journal()));
+    next->resume();
+    require(next->describe_all() == life_->describe_all(), "a restart changes nothing");
     life_ = std::move(next);
-    never_upgraded_->now = life_->now;
+    never_restarted_->now = life_->now;
     let_pass({});
-  }
-
-  void crash() {
-    for (Client& client : clients_) client.held = held_by(client);
-    auto next = successor(*life_, false);
-    require(next->describe_names() == life_->describe_names(), "a crash keeps the names");
-    life_ = std::move(next);
-    never_upgraded_ = successor(*never_upgraded_, false);
   }
 
   std::string_view script_;
   std::unique_ptr<Life> life_ = std::make_unique<Life>();
-  std::unique_ptr<Life> never_upgraded_ = std::make_unique<Life>();
+  std::unique_ptr<Life> never_restarted_ = std::make_unique<Life>();
   std::array<Client, 3> clients_{};
   std::vector<proto::StorageSpec> specs_;
   std::vector<proto::TicketToken> tickets_;
@@ -303,18 +330,15 @@ class Play {
 
 std::string play(std::string_view script) { return Play(script).run(); }
 
-bool can_restore(std::string_view journal, bool is_upgrade) {
-  Life life;
-  try {
-    life.restore(journal, is_upgrade);
-  } catch (const Error&) {
-    return false;
-  } catch (const proto::ProtocolError&) {
-    return false;
-  }
-  life.save();
-  life.drop_everyone();
-  return true;
+bool can_restore(std::string_view records) {
+  return can_restore_from([&] { return journal::read_snapshot(records); });
+}
+
+bool can_restore_version1(std::string_view journal, bool is_upgrade) {
+  return can_restore_from([&] {
+    return journal::read_version1(journal, is_upgrade,
+                                  [](const std::string& /*name*/) { return piece_bytes; });
+  });
 }
 
 }  // namespace tensorbus::fuzz

@@ -20,7 +20,7 @@ class CallsModel : public detail::Notifier {
     static constexpr std::array actions{&CallsModel::open,      &CallsModel::call,   &CallsModel::call,
                                         &CallsModel::answer,    &CallsModel::answer, &CallsModel::time_out,
                                         &CallsModel::leave,     &CallsModel::leave,  &CallsModel::close,
-                                        &CallsModel::close_bus, &CallsModel::fork,   &CallsModel::crash};
+                                        &CallsModel::close_bus, &CallsModel::fork};
     (this->*actions.at(action % actions.size()))(number);
     for (const auto& [id, handle] : all_) {
       const bool is_in_use = has_call_on(unanswered_, id) || has_call_on(callers_, id);
@@ -117,9 +117,7 @@ class CallsModel : public detail::Notifier {
       RC_ASSERT(calls_.has_abandoned(caller.handle));
       return;
     }
-    const bool has_crashed = calls_.has_crashed(id);
-    RC_ASSERT(has_crashed == (id <= last_call_before_crash_));
-    RC_ASSERT(calls_.finish(id).value_or(wire::Reply()).id() == (has_crashed ? 0 : id));
+    RC_ASSERT(calls_.finish(id).value_or(wire::Reply()).id() == id);
     handles_.end_call(caller.handle);
   }
 
@@ -151,18 +149,6 @@ class CallsModel : public detail::Notifier {
     handles_.after_fork_in_child();
   }
 
-  void crash(std::size_t /*number*/) {
-    last_call_before_crash_ = last_call_;
-    unanswered_.clear();
-    at_broker_.clear();
-    const std::vector<HandleId> abandoned = calls_.forget_abandoned();
-    calls_.after_crash();
-    for (const detail::SharedHandle& handle : handles_.after_crash(abandoned)) {
-      at_broker_.insert(handle->id);
-      RC_ASSERT(handle->must_report_crash == (handle->role != wire::Open::PUBLISHER));
-    }
-  }
-
   detail::Calls calls_{*this};
   detail::Handles handles_{*this};
 
@@ -171,7 +157,6 @@ class CallsModel : public detail::Notifier {
   std::set<HandleId> closed_;
   Callers callers_;
   RequestId last_call_ = 0;
-  RequestId last_call_before_crash_ = 0;
 
   std::set<HandleId> at_broker_;
   Callers unanswered_;

@@ -23,8 +23,7 @@ class HoldsModel {
   void apply(std::uint8_t action, std::size_t number) {
     static constexpr std::array actions{&HoldsModel::create,  &HoldsModel::send,  &HoldsModel::receive,
                                         &HoldsModel::receive, &HoldsModel::drop,  &HoldsModel::drop,
-                                        &HoldsModel::report,  &HoldsModel::flush, &HoldsModel::fork,
-                                        &HoldsModel::crash};
+                                        &HoldsModel::report,  &HoldsModel::flush, &HoldsModel::fork};
     (this->*actions.at(action % actions.size()))(number);
     for (const auto& [id, object] : alive_) {
       RC_ASSERT(is_same(table_.find(id), object));
@@ -37,7 +36,7 @@ class HoldsModel {
     while (!unreported_.empty()) report(0);
     flush(0);
     RC_ASSERT(brokers_holds_.empty() && unsent_.empty());
-    for (const auto& [id, spec] : specs_) RC_ASSERT(!table_.contains(id));
+    for (const auto& [id, spec] : specs_) RC_ASSERT(table_.find(id) == nullptr);
   }
 
  private:
@@ -102,17 +101,12 @@ class HoldsModel {
     releases_.clear();
   }
 
-  // The broker then has one hold on each storage that it is sent, and no others.
-  void start_anew(const StorageTable::Filter& is_wanted) {
-    brokers_holds_.clear();
-    table_.send_all(is_wanted, [&](const std::string& table) {
-      for (const StorageSpec& spec : proto::read_storages(table)) register_at_broker(spec.id);
-    });
-  }
-
   // The history goes on in the child. Another thread may drop a storage after the parent has listed it.
   void fork(std::size_t number) {
-    start_anew([](const StorageSpec& spec, bool /*was_sent*/) { return StorageTable::is_inherited(spec); });
+    brokers_holds_.clear();
+    table_.send_inherited([&](const std::string& table) {
+      for (const StorageSpec& spec : proto::read_storages(table)) register_at_broker(spec.id);
+    });
     if (number % 2 == 0) drop(number / 2);
     std::set<StorageTable::Object> on_gpus;
     std::erase_if(alive_, [&](const auto& entry) {
@@ -122,12 +116,6 @@ class HoldsModel {
     RC_ASSERT(is_same(std::set(left_behind.begin(), left_behind.end()), on_gpus));
     unreported_.clear();
     unsent_.clear();
-  }
-
-  void crash(std::size_t /*number*/) {
-    table_.after_crash();
-    start_anew(
-        [](const StorageSpec& spec, bool was_sent) { return was_sent || spec.kind != StorageKind::meta; });
   }
 
   detail::Releases releases_;

@@ -11,7 +11,15 @@ namespace tensorbus::testing {
 
 // Keeps what the core reports.
 struct RecordingOutbox final : core::Outbox {
-  using Piece = std::pair<proto::SegmentId, std::uint64_t>;
+  // All storages here are made of whole blocks, which are far fewer than pages.
+  static constexpr std::uint64_t block_bytes = proto::piece_bytes / 4;
+  using Block = std::pair<proto::SegmentId, std::uint64_t>;
+
+  static void insert_blocks(std::set<Block>& blocks, proto::SegmentId segment, std::uint64_t offset,
+                            std::uint64_t bytes) {
+    for (auto block = offset / block_bytes; block * block_bytes < offset + bytes; ++block)
+      blocks.emplace(segment, block);
+  }
 
   void answer(core::Call call, std::uint64_t /*number*/) override { outcomes.emplace(call, true); }
   void refuse(core::Call call, const Error& /*reason*/) override { outcomes.emplace(call, false); }
@@ -38,15 +46,16 @@ struct RecordingOutbox final : core::Outbox {
   }
 
   void punch(const base::SharedFd& file, std::uint64_t offset, std::uint64_t bytes) override {
-    const auto pieces = proto::Pieces::covering(offset, bytes);
-    for (auto piece = pieces.first; piece < pieces.end(); ++piece) backed.erase({segment_of.at(file), piece});
+    const proto::SegmentId segment = segment_of.at(file);
+    backed.erase(backed.lower_bound({segment, offset / block_bytes}),
+                 backed.lower_bound({segment, (offset + bytes) / block_bytes}));
   }
 
   void refuse_unseen(core::Call call, std::span<const proto::DeviceId> /*devices*/) override {
     outcomes.emplace(call, false);
   }
   void owner_gone(core::PeerId /*peer*/, proto::SegmentId /*segment*/) override {}
-  void punched(core::PeerId /*peer*/, proto::SegmentId /*segment*/, proto::Pieces /*pieces*/) override {}
+  void punched(core::PeerId /*peer*/, proto::SegmentId /*segment*/, proto::Extent /*pages*/) override {}
   void returned(core::PeerId /*lender*/, proto::StorageId /*storage*/) override {}
   void raise_credit(core::PeerId /*peer*/, proto::HandleId /*handle*/, std::uint64_t /*limit*/) override {}
   void lower_credit(core::PeerId /*peer*/, proto::HandleId /*handle*/, std::uint64_t /*limit*/) override {}
@@ -59,7 +68,7 @@ struct RecordingOutbox final : core::Outbox {
   std::multiset<std::uint64_t> frees;
   std::set<std::pair<core::PeerId, proto::SegmentId>> shared;
   std::map<base::SharedFd, proto::SegmentId> segment_of;
-  std::set<Piece> backed;  // Reserved, and not punched since.
+  std::set<Block> backed;  // Reserved, and not punched since.
   int unmappable_deliveries = 0;
   int repeated_descriptors = 0;
 };

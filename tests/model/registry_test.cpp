@@ -45,21 +45,22 @@ class Twins {
   void compare() {
     const NaiveRegistry::Storages live = naive_.live();
     std::uint64_t live_bytes = 0;
-    std::set<RecordingOutbox::Piece> needed;
+    std::set<RecordingOutbox::Block> needed;
     for (const auto& [number, spec] : specs_) {
-      const bool has_owner = std::ranges::find(clients_, spec.segment, &Client::segment) != clients_.end();
       if (live.contains(number)) live_bytes += spec.real_bytes();
       if (spec.real_bytes() == 0) continue;
-      if (live.contains(number) || has_owner) {
+      if (live.contains(number) || has_owner(spec.segment)) {
         RC_ASSERT(outbox_.frees.count(number) == (live.contains(number) ? 0U : 1U));
-        const auto pieces = proto::Pieces::covering(spec.offset, spec.bytes);
-        for (auto piece = pieces.first; piece < pieces.end(); ++piece) needed.emplace(spec.segment, piece);
+        RecordingOutbox::insert_blocks(needed, spec.segment, spec.offset, spec.bytes);
       }
     }
     RC_ASSERT(real_.storages().count() == live.size());
     RC_ASSERT(real_.storages().usage(proto::host).live_bytes == live_bytes);
-    RC_ASSERT(outbox_.backed == needed);
-    RC_ASSERT(real_.segments().quota().used == needed.size() * piece_bytes);
+    const auto is_orphan = [this](const RecordingOutbox::Block& block) { return !has_owner(block.first); };
+    RC_ASSERT(std::ranges::includes(outbox_.backed, needed));
+    RC_ASSERT(std::ranges::count_if(outbox_.backed, is_orphan) <=
+              2 * std::ranges::count_if(needed, is_orphan));
+    RC_ASSERT(real_.segments().quota().used == outbox_.backed.size() * RecordingOutbox::block_bytes);
     RC_ASSERT(outbox_.deliveries == naive_.deliveries);
     RC_ASSERT(real_.names().count() == naive_.names.size());
     RC_ASSERT(real_.tickets().count() == naive_.tickets.size());
@@ -83,6 +84,9 @@ class Twins {
     std::uint64_t used_bytes = 0;
   };
 
+  [[nodiscard]] bool has_owner(proto::SegmentId segment) const {
+    return std::ranges::find(clients_, segment, &Client::segment) != clients_.end();
+  }
   [[nodiscard]] core::Time now() const { return core::Time(std::chrono::seconds(naive_.now)); }
   core::Call call(const Client& client) {
     return calls_.emplace_back(core::Call{client.peer, calls_.size() + 1});
@@ -126,8 +130,7 @@ class Twins {
       client.used_bytes += spec.bytes;
       const auto pieces = proto::Pieces::covering(spec.offset, spec.bytes);
       real_.segments().reserve(call(client), client.segment, pieces, now());
-      for (auto piece = pieces.first; piece < pieces.end(); ++piece)
-        outbox_.backed.emplace(client.segment, piece);
+      RecordingOutbox::insert_blocks(outbox_.backed, client.segment, pieces.offset(), pieces.bytes());
     }
     real_.storages().admit(client.peer, {&specs_.emplace(id, spec).first->second, 1});
     naive_.holds[client.peer].insert(id);

@@ -6,6 +6,7 @@
 
 #include "base/errors.h"
 #include "daemon/journal/format.h"
+#include "daemon/journal/version1.h"
 #include "tests/fuzz/life.h"
 #include "tests/fuzz/rig.h"
 
@@ -18,27 +19,16 @@ std::string random_script(std::mt19937& random) {
   return script;
 }
 
-TEST(Succession, OnAnyHistoryAnUpgradeChangesNothingACrashKeepsTheNamesAndNothingLeaks) {
+std::string stored_journal(const std::string& name) {
+  std::ostringstream file;
+  file << std::ifstream(MODEL_FOLDER "/" + name, std::ios::binary).rdbuf();
+  return file.str();
+}
+
+TEST(Succession, OnAnyHistoryTheJournalHasEverythingARestartChangesNothingAndNothingLeaks) {
   std::mt19937 random(1);
   for (int history = 0; history < 300; ++history)
     ASSERT_NO_THROW(fuzz::play(random_script(random))) << history;
-}
-
-TEST(Succession, AChannelThatANewcomerMadeStillTakesTheCapacityOfAHandleFromBeforeACrash) {
-  fuzz::Life life;
-  const core::PeerId peer = life.connect();
-  life.registry.introduce(peer, "a client");
-  life.registry.channels().open_channel({peer, 1}, "jobs", std::nullopt);
-  fuzz::Life upgraded;
-  upgraded.restore(life.save(), true);
-  EXPECT_EQ(upgraded.registry.channels().open_channel({peer, 2}, "jobs", 3, 0, true).capacity, 3);
-}
-
-TEST(Journal, OneThatACrashHasCutShortAnywhereStillOpens) {
-  std::mt19937 random(2);
-  const std::string journal = fuzz::play(random_script(random));
-  for (std::size_t length = journal::journal_header().size(); length <= journal.size(); ++length)
-    ASSERT_TRUE(fuzz::can_restore(journal.substr(0, length), false)) << length;
 }
 
 // Release 0.2 wrote the file for an upgrade. It must never be written anew.
@@ -46,34 +36,47 @@ TEST(Journal, Version1StillOpens) {
   using ::testing::ElementsAre;
   using ::testing::Field;
   using ::testing::Property;
-  std::ostringstream file;
-  file << std::ifstream(MODEL_FOLDER "/journal-1.bin", std::ios::binary).rdbuf();
+  const auto restore = [](fuzz::Life& life, bool is_upgrade) {
+    life.restore(journal::read_version1(stored_journal("journal-1.bin"), is_upgrade,
+                                        [](const std::string& /*name*/) { return proto::piece_bytes; }));
+    life.resume();
+  };
+  const auto count_sessions = [](fuzz::Life& life, bool expelled) {
+    return std::ranges::count(life.broker.sessions.all(), expelled,
+                              [](const auto& entry) { return entry.second.expelled; });
+  };
   const auto names =
       ElementsAre(Field(&core::Names::Info::version, 6), Field(&core::Names::Info::version, 5));
 
   fuzz::Life upgraded;
-  upgraded.restore(file.str(), true);
+  restore(upgraded, true);
   EXPECT_THAT(upgraded.registry.names().list(), names);
   const wire::Stats totals = server::totals_of(upgraded.registry);
   EXPECT_EQ(std::tuple(totals.storages(), totals.segments(), totals.tickets(), totals.live_bytes()),
             std::tuple(17U, 9U, 1U, 128U));
   EXPECT_THAT(server::activity_of(upgraded.broker).routes(),
               ElementsAre(Property(&wire::RouteInfo::depth, 4), Property(&wire::RouteInfo::depth, 0)));
-  EXPECT_EQ(std::tuple(upgraded.sessions.size(), upgraded.ghosts.size(), upgraded.lineage.crashes),
-            std::tuple(3U, 1U, 1U));
+  EXPECT_EQ(
+      std::tuple(count_sessions(upgraded, false), count_sessions(upgraded, true), upgraded.broker.crashes),
+      std::tuple(3, 1, 1U));
 
   fuzz::Life crashed;
-  crashed.restore(file.str(), false);
+  restore(crashed, false);
   EXPECT_THAT(crashed.registry.names().list(), names);
   EXPECT_EQ(crashed.describe_names(), upgraded.describe_names());
-  EXPECT_EQ(std::tuple(crashed.sessions.size(), crashed.ghosts.size(), crashed.lineage.crashes),
-            std::tuple(0U, 4U, 2U));
+  EXPECT_EQ(std::tuple(count_sessions(crashed, false), count_sessions(crashed, true)), std::tuple(0, 4));
+}
+
+TEST(Journal, Version1ThatACrashHasCutShortAnywhereStillOpens) {
+  const std::string journal = stored_journal("journal-1.bin");
+  for (std::size_t length = journal::journal_header().size(); length <= journal.size(); ++length)
+    ASSERT_TRUE(fuzz::can_restore_version1(journal.substr(0, length), false)) << length;
 }
 
 TEST(Journal, ALaterVersionIsRefusedByNumber) {
   EXPECT_EQ(journal::journal_header(), std::string("tensorbus journal\n\2\0\0\0", 22));
   try {
-    journal::read_snapshot(std::string("tensorbus journal\n\3\0\0\0", 22));
+    journal::version_of(std::string("tensorbus journal\n\3\0\0\0", 22));
     ADD_FAILURE() << "it was read";
   } catch (const Error& refusal) {
     EXPECT_STREQ(refusal.what(), "the journal is of version 3, and this tensorbusd reads up to version 2");

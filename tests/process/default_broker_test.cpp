@@ -77,11 +77,11 @@ TEST_F(DefaultBroker, KeepsNoDescriptorOfTheProcessThatStartedIt) {
   EXPECT_EQ(connect().get("name").integer(), 1);
 }
 
-TEST_F(DefaultBroker, IsAnotherForEachSlurmJob) {
+TEST_F(DefaultBroker, IsAnotherForEachSlurmJobAndOutsideTheFolderThatALogoutRemoves) {
   connect().put("name", 1);
   set_environment("SLURM_JOB_ID", "4312");
   EXPECT_THAT(connect().names(), IsEmpty());
-  EXPECT_TRUE(fs::is_socket(home / "tensorbus/job-4312.sock"));
+  EXPECT_TRUE(fs::is_socket(home / ("tensorbus-" + std::to_string(geteuid())) / "job-4312.sock"));
   set_environment("SLURM_JOB_ID", "../x");
   EXPECT_FAILS(connect(), invalid_argument, "no job id");
 }
@@ -90,6 +90,17 @@ TEST_F(DefaultBroker, DoesWithoutARuntimeFolder) {
   set_environment("XDG_RUNTIME_DIR", home / "of another machine");
   connect();
   EXPECT_TRUE(fs::is_socket(home / ("tensorbus-" + std::to_string(geteuid())) / "bus.sock"));
+}
+
+TEST_F(DefaultBroker, WorksInAFolderWithALongPath) {
+  const fs::path deep = home / std::string(200, 'x');
+  create_directory(deep);
+  set_environment("XDG_RUNTIME_DIR", std::nullopt);
+  set_environment("TMPDIR", deep);
+  Bus bus = connect();
+  bus.put("name", 1);
+  EXPECT_EQ(bus.socket_path().parent_path().parent_path(), deep);
+  EXPECT_EQ(Child::spawn([](Link& /*parent*/) { EXPECT_EQ(connect().get("name").integer(), 1); }).wait(), 0);
 }
 
 TEST_F(DefaultBroker, RefusesAFolderThatOthersCanEnter) {
@@ -120,6 +131,25 @@ TEST(Daemon, ExitsWhenIdleButNotWhileItKeepsAnything) {
   EXPECT_EQ(broker.keeper().wait(), 0);
   EXPECT_GE(std::chrono::steady_clock::now() - start, 3s);
   EXPECT_FALSE(exists(broker.socket()));
+}
+
+TEST(Daemon, ThatHasLostItsSocketServesItsClientsAndEndsWithTheLast) {
+  Broker first;
+  std::optional<Process> second;
+  const std::uint64_t id = first.connect().broker_id();
+  {
+    Bus bus = first.connect();
+    bus.put("name", 1);
+    for (const auto& entry : fs::directory_iterator(first.socket().parent_path())) fs::remove(entry);
+    second.emplace(
+        std::vector<std::string>{program("tensorbusd"), "--log-level=off", "--socket", first.socket()});
+    ASSERT_TRUE(eventually([&] { return static_cast<bool>(base::connect_if_listening(first.socket())); }));
+    first.crash();
+    EXPECT_EQ(connect(first.socket(), id).get("name").integer(), 1);
+  }
+  EXPECT_EQ(first.keeper().wait(), 0);
+  EXPECT_THAT(connect(first.socket()).names(), IsEmpty());
+  EXPECT_FAILS(connect(first.socket(), id), broker_lost, "another listens there");
 }
 
 TEST(Daemon, LeavesARunningBrokerAlone) {

@@ -49,6 +49,22 @@ TEST_F(Fairness, ASenderWaitsAtItsLimitOfQueuedBytesAndLosesNothing) {
   for (int job = 0; job < sent; ++job) EXPECT_EQ(jobs.recv(no_wait).list()[0].integer(), job);
 }
 
+TEST_F(Fairness, ASenderWithManyChannelsWaitsTooAndAllThatReturnedArrives) {
+  Child sender = Child::spawn([](Link& parent) {
+    Bus own = connect();
+    std::vector<Channel> channels;
+    while (channels.size() < 200) channels.push_back(own.channel(std::to_string(channels.size())));
+    const Value value = Bytes(4 * mib);
+    parent.say(count_until(ErrorCode::timeout, "--client-memory",
+                           [&](int index) { channels.at(static_cast<std::size_t>(index)).send(value, 1s); }));
+  });
+  const std::int64_t returned = sender.hear_number();
+  EXPECT_EQ(sender.wait(), 0);
+  EXPECT_LT(returned, 100);
+  for (std::int64_t index = 0; index < 200; ++index)
+    EXPECT_EQ(bus.channel(std::to_string(index)).try_recv().has_value(), index < returned) << index;
+}
+
 TEST_F(Fairness, ASubscriberPaysForItsOwnQueueAndNeverStallsThePublisherUnasked) {
   Child subscriber = Child::spawn([](Link& parent) {
     Subscription camera =
@@ -94,7 +110,6 @@ TEST_F(Fairness, HandlesAreLimited) {
   RawClient greedy(broker.socket());
   wire::Request request;
   request.mutable_open()->set_name("jobs");
-  request.mutable_open()->set_again(true);
   for (std::size_t handle = 1; handle <= proto::max_handles + 1; ++handle) {
     request.mutable_open()->set_handle(handle);
     if (handle % 512 != 0 && handle <= proto::max_handles) {

@@ -174,7 +174,7 @@ TEST_F(Fork, WithNoBrokerNothingIsReused) {
   EXPECT_EQ(child.wait(), 0);
 }
 
-TEST_F(Fork, WithNoDescriptorToSpareTheChildsTensorsStayWhole) {
+TEST_F(Fork, WithNoDescriptorToSpareTheChildsTensorsStayWholeUntilItEnds) {
   Child parent = Child::spawn([](Link& test) {
     Bus own = connect();
     std::optional<Tensor> tensor = counting(own, 4 * mib, 7);
@@ -182,7 +182,6 @@ TEST_F(Fork, WithNoDescriptorToSpareTheChildsTensorsStayWhole) {
     std::vector<base::Fd> filler;
     while (filler.emplace_back(dup(STDERR_FILENO))) continue;
     if (fork() == 0) {
-      EXPECT_FAILS(own.stats(), broker_lost, "forked process has no connection");
       test.hear();
       test.say(counts_from(*tensor, 7) ? "whole" : "damaged");
       _exit(0);
@@ -192,10 +191,11 @@ TEST_F(Fork, WithNoDescriptorToSpareTheChildsTensorsStayWhole) {
     scribble(own, 4 * mib);
   });
   EXPECT_EQ(parent.wait(), 0);
-  EXPECT_EQ(bus.stats().reserved_bytes, 0);
-  EXPECT_TRUE(eventually([&] { return segment_memory_bytes(broker.pid()) == 0; }));
+  EXPECT_EQ(bus.stats().reserved_bytes, 4 * mib);
   parent.say();
   EXPECT_EQ(parent.hear(), "whole");
+  EXPECT_TRUE(
+      eventually([&] { return bus.stats().reserved_bytes + segment_memory_bytes(broker.pid()) == 0; }));
 }
 
 TEST_F(Fork, AParentThatLostItsConnectionStillPassesOnItsHolds) {

@@ -1,7 +1,7 @@
 // A crash of the broker: SIGKILL, after which its keeper starts another.
 #include <atomic>
+#include <list>
 
-#include "proto/bundle.h"
 #include "tests/support/fixture.h"
 #include "tests/support/raw_client.h"
 
@@ -82,7 +82,7 @@ TEST_F(Restart, HeldTensorsAreSentAgainWithoutACopyWhetherOrNotTheyWereSentBefor
     const Tensor unsent = counting(bus, 4096, 1);
     const Tensor sent = counting(bus, 4 * mib, 2);
     const Tensor plan = bus.empty({9}, DType::int8, Device::meta());
-    bus.channel("lost").send(List{sent, plan});
+    bus.cancel(bus.ticket(List{sent, plan}));
     broker.crash();
     bus.channel("jobs").send(List{unsent, sent, plan}, {.copy = Copy::never});
     EXPECT_EQ(Child::spawn([](Link& /*parent*/) {
@@ -100,7 +100,7 @@ TEST_F(Restart, HeldTensorsAreSentAgainWithoutACopyWhetherOrNotTheyWereSentBefor
   EXPECT_TRUE(everything_goes());
 }
 
-TEST_F(Restart, AClientThatIsSlowToComeBackFindsItsBytesWholeAndCanStillSendThem) {
+TEST_F(Restart, AClientThatSleepsThroughCrashesFindsItsBytesWholeAndCanStillSendThem) {
   bus.put("frame", counting(bus, 4 * mib, 3));
   Child slow = Child::spawn([](Link& parent) {
     const Tensor frame = connect().get("frame").tensor();
@@ -117,8 +117,6 @@ TEST_F(Restart, AClientThatIsSlowToComeBackFindsItsBytesWholeAndCanStillSendThem
     scribble(bus, 4 * mib);
   }
   broker.upgrade();
-  EXPECT_THAT(bus.stats().largest_holders, ::testing::Contains(::testing::Field(
-                                               &Holder::description, HasSubstr("not back since a crash"))));
   slow.resume();
   slow.say();
   EXPECT_EQ(slow.wait(), 0);
@@ -159,138 +157,93 @@ TEST_F(Restart, AChildThatTheBrokerHadNotHeardOfKeepsItsTensors) {
   EXPECT_TRUE(counts_from(bus.channel("jobs").recv(no_wait).tensor(), 4));
 }
 
-TEST_F(Restart, EachOlderHandleReportsTheLossOnceAndThenWorks) {
-  Channel sender = bus.channel("jobs", 3);
-  Channel receiver = bus.channel("jobs");
-  Channel waiter = bus.channel("other");
-  Subscription camera = bus.subscribe("camera", {.overflow = Overflow::drop_oldest});
-  const int readable = receiver.native_handle();
-  sender.send(1);
-  bus.publish("camera", 1);
-  {
-    const WaitingThread waiting(bus, [&] { EXPECT_FAILS(waiter.recv(), broker_lost, "crashed"); });
+TEST_F(Restart, QueuesSubscriptionsAndTheirCapacitiesStay) {
+  Channel jobs = bus.channel("jobs", 3);
+  Channel watched = bus.channel("watched");
+  Subscription camera = bus.subscribe("camera", {.capacity = 2, .overflow = Overflow::drop_oldest});
+  const int readable = watched.native_handle();
+  for (const int number : {1, 2, 3}) {
+    jobs.send(counting(bus, 4096, number));
+    bus.publish("camera", number);
     broker.crash();
   }
-  await_readable(readable, "the handle to report the crash");
-  EXPECT_FAILS(sender.send(2), broker_lost, "crashed");
-  EXPECT_FAILS(receiver.try_recv(), broker_lost, "crashed");
-  EXPECT_FAILS(camera.try_recv(), broker_lost, "crashed");
-  EXPECT_FALSE(receiver.try_recv() || waiter.try_recv() || camera.try_recv());
-
-  for (const int job : {3, 4, 5}) sender.send(job, no_wait);
-  EXPECT_FAILS(sender.send(6, no_wait), timeout, "is full");
+  EXPECT_FAILS(jobs.send(4, no_wait), timeout, "is full");
+  scribble(bus, 4096);
+  for (const int number : {1, 2, 3}) EXPECT_TRUE(counts_from(jobs.recv(no_wait).tensor(), number));
+  for (const int number : {2, 3}) EXPECT_EQ(camera.recv(no_wait).integer(), number);
+  EXPECT_EQ(camera.dropped(), 1);
+  watched.send(1);
   await_readable(readable, "a value");
-  EXPECT_EQ(receiver.recv(no_wait).integer(), 3);
-  bus.publish("camera", 2);
-  EXPECT_EQ(camera.recv(no_wait).integer(), 2);
 }
 
-TEST_F(Restart, ASubscriptionIsInPlaceAgainByTheTimeThatItReportsTheLoss) {
-  Child subscriber = Child::spawn([](Link& parent) {
-    Subscription camera = connect().subscribe("camera", {.overflow = Overflow::drop_oldest});
-    for (int round = 0; round < 20; ++round) {
-      parent.say();
-      EXPECT_FAILS(camera.recv(), broker_lost, "crashed");
-      parent.say();
-      EXPECT_EQ(camera.recv(patience).integer(), round);
-    }
-  });
-  for (int round = 0; round < 20; ++round) {
-    subscriber.hear();
-    broker.crash();
-    subscriber.hear();
-    bus.publish("camera", round);
-  }
-  EXPECT_EQ(subscriber.wait(), 0);
-}
-
-TEST_F(Restart, AHandleThatTravelledReportsTheLossAndASlowOneRestoresTheCapacity) {
-  const Child slow = Child::spawn([](Link& parent) {
+TEST_F(Restart, WhatASenderLeftInItsSocketArrivesWithItsEnd) {
+  Channel jobs = bus.channel("jobs", 16);
+  Child sender = Child::spawn([](Link& parent) {
     Bus own = connect();
-    const Channel jobs = own.channel("jobs", 3);
-    parent.say(static_cast<std::int64_t>(jobs.serial()));
-    parent.hear();
-    own.stats();
+    Channel channel = own.channel("jobs");
+    for (int job = 0; job < 10; ++job) {
+      channel.send(counting(own, 64, job));
+      if (job != 4) continue;
+      parent.say();
+      parent.hear();
+    }
     parent.say_and_hang();
   });
-  const auto serial = static_cast<std::uint64_t>(slow.hear_number());
-  slow.stop();
+  sender.hear();
+  broker.stop();
+  sender.say();
+  sender.hear();
+  sender.kill();
   broker.crash();
-  const Channel newcomer = bus.channel("jobs");
-  slow.resume();
-  slow.say();
-  slow.hear();
-  Channel travelled = bus.rejoin("jobs", 3, serial);
-  EXPECT_FAILS(travelled.try_recv(), broker_lost, "crashed");
-  EXPECT_FALSE(travelled.try_recv());
+  jobs.finish();
+  broker.crash();
+  for (int job = 0; job < 10; ++job) EXPECT_TRUE(counts_from(jobs.recv(no_wait).tensor(), job));
+  EXPECT_FAILS(jobs.recv(), closed, "is finished");
 }
 
-TEST_F(Restart, AGhostKeepsNoBindingThatHadEndedOrIsNewer) {
-  const RawClient never_back(broker.socket());
-  const auto bind_one = [&] {
-    Tensor plan = bus.empty({mib}, DType::int8, Device::meta());
-    bus.materialize(plan);
-    return plan;
-  };
-  bind_one();
-  EXPECT_TRUE(storages_become(0));
-  broker.crash();
-  std::optional<Tensor> plan = bind_one();
-  broker.upgrade();
-  plan.reset();
-  EXPECT_TRUE(storages_become(0));
+TEST_F(Restart, AClientThatDiesWithUnreadRepliesHasEachRequestHandledOnce) {
+  {
+    RawClient sender(broker.socket());
+    sender.open_channel("jobs");
+    wire::Request request;
+    request.mutable_ping();
+    sender.try_post(request);
+    await_readable(sender.socket(), "a reply");
+    broker.stop();
+    request.mutable_send()->set_handle(1);
+    *request.mutable_send()->mutable_bundle() = bundle_of({{7, 7}, StorageKind::meta, 4}, {1}, {1});
+    sender.notify(request);
+  }
+  broker.resume();
+  EXPECT_EQ(bus.channel("jobs").recv_many(8, no_wait).size(), 1);
 }
 
-TEST_F(Restart, AStreamThatWasFinishedEndsAfterItsLossIsReported) {
-  Channel older = bus.channel("watched");
-  for (const char* name : {"watched", "unwatched"}) {
-    Channel sender = bus.channel(name);
-    sender.send(1);
-    sender.finish();
+TEST_F(Restart, TicketsKeepTheirUses) {
+  const std::string ticket = bus.ticket(counting(bus, 64, 5), {.uses = 2});
+  for (int use = 0; use < 2; ++use) {
+    broker.crash();
+    EXPECT_TRUE(counts_from(bus.redeem(ticket).tensor(), 5));
   }
   broker.crash();
-  for (Channel receiver : {older, bus.channel("unwatched")}) {
-    EXPECT_FAILS(receiver.recv(), broker_lost, "crashed");
-    EXPECT_FAILS(receiver.recv(), closed, "is finished");
-  }
-  broker.crash();
-  EXPECT_FAILS(older.recv(), broker_lost, "crashed");
-  EXPECT_FAILS(older.recv(), closed, "is finished");
-  EXPECT_FALSE(bus.channel("unwatched").try_recv());
-}
-
-TEST_F(Restart, AnOlderTicketAlwaysReportsTheLoss) {
-  const std::string older = bus.ticket(counting(bus, 64), {.uses = 5});
-  broker.crash();
-  const std::string newer = bus.ticket(2);
-  EXPECT_FAILS(bus.redeem(older), broker_lost, "before a crash");
-  EXPECT_FAILS(connect().redeem(older), broker_lost, "before a crash");
-  EXPECT_EQ(bus.redeem(newer).integer(), 2);
-  EXPECT_FAILS(bus.redeem(bus.reserve_ticket().text()), not_found, "used up");
+  EXPECT_FAILS(bus.redeem(ticket), not_found, "used up");
   EXPECT_TRUE(everything_goes());
 }
 
-TEST_F(Restart, AWaitForANameGoesOnAndMakersStillAgree) {
-  const WaitingThread getter(bus, [&] { EXPECT_EQ(bus.get("model", forever).integer(), 2); });
-  const Value made = bus.get_or_create("model", [&] {
+TEST_F(Restart, WaitsGoOnInTheirOrderAndAMakerKeepsItsClaim) {
+  Channel jobs = bus.channel("jobs");
+  Channel full = bus.channel("full", 1);
+  full.send(1);
+  const WaitingThread first(bus, [&] { EXPECT_EQ(jobs.recv().integer(), 1); });
+  const WaitingThread second(bus, [&] { EXPECT_EQ(jobs.recv().integer(), 2); });
+  const WaitingThread sender(bus, [&] { full.send(2); });
+  const WaitingThread getter(bus, [&] { EXPECT_EQ(bus.get("model", forever).integer(), 7); });
+  bus.get_or_create("model", [&] {
     broker.crash();
-    EXPECT_EQ(bus.get_or_create("model", [] { return 2; }).integer(), 2);
-    return 1;
+    EXPECT_FAILS(bus.get_or_create("model", [] { return 8; }, {.timeout = no_wait}), timeout, "still making");
+    return 7;
   });
-  EXPECT_EQ(made.integer(), 2);
-}
-
-TEST_F(Restart, APutWhoseAnswerWasLostIsNotAppliedTwice) {
-  wire::Request request;
-  proto::write_id(*request.mutable_token(), {1, 2});
-  request.mutable_put()->set_name("name");
-  *request.mutable_put()->mutable_bundle() = bundle_of({{7, 7}, StorageKind::meta, 4}, {1}, {1});
-  const std::uint64_t version = RawClient(broker.socket()).call(request).number();
-  bus.put("name", "later");
-  broker.upgrade();
-  broker.crash();
-  EXPECT_EQ(RawClient(broker.socket()).call(request).number(), version);
-  EXPECT_EQ(bus.get("name").string(), "later");
+  for (const int job : {1, 2}) jobs.send(job);
+  for (const int job : {1, 2}) EXPECT_EQ(full.recv().integer(), job);
 }
 
 TEST_F(Restart, MetaBindingsAndGrowthStay) {
@@ -312,20 +265,22 @@ TEST_F(Restart, MetaBindingsAndGrowthStay) {
   EXPECT_EQ(bus.get("grown").tensor().storage().size_bytes(), 100);
 }
 
-TEST_F(Restart, AClientOfAnEarlierReleaseIsToldAndKeepsItsMemory) {
-  RawClient old(broker.socket());
-  old.add_segment();
-  broker.crash();
-  EXPECT_FALSE(old.next_event());
-  EXPECT_EQ(bus.stats().segments, 1);
-}
-
 TEST_F(Restart, AnotherBrokerAtThePathIsNotRejoined) {
   const Tensor kept = counting(bus, 64);
   broker.keeper().kill();
   broker.start();
   EXPECT_FAILS(bus.stats(), broker_lost, "stopped");
   EXPECT_EQ(connect().stats().storages, 0);
+}
+
+TEST(RestartAtTheLimit, TakesNoMoreDescriptorsThanTheBrokerHad) {
+  Broker broker({.descriptor_limit = 128});
+  std::list<RawClient> clients;
+  while (clients.size() < 90) clients.emplace_back(broker.socket());
+  broker.crash();
+  wire::Request ping;
+  ping.mutable_ping();
+  for (RawClient& client : clients) EXPECT_FALSE(client.call(ping).has_failure());
 }
 
 TEST_F(Restart, AKeeperThatIsToldToEndEndsEvenAStoppedBroker) {

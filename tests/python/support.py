@@ -22,9 +22,9 @@ START_METHODS = ["fork", "spawn", "forkserver"]
 
 
 class Broker:
-    def __init__(self, socket, quota):
+    def __init__(self, socket, quota, prefix=()):
         self.socket = socket
-        command = ["tensorbusd", "--socket", socket, "--quota", quota]
+        command = [*prefix, "tensorbusd", "--socket", socket, "--quota", quota]
         self.process = subprocess.Popen(command, stderr=subprocess.PIPE, text=True)
         self._await_listening()
 

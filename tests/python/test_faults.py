@@ -32,9 +32,10 @@ IN_THE_BROKER = {
     "getsockopt": "ENOMEM",
     "fcntl": "ENOMEM",
     "fstatfs": "ENOMEM",
-    "pwrite64": "ENOSPC",
     "sendmsg": "ETOOMANYREFS",
+    "sendmmsg": "ETOOMANYREFS",
     "recvmsg": "ENOMEM",
+    "recvmmsg": "ENOMEM",
 }
 NAMES_A_CAUSE = (
     r"^ok$|^cannot .+: \w|out of file descriptors|a segment must be|may not use|other than a Unix stream"

@@ -1,6 +1,8 @@
 """What the package adds to tests/process/restart_test.cpp and upgrade_test.cpp."""
 
 import asyncio
+import multiprocessing
+import pickle
 import subprocess
 import sys
 from pathlib import Path
@@ -9,7 +11,7 @@ import pytest
 import torch
 
 import tensorbus
-from support import PATIENCE, becomes_empty
+from support import PATIENCE, Broker, becomes_empty, run_python
 
 
 def test_a_torch_tensor_is_still_one_storage_after_a_crash(bus, broker):
@@ -23,7 +25,7 @@ def test_a_torch_tensor_is_still_one_storage_after_a_crash(bus, broker):
     bus.put("again", weight, copy=False)
 
 
-def test_each_asyncio_wait_raises_once_and_a_wait_for_a_name_goes_on(bus, broker):
+def test_asyncio_waits_go_on(bus, broker):
     empty, full = bus.channel("empty"), bus.channel("full", 1)
     full.send(0)
 
@@ -32,34 +34,57 @@ def test_each_asyncio_wait_raises_once_and_a_wait_for_a_name_goes_on(bus, broker
         while sum(route.endswith(" 2") for route in await asyncio.to_thread(top_lines, "full")) == 0:
             pass
         await asyncio.to_thread(broker.crash)
-        for wait in waits[:2]:
-            with pytest.raises(tensorbus.BrokerLost, match="crashed"):
-                await wait
-        await full.asend(2, PATIENCE)
         await empty.asend(3, PATIENCE)
         bus.put("name", 4)
-        return await full.arecv(PATIENCE), await empty.arecv(PATIENCE), await waits[2]
+        return [await full.arecv(PATIENCE) for _ in range(2)], await asyncio.gather(*waits)
 
     def top_lines(start):
         view = subprocess.check_output(["tensorbus", "top", "--interval=0.01"], text=True)
         return [line for line in view.splitlines() if line.startswith(start)]
 
-    assert asyncio.run(main()) == (2, 3, 4)
+    assert asyncio.run(main()) == ([0, 1], [3, None, 4])
 
 
 @pytest.mark.usefixtures("installed")
-def test_a_loader_goes_on_through_upgrades_and_starts_again_after_a_crash(bus, broker):
+def test_a_loader_goes_on_through_upgrades_and_crashes(bus, broker):
     data = torch.arange(64 * 1024).view(64, 1024)
     loader = torch.utils.data.DataLoader(data, batch_size=8, num_workers=2)
-    for _ in range(2):
+    for restart in (broker.upgrade, broker.crash):
         batches = []
         for batch in loader:
-            broker.upgrade()
+            restart()
             batches.append(batch)
-        broker.crash()
         assert torch.equal(torch.cat(batches), data)
     del batch, batches
     assert becomes_empty(bus)
+
+
+@pytest.mark.usefixtures("installed")
+def test_a_pool_finishes_through_crashes(bus, broker):
+    with multiprocessing.get_context("fork").Pool(2) as pool:
+        for number, result in enumerate(pool.imap(torch.neg, (torch.full((1024,), n) for n in range(200)))):
+            if number % 40 == 0:
+                broker.crash()
+            assert result[-1] == -number
+    del result
+    assert becomes_empty(bus)
+
+
+def test_a_bus_stays_with_its_broker_when_another_takes_its_socket(bus, broker):
+    bus.put("name", "first")
+    pickled = pickle.dumps(bus)
+    for path in Path(broker.socket).parent.iterdir():
+        path.unlink()
+    other = Broker(broker.socket, "64MiB")
+    try:
+        tensorbus.connect().put("name", "other")
+        assert asyncio.run(bus.aget("name")) == pickle.loads(pickled).get("name") == "first"
+        load = "import pickle, sys, tensorbus\ntry: pickle.loads(bytes.fromhex(sys.argv[1])).get('name')\n"
+        assert "another listens" in run_python(
+            load + "except tensorbus.BrokerLost as error: print(error)", pickled.hex()
+        )
+    finally:
+        other.kill()
 
 
 def test_a_short_soak_with_python_clients():

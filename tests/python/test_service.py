@@ -142,7 +142,7 @@ def manager(broker):
         os.close(file)
 
 
-def test_under_systemd_names_outlast_a_kill_a_reload_and_a_restart(manager):
+def test_under_systemd_names_and_queues_outlast_a_kill_a_reload_and_a_restart(manager):
     manager.start("--systemd")
     bus = tensorbus.connect(manager.listener.getsockname())
     bus.put("model", np.arange(9), readonly=True)
@@ -151,12 +151,12 @@ def test_under_systemd_names_outlast_a_kill_a_reload_and_a_restart(manager):
             jobs.send(1)
             os.kill(manager.process, signal.SIGHUP)
             assert manager.ready.acquire(timeout=PATIENCE)
+            assert manager.end(number) == status
+            manager.start("--systemd")
             assert jobs.recv(0) == 1
-        assert manager.end(number) == status
-        manager.start("--systemd")
         assert bus.get("model").tolist() == list(range(9))
     bus.delete("model")
-    assert eventually(lambda: sorted(name[0] for name in list(manager.store)) == ["c", "j"])
+    assert eventually(lambda: sorted(name[0] for name in list(manager.store)) == ["f", "j", "p", "t", "t"])
 
 
 def test_a_keeper_takes_an_activated_socket_and_reports_readiness(manager):

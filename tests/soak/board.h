@@ -26,10 +26,11 @@ struct Board {
   }
 
   Word faults;   // Not 0 once any process has found one.
-  Word crashes;  // It goes up before each.
+  Word resting;  // While it is not 0, clients make no call.
   std::array<Word, client_count> steps;
   std::array<Word, client_count>
       last_put;  // What the client's own name counts from, once that put has returned.
+  std::array<Word, client_count> last_sent;  // The same for its last value in the ledger.
 };
 
 }  // namespace tensorbus::soak

@@ -25,18 +25,14 @@ void report(Board& board, const std::exception& fault) {
 
 class Client {
  public:
-  Client(Board& board, std::size_t slot, std::uint32_t seed, std::int64_t crashes)
-      : board_(board), slot_(slot), random_(seed), crashes_at_start_(crashes) {}
+  Client(Board& board, std::size_t slot, std::uint32_t seed) : board_(board), slot_(slot), random_(seed) {}
 
   void step() {
     try {
-      act();
+      if (board_.resting == 0) act();
     } catch (const Error& failure) {
       // A stopped client may be what another waits for.
-      const bool follows_a_crash =
-          failure.code() == ErrorCode::broker_lost && board_.crashes > crashes_at_start_;
-      if (!follows_a_crash && failure.code() != ErrorCode::timeout) throw;
-      bus_.stats();  // It must have come back by itself.
+      if (failure.code() != ErrorCode::timeout) throw;
     }
     ++board_.steps.at(slot_);
     std::this_thread::sleep_for(1us * (random_() % 20'000));
@@ -66,7 +62,7 @@ class Client {
 
   void act() {
     const SendOptions uncopied{.timeout = no_wait, .copy = Copy::never};
-    switch (random_() % 10) {
+    switch (random_() % 12) {
       case 0: {
         const std::int64_t first = board_.last_put.at(slot_) + 1;
         bus_.put(std::to_string(slot_), make(first), {.readonly = random_() % 4 == 0});
@@ -95,6 +91,10 @@ class Client {
         return materialize();
       case 8:
         return keep_order();
+      case 9:
+        return add_to_ledger();
+      case 10:
+        return keep_tickets();
       default:
         if (random_() % 8 == 0) fork_a_checker();
     }
@@ -108,20 +108,28 @@ class Client {
 
   // A subscription goes with its process, so this leaves nothing behind.
   void keep_order() {
-    try {
-      bus_.publish(own_topic_, ++last_sent_);
-      if (random_() % 3 != 0) return;
-      while (const std::optional<Value> number = own_.try_recv()) {
-        require(number->integer() > last_received_, "a value came twice");
-        require(std::exchange(may_skip_, false) || number->integer() == last_received_ + 1,
-                "a gap was not reported");
-        last_received_ = number->integer();
-      }
-      require(may_skip_ || last_received_ == last_sent_, "a loss was not reported");
-    } catch (const Error&) {
-      may_skip_ = true;
-      throw;
-    }
+    bus_.publish(own_topic_, ++last_sent_);
+    if (random_() % 3 != 0) return;
+    while (const std::optional<Value> number = own_.try_recv())
+      require(number->integer() == ++last_received_, "a published value is out of turn");
+    require(last_received_ == last_sent_, "a published value is lost");
+  }
+
+  void add_to_ledger() {
+    const std::int64_t number = board_.last_sent.at(slot_) + 1;
+    ledger_.send(List{static_cast<std::int64_t>(slot_), make(number)}, no_wait);
+    board_.last_sent.at(slot_) = number;
+  }
+
+  // Each is redeemed some steps later, and so perhaps by another broker.
+  void keep_tickets() {
+    const auto first = static_cast<std::int64_t>(random_());
+    tickets_.emplace_back(bus_.ticket(make(first), {.linger = no_wait}), first);
+    if (tickets_.size() <= 2) return;
+    const auto [ticket, expected] = tickets_.front();
+    tickets_.pop_front();
+    require(check_whole(bus_.redeem(ticket)) == expected, "a ticket has another value");
+    require(!bus_.cancel(ticket), "a ticket has come back");
   }
 
   void fork_a_checker() {
@@ -140,15 +148,15 @@ class Client {
   Board& board_;
   std::size_t slot_;
   std::mt19937 random_;
-  std::int64_t crashes_at_start_;
   Bus bus_ = connect();
   Channel jobs_ = bus_.channel("jobs", 16);
+  Channel ledger_ = bus_.channel("ledger");
   Subscription news_ = bus_.subscribe("news", {.overflow = Overflow::drop_oldest});
   std::string own_topic_ = "own " + std::to_string(getpid());
   Subscription own_ = bus_.subscribe(own_topic_, {.capacity = 1000, .overflow = Overflow::drop_oldest});
   std::int64_t last_sent_ = 0;
   std::int64_t last_received_ = 0;
-  bool may_skip_ = false;
+  std::deque<std::pair<std::string, std::int64_t>> tickets_;
   std::deque<Value> held_;
 };
 
@@ -172,7 +180,7 @@ void run_client(testing::Link& tormentor) {
   const auto slot = static_cast<std::size_t>(tormentor.hear_number());
   try {
     const auto seed = static_cast<std::uint32_t>(tormentor.hear_number());
-    for (Client client(board, slot, seed, tormentor.hear_number());;) client.step();
+    for (Client client(board, slot, seed);;) client.step();
   } catch (const std::exception& fault) {
     report(board, fault);
   }

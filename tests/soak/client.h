@@ -9,7 +9,7 @@ namespace tensorbus::soak {
 // Throws unless the value is as its maker wrote it. Returns the number that it counts from.
 std::int64_t check_whole(const Value& value);
 
-// Hears the board's path, its number, a seed and the crashes so far. Then it uses every route until it is
+// Hears the board's path, its number and a seed. Then it uses every route until it is
 // killed.
 void run_client(testing::Link& tormentor);
 

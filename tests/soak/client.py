@@ -1,6 +1,7 @@
-"""Usage: client.py BOARD SLOT SEED CRASHES. As client.cpp, it uses every route until it is killed."""
+"""Usage: client.py BOARD SLOT SEED. As client.cpp, it uses every route until it is killed."""
 
 import collections
+import contextlib
 import os
 import random
 import signal
@@ -13,10 +14,10 @@ import numpy as np
 import tensorbus
 
 CLIENTS = 32
-FAULTS, CRASHES, STEPS, LAST_PUT = 0, 1, 2, 2 + CLIENTS
+FAULTS, RESTING, STEPS, LAST_PUT, LAST_SENT = 0, 1, 2, 2 + CLIENTS, 2 + 2 * CLIENTS
 
 board = np.memmap(sys.argv[1], np.int64, "r+")
-slot, seed, crashes_at_start = map(int, sys.argv[2:])
+slot, seed = map(int, sys.argv[2:])
 dice = random.Random(seed)
 held = collections.deque()
 
@@ -57,6 +58,12 @@ def get_other():
         assert held[-1]["first"] >= least, "a name has gone back"
 
 
+def add_to_ledger():
+    number = int(board[LAST_SENT + slot]) + 1
+    ledger.send([slot, make(number)], timeout=0)
+    board[LAST_SENT + slot] = number
+
+
 def fork_a_checker():
     if dice.random() < 0.05 and os.fork() == 0:
         reporting_faults(check_and_send)
@@ -71,6 +78,7 @@ def check_and_send():
 ACTIONS = [
     put_own,
     get_other,
+    add_to_ledger,
     fork_a_checker,
     lambda: hold(bus.get_or_create("made", any_value, tag=str(dice.randrange(2)), timeout=0.05)),
     lambda: jobs.send(any_value(), timeout=0, copy=False),
@@ -83,13 +91,9 @@ ACTIONS = [
 
 def run():
     while True:
-        try:
-            dice.choice(ACTIONS)()
-        except tensorbus.Timeout:
-            pass
-        except tensorbus.BrokerLost:
-            assert board[CRASHES] > crashes_at_start, "the broker was lost without a crash"
-            bus.stats()
+        if not board[RESTING]:
+            with contextlib.suppress(tensorbus.Timeout):
+                dice.choice(ACTIONS)()
         board[STEPS + slot] += 1
         time.sleep(dice.random() / 50)
 
@@ -105,5 +109,6 @@ def reporting_faults(work):
 
 signal.signal(signal.SIGCHLD, signal.SIG_IGN)
 bus = tensorbus.connect()
+ledger = bus.channel("ledger")
 jobs, news = bus.channel("jobs", 16), bus.subscribe("news", overflow="drop_oldest")
 reporting_faults(run)

@@ -7,7 +7,9 @@
 #include <random>
 #include <thread>
 
+#include "base/system_limits.h"
 #include "base/text.h"
+#include "proto/limits.h"
 #include "tests/soak/board.h"
 #include "tests/soak/client.h"
 #include "tests/support/broker.h"
@@ -38,20 +40,23 @@ class Tormentor {
       torment_clients();
       for (; broker_events < 2 * broker_kills * kill / client_kills; ++broker_events)
         restart_broker(broker_events % 2 == 0);
+      if (kill % 2500 == 0) check_memory_at_rest(client_count);
     }
-    call_the_roll();
+    check_memory_at_rest(client_count);
     clear_up();
     await("memory and descriptors to come back", [&] { return footprint().counts == at_start.counts; });
 
     fmt::print(
         "{} client kills ({} of Python), {} stops, {} broker kills and {} upgrades in {} s, over {} steps.\n",
-        client_kills, python_kills_, stops_, board_.crashes.load(), broker_events / 2,
+        client_kills, python_kills_, stops_, bus_.activity().crashes, broker_events / 2,
         (Clock::now() - start) / 1s,
         std::accumulate(board_.steps.begin(), board_.steps.end(), std::int64_t{0}));
     fmt::print(
-        "No wrong byte, lost name or hang. As at the start: no shared memory, {} descriptors in the broker, "
-        "{} in its keeper.\n",
-        at_start.counts[0], at_start.counts[1]);
+        "No wrong byte or hang, and no name, ticket or value lost, repeated or reordered, with {} in the "
+        "ledger.\n"
+        "As at the start: no shared memory, {} descriptors in the broker, {} in its keeper.\n",
+        std::accumulate(received_.begin(), received_.end(), std::int64_t{0}), at_start.counts[0],
+        at_start.counts[1]);
     const Footprint at_end = footprint();
     fmt::print("Private memory went from {} to {} in the broker, and from {} to {} in its keeper.\n",
                base::describe_bytes(at_start.broker_heap), base::describe_bytes(at_end.broker_heap),
@@ -79,7 +84,7 @@ class Tormentor {
 
   void start_client(std::size_t slot) {
     const std::vector<std::string> words{folder_ / "board", std::to_string(slot),
-                                         std::to_string(random_() / 2), std::to_string(board_.crashes)};
+                                         std::to_string(random_() / 2)};
     if (is_python(slot)) {
       std::vector<std::string> command = python_;
       command.insert(command.end(), words.begin(), words.end());
@@ -106,12 +111,14 @@ class Tormentor {
     if (clients_.at(slot)->end(SIGKILL) != 128 + SIGKILL)
       throw std::runtime_error("a client had ended by itself");
     bus_.stats();  // Its last put must not land after its successor's first.
+    read_ledger();
+    // It may have died between a send and its note of that.
+    board_.last_sent.at(slot) = received_.at(slot);
     steps_at_start_.at(slot) = board_.steps.at(slot);
     start_client(slot);
   }
 
   void restart_broker(bool by_crash) {
-    if (by_crash) ++board_.crashes;
     by_crash ? broker_.crash() : broker_.upgrade();
     for (std::size_t slot = 0; slot < client_count; ++slot) {
       const std::int64_t least = board_.last_put.at(slot);
@@ -120,6 +127,33 @@ class Tormentor {
     }
     // A stopped client sometimes sleeps through the next one too.
     if (random_() % 4 != 0) call_the_roll();
+  }
+
+  // Every value whose send has returned must be there, once and in its sender's order.
+  void read_ledger() {
+    const std::vector<std::int64_t> returned(board_.last_sent.begin(), board_.last_sent.end());
+    while (const std::optional<Value> entry = ledger_.try_recv()) {
+      if (check_whole(entry->at(1)) != ++received_.at(static_cast<std::size_t>(entry->at(0).integer())))
+        throw std::runtime_error("a value is out of turn");
+    }
+    if (!std::ranges::equal(returned, received_, std::less_equal<>()))
+      throw std::runtime_error("a value is lost");
+  }
+
+  void check_memory_at_rest(std::uint64_t producers) {
+    board_.resting = 1;
+    for (const auto& client : clients_) {
+      if (client) client->resume();
+    }
+    await("memory to follow the live bytes", [&] {
+      read_ledger();
+      const Stats stats = bus_.stats();
+      // A storage may reach into a further page at either end.
+      const std::uint64_t live = stats.live_bytes + 2 * stats.storages * base::page_bytes();
+      return std::max(stats.reserved_bytes, testing::segment_memory_bytes(broker_.keeper().pid())) <=
+             2 * live + producers * proto::piece_bytes;
+    });
+    board_.resting = 0;
   }
 
   void call_the_roll() {
@@ -131,6 +165,7 @@ class Tormentor {
   void clear_up() {
     clients_ = {};
     await("the clients' children to end", [&] { return bus_.activity().clients.size() == 1; });
+    check_memory_at_rest(0);
     for (const NameInfo& info : bus_.names()) bus_.delete_name(info.name);
     const Channel exists = bus_.channel("jobs");
     bus_.delete_channel("jobs");
@@ -152,6 +187,8 @@ class Tormentor {
   Board& board_ = Board::at(folder_ / "board");
   testing::Broker broker_;
   Bus bus_ = broker_.connect();
+  Channel ledger_ = bus_.channel("ledger", 1024);
+  std::array<std::int64_t, client_count> received_{};
   std::array<std::shared_ptr<Process>, client_count> clients_;
   std::array<std::int64_t, client_count> steps_at_start_{};
   int python_kills_ = 0;

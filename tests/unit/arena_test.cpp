@@ -1,6 +1,7 @@
 #include "client/src/memory/arena.h"
 
 #include <algorithm>
+#include <bit>
 #include <map>
 #include <set>
 
@@ -20,7 +21,9 @@ struct Books {
   Arena::Block allocate(std::uint64_t bytes) {
     if (const auto block = arena.take(bytes)) return *block;
     auto claim = arena.claim(bytes);
-    if (!claim) claim = arena.add_segment(++segments, arena.next_segment_bytes(bytes), bytes);
+    if (!claim)
+      claim =
+          arena.add_segment(++segments, std::max(arena.roomy_segment_bytes(), std::bit_ceil(bytes)), bytes);
     for (auto piece = claim->fresh.first; piece < claim->fresh.end(); ++piece) {
       sound &= reserved.emplace(claim->block.segment, piece).second;
     }
@@ -29,21 +32,29 @@ struct Books {
   }
 
   void trim(std::uint32_t ticks) {
-    for (const Arena::IdlePieces& idle : arena.take_idle(ticks)) {
-      for (auto piece = idle.pieces.first; piece < idle.pieces.end(); ++piece) {
-        sound &= reserved.erase({idle.segment, piece}) == 1;
+    for (const Arena::Idle& idle : arena.take_idle(ticks)) {
+      for (const Range range : idle.ranges) {
+        FreeRanges& holes = punched[idle.segment];
+        if (!idle.is_whole) {
+          holes.insert(range);
+          continue;
+        }
+        for (const Range hole : holes.within(range)) holes.erase(hole);
+        for (auto piece = range.begin / piece_bytes; piece < range.end / piece_bytes; ++piece)
+          sound &= reserved.erase({idle.segment, piece}) == 1;
       }
       arena.retire(idle);
     }
   }
 
-  [[nodiscard]] bool is_well_placed(const std::vector<Arena::Block>& blocks) const {
+  [[nodiscard]] bool is_well_placed(const std::vector<Arena::Block>& blocks) {
     std::map<Piece, std::uint64_t> ends;
     for (const Arena::Block& block : blocks) {
       const auto pieces = proto::Pieces::covering(block.offset, block.bytes);
       for (auto piece = pieces.first; piece < pieces.end(); ++piece) {
         if (!reserved.contains({block.segment, piece})) return false;
       }
+      if (!punched[block.segment].within({block.offset, block.offset + block.bytes}).empty()) return false;
       if (block.offset % alignment_for(block.bytes) != 0) return false;
       if (!ends.emplace(Piece{block.segment, block.offset}, block.offset + block.bytes).second) return false;
     }
@@ -55,6 +66,7 @@ struct Books {
   Arena arena;
   proto::SegmentId segments = 0;
   std::set<Piece> reserved;
+  std::map<proto::SegmentId, FreeRanges> punched;  // Out of pieces that are still reserved.
   bool sound = true;
 };
 
@@ -101,6 +113,17 @@ TEST(Arena, TrimsOnlyPiecesThatHaveBeenIdleLongEnough) {
   books.trim(1);
   EXPECT_EQ(books.reserved, (std::set<Piece>{{1, 1}}));
   EXPECT_TRUE(books.arena.may_have_idle_pieces());
+}
+
+TEST(Arena, GivesBackTheFreePagesOfAPieceThatIsLessThanHalfInUseUnlessItIsTheNewest) {
+  Books books;
+  std::vector<Arena::Block> quarters;
+  while (quarters.size() < 12) quarters.push_back(books.allocate(piece_bytes / 4));
+  for (const unsigned index : {0U, 1U, 2U, 4U, 5U, 8U, 9U, 10U}) books.arena.give_back(quarters.at(index));
+  books.trim(0);
+  const std::vector<Range> holes = books.punched[1].within({0, 3 * piece_bytes});
+  ASSERT_EQ(holes.size(), 1);
+  EXPECT_EQ(std::pair(holes[0].begin, holes[0].end), std::pair(0UL, 3 * piece_bytes / 4));
 }
 
 TEST(Arena, SegmentsStayFew) {

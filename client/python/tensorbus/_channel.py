@@ -160,7 +160,9 @@ class Channel(Receiver):
                 if time.monotonic() >= deadline:
                     raise
             probe = self._bus._native.channel(self._name, None)
-            await self._helpers.wait(probe, functools.partial(probe.wait_for_room, deadline - time.monotonic()))
+            await self._helpers.wait(
+                probe, functools.partial(probe.wait_for_room, deadline - time.monotonic())
+            )
 
     def flush(self) -> None:
         """Returns once the broker has queued all that this handle sent. Raises Closed if it refused any."""

@@ -81,9 +81,7 @@ std::vector<Value> receive(const BusState& bus, Handle& handle, std::size_t most
   request.mutable_receive()->set_handle(handle.id);
   request.mutable_receive()->set_most(most);
   request.mutable_receive()->set_wait(wait.blocks);
-  const auto call = [&]() REQUIRES(connection_lock) {
-    return bus.link.call(request, wait, handle.id);
-  };
+  const auto call = [&]() REQUIRES(connection_lock) { return bus.link.call(request, wait, handle.id); };
   detail::IncomingValues incoming(bus.memory, handle.id);
   std::vector<Value> values;
   const CallLock lock(bus.link);
@@ -110,8 +108,7 @@ SharedHandle open_at_broker(const BusState& bus, wire::Open open) REQUIRES(conne
   wire::Request request;
   *request.mutable_open() = std::move(open);
   try {
-    handles.finish_open(
-        *handle, bus.link.call(request));
+    handles.finish_open(*handle, bus.link.call(request));
   } catch (const Error&) {
     handles.fail_open(*handle);
     throw;

@@ -104,7 +104,8 @@ Bus connect(const fs::path& socket) {
 }
 
 Bus connect(const fs::path& socket, std::uint64_t broker_id) {
-  if (auto connection = detail::connection_with(broker_id)) return BusState::make_bus(std::move(connection), socket);
+  if (auto connection = detail::connection_with(broker_id))
+    return BusState::make_bus(std::move(connection), socket);
   Bus bus = connect(socket);
   if (bus.broker_id() == broker_id) return bus;
   throw base::error(ErrorCode::broker_lost,

@@ -44,8 +44,8 @@ std::vector<detail::SharedStorage> write_issue(const detail::BusState& bus, cons
 }  // namespace
 
 ReservedTicket Bus::reserve_ticket() const {
-  return ReservedTicket(detail::ticket_text(
-      {state_->connection->broker_id(), {proto::random_word(), proto::random_word()}}));
+  return ReservedTicket(
+      detail::ticket_text({state_->connection->broker_id(), {proto::random_word(), proto::random_word()}}));
 }
 
 std::string Bus::ticket(const Value& value, const TicketOptions& options) {

@@ -87,7 +87,9 @@ void Link::call_unattended(wire::Request& request, Calls::ReplyHandler on_reply)
 void Link::await_short_queue(Wait& wait) {
   constexpr std::size_t most_queued_bytes = 16 << 20;
   if (lost_ || transport_->backlog() <= most_queued_bytes) return;
-  const Condition is_short = [this]() REQUIRES(connection_lock) { return transport_->backlog() <= most_queued_bytes; };
+  const Condition is_short = [this]() REQUIRES(connection_lock) {
+    return transport_->backlog() <= most_queued_bytes;
+  };
   wait_until(wait, is_short);
   if (!hear_from_broker(wait, is_short)) throw silent_broker();
 }
@@ -96,9 +98,7 @@ void Link::send(const wire::Request& request, const Wait& wait) {
   throw_if_lost();
   const std::uint64_t end = post(request);
   if (transport_->has_sent(end)) return;
-  const Condition is_sent = [&]() REQUIRES(connection_lock) {
-    return transport_->has_sent(end);
-  };
+  const Condition is_sent = [&]() REQUIRES(connection_lock) { return transport_->has_sent(end); };
   wait_until(wait.deadline, [&] { return is_sent() || wait.is_closed(); });
   if (wait_while_moving(patience_without_a_wait, is_sent)) return;
   throw_if_lost();
@@ -142,8 +142,9 @@ bool Link::read_once() try {
   });
   if (!bytes) {
     lose(Error(ErrorCode::broker_lost, transport_->is_closed()
-                   ? "this process has closed the descriptor of its connection. Its tensors stay valid, and connect() makes a new one."
-                   : "the broker has stopped"));
+                                           ? "this process has closed the descriptor of its connection. Its "
+                                             "tensors stay valid, and connect() makes a new one."
+                                           : "the broker has stopped"));
   }
   return bytes > 0U;
 } catch (const proto::ProtocolError& violation) {

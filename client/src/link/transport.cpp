@@ -11,9 +11,7 @@ std::uint64_t Transport::queue(const wire::Request& request, base::SharedFd desc
   return writer_.appended();
 }
 
-void Transport::send_queued() {
-  status_ = writer_.flush(socket_.get());
-}
+void Transport::send_queued() { status_ = writer_.flush(socket_.get()); }
 
 std::optional<std::size_t> Transport::receive(const EventHandler& handle) {
   const std::optional<std::size_t> bytes = reader_.fill(socket_.get());

@@ -38,9 +38,7 @@ class Transport {
   // What to poll for until more can move.
   [[nodiscard]] pollfd interest() const;
   // The backlog waits for something that poll cannot report.
-  [[nodiscard]] bool must_retry() const {
-    return status_ == proto::FrameWriter::Status::postponed;
-  }
+  [[nodiscard]] bool must_retry() const { return status_ == proto::FrameWriter::Status::postponed; }
 
  private:
   base::CheckedFd socket_;

@@ -34,7 +34,8 @@ std::uint64_t total_of(const std::vector<Range>& ranges) {
 std::vector<Range> whole_pages_of(const std::vector<Range>& ranges) {
   std::vector<Range> runs;
   for (const Range range : ranges) {
-    const Range pages{round_up(range.begin, base::page_bytes()), proto::round_down(range.end, base::page_bytes())};
+    const Range pages{round_up(range.begin, base::page_bytes()),
+                      proto::round_down(range.end, base::page_bytes())};
     if (pages.begin < pages.end) runs.push_back(pages);
   }
   return runs;
@@ -136,7 +137,8 @@ std::vector<Arena::Idle> Arena::take_idle(std::uint32_t ticks) {
   return idle;
 }
 
-bool Arena::take_idle_of(proto::SegmentId id, Segment& segment, std::uint64_t piece, std::vector<Idle>& idle) const {
+bool Arena::take_idle_of(proto::SegmentId id, Segment& segment, std::uint64_t piece,
+                         std::vector<Idle>& idle) const {
   const Range whole = range_of(Pieces{piece, 1});
   const std::vector<Range> pages = whole_pages_of(segment.warm.within(whole));
   const std::uint64_t backed = piece_bytes - total_of(segment.hollow.within(whole));
@@ -145,8 +147,11 @@ bool Arena::take_idle_of(proto::SegmentId id, Segment& segment, std::uint64_t pi
   if (2 * total_of(pages) <= backed) return true;
   for (const Range run : pages) segment.warm.erase(run);
 
-  Range* const last = !idle.empty() && idle.back().segment == id && idle.back().is_whole ? idle.back().ranges.data() : nullptr;
-  if (is_free && last != nullptr && last->end == whole.begin && last->size() < longest_idle_run * piece_bytes) {
+  Range* const last = !idle.empty() && idle.back().segment == id && idle.back().is_whole
+                          ? idle.back().ranges.data()
+                          : nullptr;
+  if (is_free && last != nullptr && last->end == whole.begin &&
+      last->size() < longest_idle_run * piece_bytes) {
     last->end = whole.end;
   } else {
     idle.push_back({id, is_free ? std::vector{whole} : pages, is_free});
@@ -173,8 +178,8 @@ void Arena::keep(const Idle& idle) {
 
 bool Arena::remove_if_unused(proto::SegmentId id) {
   const Segment& segment = segments_.at(id);
-  const bool is_unused =
-      segment.blocks == 0 && std::ranges::none_of(segment.freed_at, [](auto tick) { return tick.has_value(); });
+  const bool is_unused = segment.blocks == 0 &&
+                         std::ranges::none_of(segment.freed_at, [](auto tick) { return tick.has_value(); });
   if (is_unused) segments_.erase(id);
   return is_unused;
 }

@@ -14,8 +14,8 @@ namespace tensorbus::detail {
 // Decides where storages go in the segments that this process owns. It is arithmetic in private memory, and
 // makes no system call.
 //
-// A byte is in use, or warm (free, reserved and backed), or vacant (in a piece that is not reserved). Or it is
-// hollow: punched out of a piece that still has storages, and of no use until that whole piece is free.
+// A byte is in use, or warm (free, reserved and backed), or vacant (in a piece that is not reserved). Or it
+// is hollow: punched out of a piece that still has storages, and of no use until that whole piece is free.
 class Arena {
  public:
   struct Block {
@@ -80,7 +80,8 @@ class Arena {
   static std::optional<Claim> claim_in(proto::SegmentId id, Segment& segment, std::uint64_t bytes);
   void release(Segment& segment, Range range);
   // False if the piece is to be looked at again once it is no longer the newest.
-  bool take_idle_of(proto::SegmentId id, Segment& segment, std::uint64_t piece, std::vector<Idle>& idle) const;
+  bool take_idle_of(proto::SegmentId id, Segment& segment, std::uint64_t piece,
+                    std::vector<Idle>& idle) const;
 
   std::map<proto::SegmentId, Segment> segments_;
   std::pair<proto::SegmentId, std::uint64_t> newest_piece_;

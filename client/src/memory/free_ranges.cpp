@@ -53,7 +53,8 @@ Range FreeRanges::ending_at(std::uint64_t end) const {
 
 std::vector<Range> FreeRanges::within(Range bounds) const {
   std::vector<Range> parts;
-  for (auto next = begin_by_end_.upper_bound(bounds.begin); next != begin_by_end_.end() && next->second < bounds.end; ++next)
+  for (auto next = begin_by_end_.upper_bound(bounds.begin);
+       next != begin_by_end_.end() && next->second < bounds.end; ++next)
     parts.push_back({std::max(next->second, bounds.begin), std::min(next->first, bounds.end)});
   return parts;
 }

@@ -13,7 +13,8 @@ namespace {
 // A segment's size counts against `ulimit -f` and `ulimit -v`, though it is sparse. Most of the addresses
 // that are left must stay the program's.
 std::uint64_t within_limits(std::uint64_t bytes) {
-  while (bytes > proto::piece_bytes && (bytes > base::file_size_limit() || !has_addresses_for(4 * bytes))) bytes /= 2;
+  while (bytes > proto::piece_bytes && (bytes > base::file_size_limit() || !has_addresses_for(4 * bytes)))
+    bytes /= 2;
   return bytes;
 }
 
@@ -39,7 +40,8 @@ Arena::Claim HostBackend::claim_and_reserve(std::uint64_t bytes) {
     }
     return *claim;
   }
-  const std::uint64_t segment_bytes = std::max(proto::round_up(bytes, proto::piece_bytes), within_limits(arena.roomy_segment_bytes()));
+  const std::uint64_t segment_bytes =
+      std::max(proto::round_up(bytes, proto::piece_bytes), within_limits(arena.roomy_segment_bytes()));
   NewSegment segment(memory_);
   segment.create(segment_bytes, proto::SegmentState::writable, proto::Pieces::covering(0, bytes));
   segment.keep(std::make_shared<Mapping>(segment.file(), proto::SegmentState::writable));

@@ -72,11 +72,12 @@ void SegmentTable::note_pinned(proto::SegmentId id) {
 // Each storage has a reference to its mapping.
 bool SegmentTable::Entry::is_unused() const {
   const auto* mapping = std::get_if<SharedMapping>(&memory);
-  return !is_pinned && (mapping != nullptr ? mapping->use_count() == 1 : std::holds_alternative<Error>(memory));
+  return !is_pinned &&
+         (mapping != nullptr ? mapping->use_count() == 1 : std::holds_alternative<Error>(memory));
 }
 
-std::vector<proto::SegmentId> SegmentTable::forget_unused(std::uint32_t ticks, std::uint64_t round,
-                                                          const std::function<bool(proto::SegmentId)>& is_owned) {
+std::vector<proto::SegmentId> SegmentTable::forget_unused(
+    std::uint32_t ticks, std::uint64_t round, const std::function<bool(proto::SegmentId)>& is_owned) {
   std::vector<proto::SegmentId> forgotten;
   std::size_t in_use = 0;
   may_have_unused_ = false;

@@ -46,7 +46,8 @@ void Trimmer::trim(std::uint32_t idle_ticks) {
 bool Trimmer::punch(const Arena::Idle& idle) {
   const SharedMapping mapping = memory_.segments.mapping(idle.segment);
   const Unlocked unlocked(memory_.link.mutex());
-  return std::ranges::all_of(idle.ranges, [&](Range range) { return mapping->punch(range.begin, range.size()); });
+  return std::ranges::all_of(idle.ranges,
+                             [&](Range range) { return mapping->punch(range.begin, range.size()); });
 }
 
 void Trimmer::surrender(const Arena::Idle& idle) {
@@ -55,7 +56,8 @@ void Trimmer::surrender(const Arena::Idle& idle) {
     proto::write_pages(idle.is_whole ? *request.mutable_surrender() : *request.mutable_thin()->add_runs(),
                        idle.segment, {range.begin, range.end});
   }
-  idle.is_whole ? memory_.link.notify(request) : memory_.link.call_unattended(request, [](const auto& /*reply*/) {});
+  idle.is_whole ? memory_.link.notify(request)
+                : memory_.link.call_unattended(request, [](const auto& /*reply*/) {});
   memory_.arena.retire(idle);
 }
 
@@ -70,7 +72,8 @@ void Trimmer::unmap_unused(std::uint32_t idle_ticks) {
   has_heard_of_forgetting_ = false;
   if (!memory_.link.calls().has_values_to_take_up()) memory_.segments.remove_forgotten(heard_round_);
   const std::vector<proto::SegmentId> unused = memory_.segments.forget_unused(
-      idle_ticks, last_round_ + 1, [this](proto::SegmentId id) REQUIRES(connection_lock) { return memory_.arena.has(id); });
+      idle_ticks, last_round_ + 1,
+      [this](proto::SegmentId id) REQUIRES(connection_lock) { return memory_.arena.has(id); });
   if (unused.empty()) return;
   wire::Request request;
   for (const proto::SegmentId segment : unused) {
@@ -78,11 +81,12 @@ void Trimmer::unmap_unused(std::uint32_t idle_ticks) {
     memory_.link.queue(request);
   }
   request.mutable_ping();
-  memory_.link.call_unattended(request, [this, round = ++last_round_](const auto& /*reply*/) REQUIRES(connection_lock) {
-    heard_round_ = round;
-    has_heard_of_forgetting_ = true;
-    memory_.link.note_chore();
-  });
+  memory_.link.call_unattended(
+      request, [this, round = ++last_round_](const auto& /*reply*/) REQUIRES(connection_lock) {
+        heard_round_ = round;
+        has_heard_of_forgetting_ = true;
+        memory_.link.note_chore();
+      });
 }
 
 }  // namespace tensorbus::detail

@@ -15,8 +15,8 @@ bool is_inherited(const Handle& handle) {
 SharedHandle Handles::begin_open(wire::Open& request, const void* opener) {
   request.set_handle(++last_id_);
   // It is listed from now on, because its credit comes before the reply.
-  return handles_[last_id_] = std::make_shared<Handle>(
-             Handle{last_id_, request.role(), request.name(), opener});
+  return handles_[last_id_] =
+             std::make_shared<Handle>(Handle{last_id_, request.role(), request.name(), opener});
 }
 
 void Handles::finish_open(Handle& handle, const wire::Reply& reply) {

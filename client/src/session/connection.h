@@ -21,8 +21,9 @@ class Connection final : public StorageHome, private LinkOwner {
 
   // False if the socket closes before the broker has said anything. Throws Error.
   bool greet() EXCLUDES(connection_lock);
-  // For a connection that no other thread can reach any more. If the first fails, it must not be destroyed. The second sends what is left, so that the
-  // broker does not take a GPU's storages for those of a dying process.
+  // For a connection that no other thread can reach any more. If the first fails, it must not be destroyed.
+  // The second sends what is left, so that the broker does not take a GPU's storages for those of a dying
+  // process.
   bool stop() EXCLUDES(connection_lock) { return housekeeper_.stop(); }
   void say_last_words() EXCLUDES(connection_lock) { housekeeper_.send_drops(); }
 

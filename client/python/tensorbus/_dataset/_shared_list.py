@@ -116,7 +116,6 @@ def _reopen(
         shared._open(bus, name, bus.redeem(ticket, framework="tensorbus"), classes)
     except NotFound as error:
         raise NotFound(
-            f"the list {name!r} that was pickled has been replaced or deleted. "
-            f"Open it by its name. ({error})"
+            f"the list {name!r} that was pickled has been replaced or deleted. Open it by its name. ({error})"
         ) from None
     return shared

@@ -58,7 +58,9 @@ class _InstallInChild:
 
     def __reduce__(self) -> tuple[Any, ...]:
         link = _link.installed
-        return _inherit, (link.socket, link.broker_id, link.pins) if isinstance(link, _InstalledLink) else (None,)
+        return _inherit, (link.socket, link.broker_id, link.pins) if isinstance(link, _InstalledLink) else (
+            None,
+        )
 
 
 def _inherit(socket: str | None, broker_id: int = 0, pins: bool = False) -> _InstallInChild:

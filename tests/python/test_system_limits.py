@@ -1,0 +1,60 @@
+"""A small job works under the limits that clusters and real-time programs set, and its memory comes back."""
+
+import os
+from pathlib import Path
+
+import pytest
+
+import tensorbus
+from support import MIB, PATIENCE, Broker, eventually, start_python
+
+JOB = """
+import ctypes, resource, numpy, tensorbus
+def limit(kind, value): resource.setrlimit(kind, (value, value))
+def used(): return int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
+{}
+bus = tensorbus.connect()
+jobs = bus.channel("jobs")
+for number in range(12):
+    jobs.send(numpy.full(4 << 20, number, "uint8"))
+assert [int(jobs.recv()[-1]) for _ in range(12)] == list(range(12))
+assert bus.get("theirs")[0] == 0
+print("done", flush=True)
+bus.get("end", 60)
+"""
+LIMITS = {
+    "file size": "limit(resource.RLIMIT_FSIZE, 10 << 20)",
+    "address space": "limit(resource.RLIMIT_AS, used() + (400 << 20))",
+    "mlockall": "assert ctypes.CDLL(None).mlockall(3) == 0",
+    "mlockall on fault": "assert ctypes.CDLL(None).mlockall(6) == 0",
+}
+
+
+def real_bytes(broker):
+    files = [path for path in Path(f"/proc/{broker.process.pid}/fd").iterdir() if path.exists()]
+    return sum(path.stat().st_blocks * 512 for path in files if "memfd:tensorbus" in str(path.readlink()))
+
+
+@pytest.mark.parametrize("limit", LIMITS)
+def test_a_client_under_a_limit(bus, broker, limit):
+    if "mlockall" in limit and os.geteuid() != 0:
+        pytest.skip("it needs the right to lock memory")
+    bus.put("theirs", bus.zeros(8, "uint8").numpy())
+    with start_python(JOB.format(LIMITS[limit])) as job:
+        assert job.stdout.readline() == "done\n", job.stderr.read()
+        assert eventually(lambda: max(bus.stats()["reserved_bytes"], real_bytes(broker)) <= 4 * MIB)
+        bus.put("end", 0)
+        assert job.wait(PATIENCE) == 0
+
+
+def test_a_journal_larger_than_the_limit_on_file_size_outlasts_a_crash(broker):
+    limited = Broker(broker.socket + "2", "64MiB", ["prlimit", f"--fsize={10 * MIB}"])
+    try:
+        with tensorbus.connect(limited.socket) as bus, bus.channel("jobs") as jobs:
+            for number in range(8):
+                jobs.send(bytes([number]) * (4 * MIB))
+            limited.crash()
+            limited.upgrade()
+            assert [jobs.recv(0)[-1] for _ in range(8)] == list(range(8))
+    finally:
+        limited.kill()
