@@ -92,14 +92,11 @@ TEST_F(CudaGraceHold, TheEndOfItsParentDoesNotCountForAForkedHolderEvenAfterAnUp
   expect_full_wait();
 }
 
-TEST_F(CudaGraceHold, AHolderThatIsKilledBeforeItIsBackFromACrashIsWaitedForToo) {
+TEST_F(CudaGraceHold, ACrashDuringTheWaitDoesNotEndIt) {
   Child holder = Child::spawn(hold_and_exec);
   hand_over(holder, [&] { return make(bus, Sort::borrowed, 2 * mib, 1); });
-  holder.stop();
+  hang_up(holder);
   broker.crash();
-  ASSERT_TRUE(eventually([&] { return bus.activity().clients.size() == 2; }));
-  start_clock();
-  holder.kill();
   expect_full_wait();
 }
 

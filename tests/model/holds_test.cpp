@@ -36,7 +36,7 @@ class HoldsModel {
     while (!unreported_.empty()) report(0);
     flush(0);
     RC_ASSERT(brokers_holds_.empty() && unsent_.empty());
-    for (const auto& [id, spec] : specs_) RC_ASSERT(table_.find(id) == nullptr);
+    for (const auto& [id, spec] : specs_) RC_ASSERT(is_same(table_.find(id), nullptr));
   }
 
  private:

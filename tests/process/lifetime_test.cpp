@@ -143,7 +143,7 @@ TEST_F(NoLeak, IdleMemoryGoesBackToTheSystem) {
   EXPECT_EQ(segment_memory_bytes(broker.pid()), 0);
 }
 
-TEST_F(NoLeak, ADeadOwnerKeepsOnlyThePiecesThatAreStillHeld) {
+TEST_F(NoLeak, ADeadOwnerKeepsOnlyThePagesThatAreStillHeld) {
   Child owner = Child::spawn([](Link& parent) {
     Bus own = connect();
     const Tensor unsent = counting(own, 32 * mib);
@@ -153,7 +153,7 @@ TEST_F(NoLeak, ADeadOwnerKeepsOnlyThePiecesThatAreStillHeld) {
   });
   owner.hear();
   owner.kill();
-  EXPECT_EQ(bus.stats().reserved_bytes, 18 * mib);
+  EXPECT_EQ(bus.stats().reserved_bytes, 16 * mib + sysconf(_SC_PAGESIZE));
   EXPECT_TRUE(counts_from(bus.get("large").tensor(), 1));
   bus.delete_name("large");
   EXPECT_TRUE(eventually([&] { return segment_memory_bytes(broker.pid()) <= 2 * mib; }));

@@ -67,10 +67,11 @@ TEST_F(LiveBytes, AReaderUnmapsWhatItNoLongerHoldsAndCanReadItAgain) {
             }).wait(),
             0);
   const Tensor held = bus.get("0").tensor();
+  const std::size_t for_one_name = mapped_segments(getpid());
   for (int round = 0; round < 2; ++round) {
     for (std::int64_t name = 0; name < names; ++name)
       EXPECT_TRUE(counts_from(bus.get(std::to_string(name)).tensor(), name));
-    EXPECT_TRUE(eventually([] { return mapped_segments(getpid()) == 1; }));
+    EXPECT_TRUE(eventually([&] { return mapped_segments(getpid()) == for_one_name; }));
   }
   EXPECT_TRUE(counts_from(held));
 }

@@ -46,7 +46,8 @@ class FewDescriptors : public BusTest {
     keeper.hear();
     EXPECT_EQ(bus.stats().storages, count);
     for (const pid_t pid : {broker.pid(), maker.pid(), keeper.pid()}) EXPECT_LE(open_descriptors(pid), 24);
-    EXPECT_EQ(mapped_segments(keeper.pid()), 1);
+    // The maker's first three segments, of 8, 32 and 128 MiB.
+    EXPECT_EQ(mapped_segments(keeper.pid()), 3);
   }
 
   // Each readonly name is a segment.

@@ -99,6 +99,8 @@ RC_GTEST_PROP(Arena, BlocksNeverOverlapAndEverythingComesBack, (const std::vecto
 
 TEST(Arena, WastesNoPartOfAPieceOnSizesThatDoNotDivideIt) {
   Books books;
+  books.arena.give_back(books.allocate(32 * piece_bytes));
+  books.trim(0);
   for (int count = 0; count < 40; ++count) books.allocate(piece_bytes * 5 / 8);
   EXPECT_EQ(books.reserved.size(), 25);
 }
