@@ -93,6 +93,19 @@ class Pair {
   std::optional<Child> other_;
 };
 
+// The name "0" must be there.
+void time_restarts(testing::Broker& broker, Bus& bus, std::string_view contents) {
+  for (const bool crashes : {true, false}) {
+    Contender restart{"", repeat(1, [&] {
+                        crashes ? broker.crash() : broker.upgrade();
+                        bus.get("0");
+                      })};
+    interleave({&restart}, 9);
+    print_figure(fmt::format("From {} to a get, with {}", crashes ? "SIGKILL" : "SIGHUP", contents),
+                 fmt::format("{} ms", restart.median() / 1ms), "< 1 s", restart.median() < 1s);
+  }
+}
+
 }  // namespace
 
 void neighbours() {
@@ -122,23 +135,26 @@ void neighbours() {
 
 void restarts() {
   constexpr std::size_t names = 10'000;
+  const std::vector<float> numbers(1024);
   for (const bool readonly : {false, true}) {
     testing::Broker broker;
     Bus bus = broker.connect();
-    const std::vector<float> numbers(1024);
     for (std::size_t name = 0; name < names; ++name)
       bus.put(std::to_string(name), wrap(numbers.data(), {1024}, DType::float32), {.readonly = readonly});
-    for (const bool crashes : {true, false}) {
-      Contender restart{"", repeat(1, [&] {
-                          crashes ? broker.crash() : broker.upgrade();
-                          bus.get("0");
-                        })};
-      interleave({&restart}, 9);
-      if (bus.stats().names != names) throw std::runtime_error("a name is lost");
-      print_figure(fmt::format("From {} to a get, with 10,000 {} names", crashes ? "SIGKILL" : "SIGHUP",
-                               readonly ? "readonly" : "writable"),
-                   fmt::format("{} ms", restart.median() / 1ms), "< 1 s", restart.median() < 1s);
-    }
+    time_restarts(broker, bus, readonly ? "10,000 readonly names" : "10,000 writable names");
+    if (bus.stats().names != names) throw std::runtime_error("a name is lost");
+  }
+
+  constexpr std::int64_t values = 100'000;
+  testing::Broker broker;
+  Bus bus = broker.connect();
+  bus.put("0", 0);
+  Channel queue = bus.channel("queue", values);
+  for (std::int64_t number = 0; number < values; ++number)
+    queue.send(List{number, bus.empty({64}, DType::float32)});
+  time_restarts(broker, bus, "100,000 queued tensors");
+  for (std::int64_t number = 0; number < values; ++number) {
+    if (queue.recv().at(0).integer() != number) throw std::runtime_error("a value is lost");
   }
 }
 

@@ -46,6 +46,12 @@ SharedLimit Accounts::limit(PeerId peer, Resource resource) {
   return {account, &account->at(static_cast<std::size_t>(resource))};
 }
 
+void Accounts::forget(PeerId peer) {
+  const auto gone = accounts_.extract(peer);
+  if (gone.empty()) return;
+  for (ClientLimit& limit : *gone.mapped()) limit.peer = 0;
+}
+
 LimitCharge Accounts::charge(PeerId peer, Resource resource, std::uint64_t amount) {
   SharedLimit found = limit(peer, resource);
   if (found->is_spent()) throw found->refusal();

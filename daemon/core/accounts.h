@@ -27,7 +27,7 @@ struct ClientLimits {
 };
 
 struct ClientLimit {
-  PeerId peer = 0;
+  PeerId peer = 0;  // 0 once it has gone.
   Resource resource{};
   std::uint64_t limit = 0;
   std::uint64_t used = 0;
@@ -77,7 +77,8 @@ class Accounts {
   SharedLimit limit(PeerId peer, Resource resource);
   // Throws the limit's refusal if it is spent already.
   LimitCharge charge(PeerId peer, Resource resource, std::uint64_t amount = 1);
-  void forget(PeerId peer) { accounts_.erase(peer); }
+  // From now on, nobody pays what is still charged to it.
+  void forget(PeerId peer);
 
  private:
   using Account = std::array<ClientLimit, static_cast<std::size_t>(Resource::segments) + 1>;

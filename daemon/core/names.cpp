@@ -160,7 +160,9 @@ void Names::save(Recorder& recorder) const {
   // The entries give `open_calls` and `count` again.
   const auto& [entries, open_calls, last_version, count] = state_;
   recorder.add().mutable_counters()->set_last_version(last_version);
-  for (const auto& named : entries) record(recorder, named);
+  for (const auto& named : entries) {
+    if (named.second.stored.bundle || named.second.maker) record(recorder, named);
+  }
 }
 
 void Names::restore(Restorer& restorer) {

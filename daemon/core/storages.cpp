@@ -28,10 +28,10 @@ Storage::~Storage() {
 }
 
 void Storage::grow(std::uint64_t least_bytes) {
-  // A smaller size shows growth too, from before a restart.
-  state_.has_grown = state_.has_grown || least_bytes != state_.spec.bytes;
-  if (least_bytes <= state_.spec.bytes) return;
-  state_.spec.bytes = least_bytes;
+  // A smaller size counts as growth too, since a bundle that gives it must be corrected.
+  if (least_bytes == state_.spec.bytes || (state_.has_grown && least_bytes < state_.spec.bytes)) return;
+  state_.has_grown = true;
+  state_.spec.bytes = std::max(state_.spec.bytes, least_bytes);
   save(registry_.recorder_);
 }
 
@@ -238,7 +238,7 @@ void Storages::restore(Restorer& restorer) {
         saved.has_binding() ? restorer.storage_of(proto::read_storage(saved.binding())) : nullptr;
     check_record(meta->spec().kind == StorageKind::meta && (!real || real->spec().kind != StorageKind::meta),
                  "binding");
-    if (real) meta->bind(real);
+    real ? meta->bind(real) : meta->grow(0);
   }
   for (const auto& [peer, holder] : restorer.saved.holders) {
     check_record(restorer.saved.peers.contains(peer), "holder");

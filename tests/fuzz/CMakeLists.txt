@@ -2,6 +2,7 @@ add_library(tensorbus_rig STATIC life.cpp rig.cpp)
 target_link_libraries(tensorbus_rig PUBLIC tensorbus_server)
 
 add_executable(fuzz_seeds seeds.cpp)
+target_compile_definitions(fuzz_seeds PRIVATE MODEL_FOLDER="${PROJECT_SOURCE_DIR}/tests/model")
 target_link_libraries(fuzz_seeds PRIVATE tensorbus_rig tensorbus_client_parts)
 
 # Without Clang they are only compiled, so that they keep up with the code.

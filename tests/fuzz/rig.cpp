@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 
+#include <fmt/ranges.h>
 #include <google/protobuf/io/coded_stream.h>
 
 #include "daemon/journal/format.h"
@@ -25,10 +26,19 @@ void require(bool condition, const char* promise) {
   if (!condition) throw std::logic_error(promise);
 }
 
+// Both must be sorted.
+template <typename Range>
+void require_same(const Range& first, const Range& second, const char* promise) {
+  std::vector<std::ranges::range_value_t<Range>> differences;
+  std::ranges::set_symmetric_difference(first, second, std::back_inserter(differences));
+  if (!differences.empty()) throw std::logic_error(fmt::format("{}, but for {}", promise, differences));
+}
+
 // The records of a snapshot, in an order that does not depend on hash tables. It names no field, so it misses
 // none.
 std::vector<std::string> sorted_records(std::string_view snapshot) {
   std::vector<std::string> records;
+  std::map<std::uint64_t, int> places;
   for (std::string_view changes; journal::take_framed(snapshot, changes);) {
     google::protobuf::io::CodedInputStream input(reinterpret_cast<const std::uint8_t*>(changes.data()),
                                                  static_cast<int>(changes.size()));
@@ -36,9 +46,12 @@ std::vector<std::string> sorted_records(std::string_view snapshot) {
       int size = 0;
       std::string record;
       require(input.ReadVarintSizeAsInt(&size) && input.ReadString(&record, size), "a snapshot can be read");
+      // The steps of each queue, and the ends, have an order of their own.
+      journal::Move move;
       const bool has_order =
-          tag / 8 == journal::Changes::kMovesFieldNumber || tag / 8 == journal::Changes::kEndsFieldNumber;
-      records.push_back(fmt::format("{} {} {}", tag / 8, has_order ? records.size() : 0, record));
+          (tag / 8 == journal::Changes::kMovesFieldNumber && move.ParseFromString(record)) ||
+          tag / 8 == journal::Changes::kEndsFieldNumber;
+      records.push_back(fmt::format("{} {} {}", tag / 8, has_order ? ++places[move.queue()] : 0, record));
     }
   }
   std::ranges::sort(records);
@@ -48,9 +61,8 @@ std::vector<std::string> sorted_records(std::string_view snapshot) {
 void check_journal(Life& life) {
   Life replayed;
   replayed.restore(journal::read_snapshot(life.journal()));
-  for (const core::HandleKey& handle : replayed.restorer->watched) replayed.registry.channels().watch(handle);
-  require(sorted_records(replayed.save()) == sorted_records(life.save()),
-          "the journal comes to a fresh snapshot");
+  require_same(sorted_records(replayed.save()), sorted_records(life.save()),
+               "the journal comes to a fresh snapshot");
 }
 
 bool can_restore_from(const std::function<core::Snapshot()>& read) {
@@ -115,7 +127,7 @@ class Play {
   void in_both(const std::function<void(Life&)>& action) {
     action(*life_);
     action(*never_restarted_);
-    require(life_->take_events() == never_restarted_->take_events(), "a restart changes no later event");
+    require_same(life_->take_events(), never_restarted_->take_events(), "a restart changes no later event");
   }
 
   void let_pass(std::chrono::milliseconds time) {
@@ -310,6 +322,9 @@ class Play {
     next->now = life_->now;
     next->stalled = life_->stalled;
     next->restore(journal::read_snapshot(life_->journal()));
+    // It also watches again each handle that was ever watched, as that handle's client may.
+    for (const core::HandleKey& handle : next->restorer->watched)
+      never_restarted_->registry.channels().watch(handle);
     next->resume();
     require(next->describe_all() == life_->describe_all(), "a restart changes nothing");
     life_ = std::move(next);

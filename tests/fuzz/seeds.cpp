@@ -3,6 +3,7 @@
 #include <fstream>
 #include <iostream>
 #include <random>
+#include <sstream>
 
 #include "client/src/api/ticket_text.h"
 #include "proto/frames.h"
@@ -26,6 +27,9 @@ int main(int argc, char** argv) try {
     write("requests", number, script);
     write("journal", number, fuzz::play(script));
   }
+  std::ostringstream version1;
+  version1 << std::ifstream(MODEL_FOLDER "/journal-1.bin", std::ios::binary).rdbuf();
+  write("journal", 64, version1.str());
   proto::FrameWriter frames;
   wire::Request request;
   request.set_delete_name("name");

@@ -52,8 +52,9 @@ TEST(Journal, Version1StillOpens) {
   restore(upgraded, true);
   EXPECT_THAT(upgraded.registry.names().list(), names);
   const wire::Stats totals = server::totals_of(upgraded.registry);
+  // A client from before that broker's crash holds all of the two segments that it used.
   EXPECT_EQ(std::tuple(totals.storages(), totals.segments(), totals.tickets(), totals.live_bytes()),
-            std::tuple(17U, 9U, 1U, 128U));
+            std::tuple(17U + 2, 9U, 1U, 128U + proto::piece_bytes));
   EXPECT_THAT(server::activity_of(upgraded.broker).routes(),
               ElementsAre(Property(&wire::RouteInfo::depth, 4), Property(&wire::RouteInfo::depth, 0)));
   EXPECT_EQ(

@@ -20,7 +20,7 @@ _LINGER_SECONDS = 300.0
 
 
 class Link:
-    """A broker. It connects when first needed, and to whichever has its socket if that one is out of reach."""
+    """A broker, reached when first needed. If it is out of reach, the one at its socket takes its place."""
 
     def __init__(self, socket: str, broker_id: int, bus: _native.Bus | None = None) -> None:
         self.socket = socket

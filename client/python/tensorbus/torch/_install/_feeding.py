@@ -1,6 +1,6 @@
-"""What happens as an item goes into a queue: its pickle is tied to the queue's pipe, or its error is passed on.
+"""What happens as an item goes into a queue: its pickle is tied to the pipe, or its error is passed on.
 
-The stock feeder thread prints the error and drops the item, and so whoever waits for that item waits for ever.
+The stock feeder thread prints the error and drops the item, so whoever waits for that item waits for ever.
 """
 
 import contextlib
