@@ -2,6 +2,7 @@
 
 #include <fcntl.h>
 
+#include <array>
 #include <atomic>
 
 #include "base/fd.h"
@@ -11,28 +12,34 @@ namespace tensorbus::base {
 // A descriptor that is kept for long in somebody else's program. That may close it, as a daemon does, and
 // then get the same number for a file of its own, which must be neither used nor closed.
 //
-// So the open file carries a tag: its F_SETSIG signal, which nothing ever sends without O_ASYNC.
+// So the open file carries a tag: its F_SETSIG signal, which nothing ever sends without O_ASYNC. There are
+// few signals, so two of these objects that have had the same number are told apart by their generations.
 class CheckedFd {
  public:
   CheckedFd() = default;
   explicit CheckedFd(Fd file) : file_(std::move(file)) {
-    // Files that are opened soon after each other differ, so a new connection is not taken for an old one.
     static std::atomic<unsigned> count = 0;
     constexpr unsigned signals = 64;
     fcntl(file_.get(), F_SETSIG, 1 + count++ % signals);
     tag_ = fcntl(file_.get(), F_GETSIG);
+    if (auto* latest = latest_generation()) generation_ = ++*latest;
   }
   CheckedFd(CheckedFd&&) noexcept = default;
   CheckedFd& operator=(CheckedFd&& other) noexcept {
     const Fd old = take();
     file_ = std::move(other.file_);
     tag_ = other.tag_;
+    generation_ = other.generation_;
     return *this;
   }
   ~CheckedFd() { take(); }
 
   // -1 if the number is no longer this file's.
-  [[nodiscard]] int get() const { return file_ && fcntl(file_.get(), F_GETSIG) == tag_ ? file_.get() : -1; }
+  [[nodiscard]] int get() const {
+    const auto* latest = latest_generation();
+    if (!file_ || (latest != nullptr && *latest != generation_)) return -1;
+    return fcntl(file_.get(), F_GETSIG) == tag_ ? file_.get() : -1;
+  }
 
   // Empty if the number is no longer this file's.
   Fd take() {
@@ -41,8 +48,16 @@ class CheckedFd {
   }
 
  private:
+  // Null for a number so high that it is hardly ever used again.
+  [[nodiscard]] std::atomic<unsigned>* latest_generation() const {
+    static std::array<std::atomic<unsigned>, 1 << 14> by_number{};
+    const auto number = static_cast<std::size_t>(file_.get());
+    return number < by_number.size() ? &by_number[number] : nullptr;
+  }
+
   Fd file_;
   int tag_ = 0;
+  unsigned generation_ = 0;
 };
 
 }  // namespace tensorbus::base

@@ -21,6 +21,17 @@ constexpr std::size_t most_kept_bytes = 1 << 20;
 
 }  // namespace
 
+HeaderSurvey survey_headers(std::string_view stream) {
+  HeaderSurvey survey;
+  for (FrameHeader header{}; stream.size() >= sizeof header;) {
+    std::memcpy(&header, stream.data(), sizeof header);
+    survey.descriptors += header.descriptors;
+    stream.remove_prefix(std::min(stream.size(), sizeof header + header.payload_bytes));
+  }
+  survey.torn_header_bytes = stream.size();
+  return survey;
+}
+
 FrameReader::FrameReader(std::string_view unread, std::deque<base::Fd> descriptors)
     : buffer_(unread.begin(), unread.end()), end_(unread.size()), descriptors_(std::move(descriptors)) {}
 

@@ -29,9 +29,16 @@ struct Frame {
   base::Fd descriptor;       // Empty if none was sent, and if this process had no room for it.
 };
 
+// What the headers say in a stretch of a stream that begins with a frame.
+struct HeaderSurvey {
+  std::size_t descriptors = 0;
+  std::size_t torn_header_bytes = 0;  // At the end.
+};
+HeaderSurvey survey_headers(std::string_view stream);
+
 class FrameReader {
  public:
-  // As base::receive_with(), on some socket.
+  // As base::receive_with(), on some socket. `space` lies right behind unread().
   using Receive = std::function<ssize_t(std::span<char> space, std::deque<base::Fd>& descriptors)>;
 
   FrameReader() = default;

@@ -101,7 +101,12 @@ void Channels::receive(Call call, HandleId handle_id, std::uint64_t most, bool w
   if (most == 0) throw base::invalid("cannot receive at most 0 values");
   Handle& handle = receiver_at({call.peer, handle_id});
   Route& route = *handle.route;
-  if (route.state == ChannelState::open || !handle.queue->values().empty()) {
+  if (std::exchange(route.has_untold_loss, false)) {
+    record(recorder_, route);
+    outbox_.refuse(call, base::error(ErrorCode::broker_lost,
+                                     "release 0.2 of the broker crashed, and lost what was queued in {}",
+                                     route.describe()));
+  } else if (route.state == ChannelState::open || !handle.queue->values().empty()) {
     handle.queue->receive({call, handle_id, most});
     if (!wait) handle.queue->dismiss(call);
     unblock_senders(route);

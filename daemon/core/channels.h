@@ -101,6 +101,8 @@ class Channels {
     std::uint64_t sent = 0;
     std::uint64_t dropped = 0;
     LimitCharge end_charge{};
+    // Only from a journal of version 1, which kept no queued values through a crash.
+    bool has_untold_loss = false;
 
     [[nodiscard]] std::string describe() const;
     [[nodiscard]] Error ended() const;

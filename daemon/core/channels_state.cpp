@@ -6,8 +6,8 @@ namespace tensorbus::core {
 
 void Channels::record(Recorder& recorder, const Route& route) const {
   // Queues and handles record themselves, and record_tally() has the two counts.
-  const auto& [kind, name, serial, number, state, queues, handles, blocked, sent, dropped, end_charge] =
-      route;
+  const auto& [kind, name, serial, number, state, queues, handles, blocked, sent, dropped, end_charge,
+               has_untold_loss] = route;
   journal::Route& saved = *recorder.add(name.size()).add_routes();
   saved.set_number(number);
   saved.set_name(name);
@@ -17,6 +17,7 @@ void Channels::record(Recorder& recorder, const Route& route) const {
   saved.set_is_listed(is_listed(route));
   if (kind == Kind::channel) saved.set_queue(queues.front().number());
   saved.set_finisher(end_charge.payer());
+  saved.set_has_untold_loss(has_untold_loss);
 }
 
 void Channels::record_tally(Recorder& recorder, const Route& route) {
@@ -100,7 +101,8 @@ std::shared_ptr<Channels::Route> Channels::restore_route(Restorer& restorer, std
             .state = static_cast<ChannelState>(saved.state()),
             .sent = restorer.saved.tallies[number].sent(),
             .dropped = restorer.saved.tallies[number].dropped(),
-            .end_charge = {restorer.limit_of(saved.finisher(), Resource::kept_bytes), Bundle().weight()}});
+            .end_charge = {restorer.limit_of(saved.finisher(), Resource::kept_bytes), Bundle().weight()},
+            .has_untold_loss = saved.has_untold_loss()});
   if (!saved.is_topic()) restore_queue(restorer, *route, saved.queue(), nullptr);
   if (saved.is_listed())
     check_record(state_.routes.emplace(std::pair(route->kind, route->name), route).second, "channel");

@@ -177,15 +177,20 @@ bool Storages::is_held_by(PeerId peer, proto::StorageId id) const {
   return holder != state_.peers.end() && holder->second.holds.contains(id);
 }
 
-std::vector<Hold> Storages::in_reach_of_gpus(PeerId peer) const {
-  std::vector<Hold> in_reach;
-  const auto holder = state_.peers.find(peer);
-  if (holder == state_.peers.end()) return in_reach;
-  for (const auto& [id, hold] : holder->second.holds) {
-    const Segment* segment = hold.storage->segment();
-    if (segment != nullptr && (segment->is_on_device() || segment->is_pinned_by(peer)))
-      in_reach.push_back(hold.storage);
+std::vector<Hold> Storages::held_by(PeerId peer) const {
+  std::vector<Hold> held;
+  if (const auto holder = state_.peers.find(peer); holder != state_.peers.end()) {
+    for (const auto& [id, hold] : holder->second.holds) held.push_back(hold.storage);
   }
+  return held;
+}
+
+std::vector<Hold> Storages::in_reach_of_gpus(PeerId peer) const {
+  std::vector<Hold> in_reach = held_by(peer);
+  std::erase_if(in_reach, [peer](const Hold& storage) {
+    const Segment* segment = storage->segment();
+    return segment == nullptr || !(segment->is_on_device() || segment->is_pinned_by(peer));
+  });
   return in_reach;
 }
 

@@ -103,6 +103,7 @@ class Storages {
   // Null if there is no such storage.
   [[nodiscard]] Hold find(proto::StorageId id) const;
   [[nodiscard]] bool is_held_by(PeerId peer, proto::StorageId id) const;
+  [[nodiscard]] std::vector<Hold> held_by(PeerId peer) const;
   // Those of its storages that lie on a GPU, or in a segment that it has page-locked for one.
   [[nodiscard]] std::vector<Hold> in_reach_of_gpus(PeerId peer) const;
   [[nodiscard]] std::uint64_t bytes_held_by(PeerId peer, DeviceId device) const;

@@ -37,7 +37,7 @@ class Version1Reader {
   }
 
  private:
-  // False if the record counts only in an upgrade.
+  // False if the record counts only in an upgrade. After a crash it may be from one that failed long before.
   bool read_lasting(const v1::Record& record) {
     using v1::Record;
     switch (record.body_case()) {
@@ -217,6 +217,8 @@ class Version1Reader {
     saved.set_is_listed(route.is_listed());
     if (!route.is_topic() && !queues.empty()) saved.set_queue(queues.front());
     saved.set_finisher(route.finisher());
+    saved.set_has_untold_loss((route.lost_values() && route.handles().empty()) ||
+                              std::ranges::any_of(route.handles(), &v1::Route::Handle::must_hear_of_loss));
     snapshot_.tallies[number].set_sent(route.sent());
     snapshot_.tallies[number].set_dropped(route.dropped());
     if (route.is_listed()) ends_.erase(route.serial());
@@ -275,7 +277,8 @@ class Version1Reader {
     }
   }
 
-  // A crash has lost the values of a finished channel, but a receiver that comes later must find its end.
+  // A crash has lost the values of a finished channel, but a receiver that comes later must hear of that, and
+  // find its end.
   void convert_ends(bool is_upgrade) {
     std::set<std::string> listed;
     for (const auto& [serial, end] : std::exchange(ends_, {})) {
@@ -291,6 +294,7 @@ class Version1Reader {
         route.set_serial(serial);
         route.set_state(end.state());
         route.set_is_listed(true);
+        route.set_lost_values(true);
         route.add_queues()->set_capacity(end.capacity());
         convert_route(route);
       }

@@ -7,6 +7,7 @@
 #include <spdlog/spdlog.h>
 
 #include "base/errors.h"
+#include "base/unix_socket.h"
 #include "proto/failure.h"
 #include "proto/protocol_error.h"
 
@@ -23,8 +24,6 @@ using namespace std::chrono_literals;
 constexpr std::size_t bytes_in_a_turn = 2 << 10;
 // Past this much unread output, a client's next call is its last until it reads.
 constexpr std::size_t backlog_that_pauses = std::size_t{8} << 20;
-// Only calls that were already waiting can take it this far.
-constexpr std::size_t backlog_that_expels = std::size_t{1} << 30;
 
 }  // namespace
 
@@ -64,22 +63,18 @@ void Clients::await(Client& client, Watch::wait_type event, Action action) {
 }
 
 void Clients::await_input(Client& client) {
-  if (!client.is_read() || std::exchange(client.awaits_input, true)) return;
+  if (client.paused || std::exchange(client.awaits_input, true)) return;
   await(client, Watch::wait_read, [this](Client& ready) {
     ready.awaits_input = false;
-    if (ready.is_read()) read(ready, bytes_in_a_turn);
+    if (!ready.paused) read(ready, bytes_in_a_turn);
   });
-}
-
-void Clients::await_hang_up(Client& client) {
-  await(client, Watch::wait_error, [this](Client& gone) { drop(gone); });
 }
 
 std::optional<std::size_t> Clients::read(Client& client, std::size_t most_bytes) {
   const std::optional<std::size_t> bytes = sockets_.peek(client.session, most_bytes);
   if (bytes) {
     just_read_.push_back(client.session.peer());
-    handle_frames(client);
+    client.is_shut_out ? skip_frames(client) : handle_frames(client);
   } else {
     drop(client);
   }
@@ -90,7 +85,7 @@ void Clients::handle_frames(Client& client) {
   Session& session = client.session;
   wire::Request request;
   try {
-    while (client.is_read()) {
+    while (!client.paused && !session.expelled) {
       const std::optional<Session::Input> frame = session.next_input();
       if (!frame) return;
       if (!request.ParseFromArray(frame->payload.data(), static_cast<int>(frame->payload.size()))) {
@@ -159,10 +154,10 @@ void Clients::read_all_clients() {
 }
 
 void Clients::read_all_sent(Client& client, bool hung_up) {
-  if (hung_up && client.session.expelled) return drop(client);
+  if (client.session.expelled && !client.is_shut_out) flush(client);
   int unread = 0;
   ioctl(client.session.socket(), FIONREAD, &unread);
-  while (client.is_read() && (unread > 0 || hung_up)) {
+  while (!client.paused && (unread > 0 || hung_up)) {
     const std::optional<std::size_t> bytes = read(client, SIZE_MAX);
     if (!bytes || *bytes == 0) return;
     unread -= static_cast<int>(*bytes);
@@ -194,9 +189,9 @@ void Clients::flush(core::Time now) {
 
 void Clients::flush(Client& client) {
   const PeerId peer = client.session.peer();
+  if (client.session.expelled && !client.is_shut_out) return expel(client, "it does not read its replies");
   const WriteStatus status = sockets_.write(client.session);
   if (status == WriteStatus::broken) stop_writing(client);
-  if (client.session.backlog() > backlog_that_expels) return expel(client, "it does not read its replies");
 
   if (status == WriteStatus::postponed) {
     broker_.events.flush_within(peer, client.retry_delay);
@@ -241,7 +236,27 @@ void Clients::shut_out(Client& client) {
   stop_writing(client);
   shutdown(client.session.socket(), SHUT_WR);
   broker_.registry.dismiss(client.session.peer());
-  await_hang_up(client);
+  client.is_shut_out = true;
+  client.paused = false;
+  skip_frames(client);
+  await_input(client);
+}
+
+// The client may fork before it learns of its end. Its child then has its tensors, and a socket of which the
+// other end lies among these frames.
+void Clients::skip_frames(Client& client) {
+  const PeerId parent = client.session.peer();
+  for (const base::SharedFd& file : client.session.skip_input()) {
+    if (!file || !client.session.greeted || !base::is_unix_stream(*file)) continue;
+    try {
+      const PeerId child = broker_.new_peer();
+      broker_.serve_child(child, file);
+      broker_.registry.fork(parent, child, broker_.registry.storages().held_by(parent), {});
+      expel(clients_.at(child), "its parent's connection had ended");
+    } catch (const Error& failure) {
+      broker_.warnings.add(WarningKind::lost_fork, failure.what());
+    }
+  }
 }
 
 void Clients::drop(Client& client) {

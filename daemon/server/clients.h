@@ -46,11 +46,10 @@ class Clients {
     Client(boost::asio::io_context& io, Session& its_session)
         : session(its_session), watch(io, session.socket()) {}
 
-    [[nodiscard]] bool is_read() const { return !paused && !session.expelled; }
-
     Session& session;
     Watch watch;
     bool paused = false;  // Until its backlog has gone.
+    bool is_shut_out = false;
     bool awaits_input = false;
     bool awaits_room = false;
     std::chrono::milliseconds retry_delay{1};
@@ -61,7 +60,6 @@ class Clients {
   template <typename Action>
   void await(Client& client, Watch::wait_type event, Action action);
   void await_input(Client& client);
-  void await_hang_up(Client& client);
 
   // Returns the bytes read, or nothing if the client has gone.
   std::optional<std::size_t> read(Client& client, std::size_t most_bytes);
@@ -76,6 +74,7 @@ class Clients {
   void stop_writing(Client& client);
   void expel(Client& client, std::string_view reason);
   void shut_out(Client& client);
+  void skip_frames(Client& client);
   void drop(Client& client);
 
   boost::asio::io_context& io_;

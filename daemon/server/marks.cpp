@@ -17,15 +17,16 @@ bool is_mapped(const base::Fd& mark) {
 
 void Marks::check(const base::Fd& file) {
   struct stat status {};
-  if (fcntl(file.get(), F_GET_SEALS) != F_SEAL_GROW || fstat(file.get(), &status) != 0 ||
+  // The last broker may have looked at it, and died before it committed that.
+  if ((fcntl(file.get(), F_GET_SEALS) & ~F_SEAL_WRITE) != F_SEAL_GROW || fstat(file.get(), &status) != 0 ||
       status.st_size != 0) {
-    throw proto::ProtocolError("a child's mark is not an empty memfd that cannot grow");
+    throw proto::ProtocolError("a mark is not an empty memfd that cannot grow");
   }
 }
 
-void Marks::add(core::PeerId child, base::SharedFd mark) {
-  marks_[child].file = std::move(mark);
-  record(recorder_, child);
+void Marks::add(core::PeerId peer, base::SharedFd mark) {
+  marks_[peer].file = std::move(mark);
+  record(recorder_, peer);
 }
 
 void Marks::on_hang_up(core::PeerId peer, core::Time now) {

@@ -8,18 +8,18 @@
 
 namespace tensorbus::server {
 
-// Tells how long a forked child has the memory that it inherited. Its socket cannot: a daemon closes all its
+// Tells how long a client has its memory. Its socket cannot: a daemon closes all its
 // descriptors and lives on.
 //
-// A child's *mark* is an empty memfd of which it alone has a shared mapping. The kernel refuses to seal that
-// against writing until the mapping has gone, which is when the child exits or execs.
+// A client's *mark* is an empty memfd of which it alone has a shared mapping. The kernel refuses to seal that
+// against writing until the mapping has gone, which is when the client exits or execs.
 class Marks {
  public:
   Marks(core::Registry& registry, core::Recorder& recorder) : registry_(registry), recorder_(recorder) {}
 
   // Throws ProtocolError unless the file can be a mark.
   static void check(const base::Fd& file);
-  void add(core::PeerId child, base::SharedFd mark);
+  void add(core::PeerId peer, base::SharedFd mark);
 
   // Drops the peer, or only dismisses it until its mark says that it has ended.
   void on_hang_up(core::PeerId peer, core::Time now);

@@ -13,6 +13,10 @@ void greet(const RequestContext& context, const wire::Hello& hello) {
   if (hello.version() == 0) throw proto::ProtocolError("a greeting has no version");
   if (!proto::has_required_features(hello.features()))
     throw base::error(ErrorCode::unavailable, "this client is older than release 0.2. Upgrade tensorbus.");
+  if (context.descriptor) {
+    Marks::check(*context.descriptor);
+    context.broker.marks.add(context.call.peer, context.descriptor);
+  }
   context.session.greeted = true;
   rename(context, hello.process());
   wire::Event event;

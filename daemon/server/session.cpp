@@ -41,6 +41,12 @@ std::optional<Session::Input> Session::next_input() {
   return input;
 }
 
+std::deque<base::SharedFd> Session::skip_input() {
+  reader_ = {};
+  note_change();
+  return std::exchange(unhandled_files_, {});
+}
+
 void Session::note_consumed(std::uint64_t bytes) {
   consumed_ += bytes;
   if (unconsumed() == 0) unconsumed_files_.clear();
@@ -59,13 +65,15 @@ std::uint64_t Session::begin_handling(const wire::Request& request) {
   note_change();
   in_hand_ = request.id();
   const std::uint64_t number = in_hand_ != 0 ? 2 * in_hand_ + 1 : 2 * (read_ - reader_.unread().size());
-  if (number == suspect_ && faults_ >= most_faults)
+  has_suspect_in_hand_ = number == suspect_;
+  if (has_suspect_in_hand_ && faults_ >= most_faults)
     throw proto::ProtocolError(
         fmt::format("the broker has crashed {} times in one of its requests", faults_));
   return number;
 }
 
 void Session::end_handling(wire::Request& request, core::Time since) {
+  if (has_suspect_in_hand_) faults_ = 0;
   if (std::exchange(in_hand_, 0) != 0) put_off(request, since);
 }
 
@@ -95,10 +103,15 @@ Session::ForChild Session::take_for_child() {
 }
 
 void Session::send(const wire::Event& event, base::SharedFd descriptor) {
+  // Only calls that were already waiting can take it this far. One record of the journal must hold it.
+  constexpr std::size_t most_backlog = std::size_t{1} << 30;
   note_change();
   if (!writer_) return;
   send_freed();
   writer_->append(event, std::move(descriptor));
+  if (backlog() <= most_backlog) return;
+  stop_writing();
+  expelled = true;
 }
 
 void Session::send_reply(const wire::Event& event, const core::Delivery& delivery) {

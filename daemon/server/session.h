@@ -50,6 +50,9 @@ class Session {
   std::optional<std::size_t> peek(const Peek& look, std::size_t most_bytes);
   // Throws ProtocolError.
   std::optional<Input> next_input();
+  // Drops all input, and returns the descriptors that were in it.
+  std::deque<base::SharedFd> skip_input();
+  [[nodiscard]] std::string_view unread() const { return reader_.unread(); }
   [[nodiscard]] std::uint64_t consumed() const { return consumed_; }
   [[nodiscard]] std::uint64_t unconsumed() const { return read_ - consumed_; }
   void note_consumed(std::uint64_t bytes);
@@ -74,7 +77,7 @@ class Session {
 
   // ---- Output ----
 
-  // These only queue.
+  // These only queue. A backlog that grows too long is dropped, and the client is then `expelled`.
   void send(const wire::Event& event, base::SharedFd descriptor = nullptr);
   void send_reply(const wire::Event& event, const core::Delivery& delivery = {});
   // Returns true once there is enough freed memory to be worth a wake-up.
@@ -141,6 +144,7 @@ class Session {
   proto::RequestId last_call_ = 0;
   std::size_t open_calls_ = 0;
   proto::RequestId in_hand_ = 0;
+  bool has_suspect_in_hand_ = false;
   std::map<proto::RequestId, WaitingCall> waiting_;
   std::uint64_t suspect_ = 0;
   std::uint64_t faults_ = 0;

@@ -31,8 +31,8 @@ void Session::record(core::Recorder& recorder, const Recorded& known) const {
   // a commit, and what was `freed` is in the writer by then.
   const auto& [is_greeted, from_fork, is_expelled, peer, socket, own_recorder, changed, has_changed, recorded,
                reader, unhandled_files, unconsumed_files, read, consumed, last_call, open_calls, in_hand,
-               waiting, suspect, faults, for_child, writer, freed, freed_bytes, undelivered, deliveries] =
-      *this;
+               has_suspect_in_hand, waiting, suspect, faults, for_child, writer, freed, freed_bytes,
+               undelivered, deliveries] = *this;
   const std::string_view input = last_bytes(reader.unread(), read - known.read);
   const std::string_view output =
       writer ? last_bytes(writer->unwritten(), writer->appended() - known.appended) : "";

@@ -8,12 +8,26 @@ std::optional<std::size_t> SocketIo::peek(Session& session, std::size_t most_byt
   consume(session);
   return session.peek(
       [this, &session](std::span<char> space, std::deque<base::SharedFd>& descriptors) {
-        const ssize_t count = base::receive_with(session.socket(), space, received_, MSG_PEEK);
+        ssize_t count = base::receive_with(session.socket(), space, received_, MSG_PEEK);
+        if (count == std::ssize(space) && !received_.empty() && !session.expelled)
+          count -= drop_later_descriptors(session.unread().size(), space, descriptors.size());
         for (; !received_.empty(); received_.pop_front())
           descriptors.push_back(keep(std::move(received_.front())));
         return count;
       },
       most_bytes);
+}
+
+// A peek that fills its space still brings the next descriptor in the socket, however far behind. So that one
+// counts only if a header in the space claims it. A torn header may be the one that does, and is left for the
+// next peek: consuming its first byte would close the descriptor.
+ssize_t SocketIo::drop_later_descriptors(std::size_t earlier_bytes, std::span<char> space,
+                                         std::size_t known) {
+  const proto::HeaderSurvey headers =
+      proto::survey_headers({space.data() - earlier_bytes, earlier_bytes + space.size()});
+  if (headers.descriptors > known) return 0;
+  received_.clear();
+  return static_cast<ssize_t>(headers.torn_header_bytes);
 }
 
 base::SharedFd SocketIo::keep(base::Fd received) try {

@@ -19,6 +19,8 @@ class SocketIo {
   proto::FrameWriter::Status write(Session& session);
 
  private:
+  // Returns how many bytes at the end of `space` must not count as read.
+  ssize_t drop_later_descriptors(std::size_t earlier_bytes, std::span<char> space, std::size_t known);
   // Null if the store has no room.
   base::SharedFd keep(base::Fd received);
 

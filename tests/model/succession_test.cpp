@@ -7,6 +7,7 @@
 #include "base/errors.h"
 #include "daemon/journal/format.h"
 #include "daemon/journal/version1.h"
+#include "daemon/journal/version1.pb.h"
 #include "tests/fuzz/life.h"
 #include "tests/fuzz/rig.h"
 
@@ -66,6 +67,21 @@ TEST(Journal, Version1StillOpens) {
   EXPECT_THAT(crashed.registry.names().list(), names);
   EXPECT_EQ(crashed.describe_names(), upgraded.describe_names());
   EXPECT_EQ(std::tuple(count_sessions(crashed, false), count_sessions(crashed, true)), std::tuple(0, 4));
+}
+
+TEST(Journal, AFinishedChannelWhoseValuesVersion1HasLostSaysSo) {
+  journal::v1::Record record;
+  record.mutable_end()->set_name("jobs");
+  record.mutable_end()->set_serial(1);
+  record.mutable_end()->set_state(static_cast<std::uint32_t>(core::ChannelState::finished));
+  record.mutable_end()->set_capacity(4);
+  const auto length = static_cast<std::uint32_t>(record.ByteSizeLong());
+  const std::string journal = std::string("tensorbus journal\n\1\0\0\0", 22) +
+                              std::string(reinterpret_cast<const char*>(&length), sizeof length) +
+                              record.SerializeAsString();
+  const core::Snapshot snapshot = journal::read_version1(journal, false, nullptr);
+  ASSERT_EQ(snapshot.routes.size(), 1);
+  EXPECT_TRUE(snapshot.routes.begin()->second.has_untold_loss());
 }
 
 TEST(Journal, Version1ThatACrashHasCutShortAnywhereStillOpens) {

@@ -1,7 +1,8 @@
-// A forked child that closes all its descriptors, as a daemon does, and then opens files of its own.
+// A child that closes all its descriptors, as a daemon does, and then opens files of its own.
 #include <fcntl.h>
 #include <sys/stat.h>
 
+#include "base/checked_fd.h"
 #include "tests/support/fixture.h"
 
 namespace tensorbus::testing {
@@ -51,6 +52,38 @@ TEST_F(DaemonChild, KeepsItsBytesThroughASecondForkAndACrashUntilItEnds) {
   EXPECT_EQ(bus.stats().storages, 1);
   child.say();
   EXPECT_TRUE(storages_become(0));
+}
+
+TEST_F(DaemonChild, KeepsItsBytesIfItMadeItsConnectionItself) {
+  bus.put("tensor", counting(bus, 4 * mib, 7));
+  Child child = Child::spawn([](Link& parent) {
+    const Tensor theirs = connect().get("tensor").tensor();
+    Bus own = connect();
+    const Tensor made = counting(own, 4 * mib, 9);
+    for (int number = STDERR_FILENO + 1; number < descriptor_count; ++number) {
+      if (number != parent.descriptor()) close(number);
+    }
+    parent.say();
+    parent.hear();
+    EXPECT_TRUE(counts_from(theirs, 7) && counts_from(made, 9));
+  });
+  child.hear();
+  bus.delete_name("tensor");
+  EXPECT_EQ(bus.stats().storages, 1);
+  scribble(bus, 4 * mib);
+  child.say();
+  EXPECT_EQ(child.wait(), 0);
+  EXPECT_TRUE(storages_become(0));
+}
+
+TEST_F(DaemonChild, AnOldConnectionNeverTakesALaterOnesDescriptorForItsOwn) {
+  base::CheckedFd old(base::Fd(open("/dev/null", O_RDONLY | O_CLOEXEC)));
+  const int number = old.get();
+  close(number);
+  for (int round = 0; round < 200; ++round) {
+    const base::CheckedFd later(base::Fd(open("/dev/null", O_RDONLY | O_CLOEXEC)));
+    ASSERT_EQ(std::pair(old.get(), later.get()), std::pair(-1, number));
+  }
 }
 
 TEST_F(DaemonChild, NeverHasItsFilesWrittenOrClosedAndCanConnectAgain) {

@@ -125,6 +125,19 @@ TEST_F(Isolation, AClientThatFloodsAndNeverReadsIsPausedUntilItDoes) {
   for (int read = 0; read < 100; ++read) ASSERT_EQ(flooder.next_event().value().reply().bundles_size(), 1);
 }
 
+TEST_F(Isolation, RepliesTooLargeForTheJournalEndOnlyTheirOwnConnection) {
+  RawClient greedy(broker.socket());
+  wire::Request request;
+  request.mutable_get()->set_name("large");
+  request.mutable_get()->set_wait(true);
+  for (int call = 0; call < 150; ++call) greedy.try_post(request);
+  request.mutable_ping();
+  greedy.call(request);
+  bus.put("large", Bytes(16 * mib));
+  EXPECT_THAT(broker.take_line("ended the connection"), HasSubstr("does not read its replies"));
+  EXPECT_EQ(bus.activity().crashes, 0);
+}
+
 TEST_F(Isolation, AClientCannotWaitWithoutLimit) {
   RawClient greedy(broker.socket());
   wire::Request request;

@@ -205,6 +205,56 @@ TEST_F(Protocol, AnExpelledClientKeepsItsHoldsUntilItHangsUp) {
   EXPECT_EQ(bus.stats().storages, 2);
 }
 
+TEST_F(Protocol, SoDoesAChildThatItForksUnawares) {
+  bus.put("other", counting(bus, 64));
+  std::optional<RawClient> client(broker.socket());
+  Request request;
+  request.mutable_get()->set_name("other");
+  client->call(request);
+  bus.delete_name("other");
+  client->notify({});
+  client->farewell();
+  std::array<int, 2> ends{};
+  ASSERT_EQ(socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends.data()), 0);
+  const base::Fd childs_end(ends[0]);
+  request.mutable_fork();
+  client->notify(request, std::make_shared<base::Fd>(ends[1]));
+  client.reset();
+  await_readable(childs_end.get(), "the child's farewell");
+  broker.crash();
+  EXPECT_EQ(bus.stats().storages, 2);
+}
+
+TEST_F(Protocol, EachDescriptorGoesWithItsOwnFrameWhateverIsAheadOfIt) {
+  Request filler;
+  // Some of these put the header of a frame with a descriptor across the end of one read.
+  for (const std::size_t ahead : {2030U, 2040U, 2041U, 2044U, 2047U, 2048U, 2049U, 3000U, 30'000U}) {
+    RawClient client(broker.socket());
+    broker.stop();
+    for (std::size_t left = ahead; left > 0;) {
+      const std::size_t bytes = left < 120 ? left : 60;
+      filler.mutable_rename()->set_program("-");
+      filler.mutable_rename()->set_program(
+          std::string(1 + bytes - sizeof(proto::FrameHeader) - filler.ByteSizeLong(), '-'));
+      // The kernel charges each write so much that the socket would not take them one by one.
+      client.queue(filler);
+      left -= bytes;
+    }
+    Request add;
+    add.mutable_add_segment();
+    for (const std::uint64_t pieces : {1U, 2U}) {
+      ASSERT_TRUE(client.try_post(add, std::make_shared<base::Fd>(proto::create_segment_file(
+                                           pieces * proto::piece_bytes, proto::SegmentState::writable))));
+    }
+    broker.resume();
+    EXPECT_FALSE(client.next_event().value().reply().has_failure()) << ahead;
+    Request reserve;
+    reserve.mutable_reserve()->set_segment(client.next_event().value().reply().number());
+    reserve.mutable_reserve()->set_count(2);
+    EXPECT_FALSE(client.call(reserve).has_failure()) << ahead;
+  }
+}
+
 TEST_F(Protocol, AHandleMayBeReopenedWhileItsValuesAreUnread) {
   bus.channel("large").send(Bytes(mib));
   RawClient client(broker.socket());

@@ -104,7 +104,9 @@ def test_after_a_restart_new_tensors_are_shared_and_old_ones_are_refused(broker)
         Child(lambda: queue.get().add_(1).tolist()).result()
         assert new.tolist() == [1, 1]
         # A copy would hide the receiver's writes from the sender.
-        with pytest.raises(tensorbus.InvalidArgument, match="another broker, or to one that has stopped"):
+        with pytest.raises(
+            tensorbus.InvalidArgument, match="another broker, or to a connection that has ended"
+        ):
             queue.put(old)
     finally:
         restarted.kill()

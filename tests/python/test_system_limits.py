@@ -3,10 +3,11 @@
 import os
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import tensorbus
-from support import MIB, PATIENCE, Broker, eventually, start_python
+from support import MIB, PATIENCE, Broker, eventually, run_python, start_python
 
 JOB = """
 import ctypes, resource, numpy, tensorbus
@@ -45,6 +46,17 @@ def test_a_client_under_a_limit(bus, broker, limit):
         assert eventually(lambda: max(bus.stats()["reserved_bytes"], real_bytes(broker)) <= 4 * MIB)
         bus.put("end", 0)
         assert job.wait(PATIENCE) == 0
+
+
+def test_mappings_that_are_no_longer_used_make_way_under_a_limit_on_the_address_space(bus):
+    job = JOB.partition("jobs =")[0].format(LIMITS["address space"])
+    job += "import sys; print([int(bus.redeem(ticket)[-1]) for ticket in sys.argv[1:]])"
+    tickets = []
+    for number in range(6):
+        bus.put("sealed", np.full(150 * MIB, number, "uint8"), readonly=True)
+        # The ticket's second use keeps its segment in being.
+        tickets.append(bus.ticket(bus.get("sealed"), uses=2))
+    assert run_python(job, *tickets) == "[0, 1, 2, 3, 4, 5]\n"
 
 
 def test_a_journal_larger_than_the_limit_on_file_size_outlasts_a_crash(broker):

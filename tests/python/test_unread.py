@@ -4,12 +4,13 @@ import gc
 import multiprocessing
 import os
 import time
+from pathlib import Path
 
 import pytest
 import torch
 
 import tensorbus
-from support import PATIENCE, START_METHODS, becomes_empty, eventually, on_bus
+from support import PATIENCE, START_METHODS, Child, becomes_empty, eventually, on_bus
 
 pytestmark = pytest.mark.usefixtures("installed")
 
@@ -43,8 +44,6 @@ def test_what_is_left_in_a_queue_goes_with_its_last_reader(bus, broker, kind, se
     broker.crash()
     assert on_bus(queue.get())
     queue.close()
-    del queue
-    gc.collect()
     assert becomes_empty(bus)
 
 
@@ -107,3 +106,34 @@ def test_a_pool_whose_broker_has_stopped_for_good_raises(bus, broker):
                 task.get(PATIENCE)
     os.close(told)
     os.close(tell)
+
+
+def test_a_pool_that_cannot_send_a_new_worker_its_tensors_raises(broker):
+    with multiprocessing.get_context("spawn").Pool(1, len, (torch.ones(4),), maxtasksperchild=1) as pool:
+        worker = pool._pool[0]
+        assert eventually(lambda: tensorbus.connect().stats()["tickets"] == 0)
+        broker.kill()
+        assert pool.apply_async(os.getpid).get(PATIENCE) == worker.pid
+        with pytest.raises(tensorbus.Error, match="broker"):
+            pool.apply_async(os.getpid).get(PATIENCE)
+
+
+def close_the_sockets():
+    for number in map(int, os.listdir("/proc/self/fd")):  # noqa: PTH208
+        if number > 2 and Path(f"/proc/self/fd/{number}").is_socket():
+            os.close(number)
+
+
+@pytest.mark.parametrize("device", ["cpu", "meta"])
+def test_a_child_that_has_closed_its_connection_still_uses_its_queues(device):
+    tasks, results = multiprocessing.SimpleQueue(), multiprocessing.SimpleQueue()
+
+    def serve():
+        close_the_sockets()
+        results.put(torch.ones(2, device=device))
+        close_the_sockets()
+        results.put(int(tasks.get().sum()))
+
+    tasks.put(torch.ones(3))
+    Child(serve).result()
+    assert (results.get().shape, results.get()) == ((2,), 3)

@@ -16,6 +16,8 @@ class RawClient {
 
   void send_bytes(std::string_view bytes) const;
   void notify(const wire::Request& request, base::SharedFd descriptor = nullptr);
+  // It goes with the next request.
+  void queue(const wire::Request& notice) { writer_.append(notice); }
   // Queues a call, and writes what the socket takes. False if that is not everything.
   bool try_post(wire::Request request, base::SharedFd descriptor = nullptr);
   wire::Reply call(wire::Request request, base::SharedFd descriptor = nullptr);

@@ -41,22 +41,33 @@ class Link:
     def bus(self) -> _native.Bus:
         return self._bus or self.connect()
 
-    def call(self, action: Callable[[_native.Bus], Result]) -> Result:
+    def call_once(self, action: Callable[[_native.Bus], Result]) -> Result:
         try:
-            return action(self._bus or self.connect())
+            return action(self.bus())
         except BrokerLost:
             self._bus = None
             raise
+
+    def call(self, action: Callable[[_native.Bus], Result]) -> Result:
+        """A daemon has closed its connection, and just needs a new one to the same broker."""
+        try:
+            return self.call_once(action)
+        except BrokerLost:
+            with contextlib.suppress(BrokerLost):
+                self._bus = _native.connect_again(self.socket, self.broker_id)
+            if self._bus is None:
+                raise
+        return self.call_once(action)
 
     def allocating(self, nbytes: int, action: Callable[[_native.Bus], Result]) -> Result | None:
         """None if the quota has no room for `nbytes`."""
         if 2 * nbytes > self._refused_bytes and time.monotonic() < self._refused_until:
             return None
         try:
-            # A daemon has closed the connection that it inherited, and just needs a new one.
+            # New memory can come from any broker.
             with contextlib.suppress(BrokerLost):
-                return self.call(action)
-            return self.call(action)
+                return self.call_once(action)
+            return self.call_once(action)
         except OutOfMemory as error:
             self._refused_bytes = nbytes
             self._refused_until = time.monotonic() + _SECONDS_AFTER_A_REFUSAL
@@ -110,7 +121,7 @@ def chosen_bus(bus: Bus | None) -> _native.Bus:
     """The caller's, or the one that `install` uses, or else that of `connect()`."""
     if bus is not None:
         return bus._native
-    return installed.bus() if installed else connect()._native
+    return installed.connect() if installed else connect()._native
 
 
 def warn_once(reason: str) -> None:

@@ -49,6 +49,8 @@ class Destination:
         if bus.broker_id() not in numbers:
             try:
                 numbers[bus.broker_id()] = bus.watch_pipe(self._writer.fileno())
+            except BrokerLost:
+                return 0
             except (Error, OSError):
                 numbers[bus.broker_id()] = 0
         return numbers[bus.broker_id()]
@@ -77,12 +79,14 @@ class _Message:
                 cuda.synchronize(gpu)
         pipe = destination.pipe_at(self._link.bus()) if destination else 0
         linger = math.inf if pipe else self._link.linger_seconds()
+        is_installed = self._link is _link.installed
+        call = self._link.call if is_installed else self._link.call_once
         try:
-            self._link.call(lambda bus: bus.issue(self._ticket, value, linger, pipe))
+            call(lambda bus: bus.issue(self._ticket, value, linger, pipe))
         except BrokerLost:
             # A queue's thread would print the error and drop the item, and the receiver would wait for ever.
             # With a ticket that it cannot redeem, the receiver gets the error.
-            if self._link is _link.installed or threading.current_thread().name != "QueueFeederThread":
+            if is_installed or threading.current_thread().name != "QueueFeederThread":
                 raise
 
     def __reduce__(self) -> Reduction:

@@ -42,7 +42,21 @@ wire::Reply Link::call(wire::Request& request, Wait& wait, proto::HandleId sourc
   throw_if_lost();
   calls_.start(request);
   post(request);
-  const proto::RequestId id = request.id();
+  return await_reply(request.id(), wait, source);
+}
+
+wire::Reply Link::greet(wire::Request& hello, Wait& wait) {
+  // There may be no other room for the mark's file.
+  spare_ = {};
+  calls_.start(hello);
+  base::SharedFd marks_file;
+  std::tie(marks_file, marks_.emplace_back()) = make_mark();
+  post(hello, std::move(marks_file));
+  spare_ = make_spare();
+  return await_reply(hello.id(), wait, 0);
+}
+
+wire::Reply Link::await_reply(proto::RequestId id, Wait& wait, proto::HandleId source) {
   const Condition is_answered = [this, id]() REQUIRES(connection_lock) { return calls_.is_over(id); };
   if (wait.blocks) {
     calls_.begin_wait(id, wait);
@@ -222,6 +236,8 @@ bool Link::hear_from_broker(const Wait& wait, const Condition& done) {
 void Link::lose(const Error& reason) {
   if (lost_) return;
   lost_ = reason;
+  // By the time that these were closed, their numbers could be the program's own.
+  if (transport_) transport_->drop_backlog();
   calls_.forget_abandoned();
   waiter_.wake_all();
   owner_.on_lost();
@@ -276,7 +292,7 @@ void Link::after_fork_in_child() {
     marks_.clear();
   }
   marks_.push_back(std::move(child_mark_));
-  if (child_socket_) transport_.emplace(std::move(child_socket_));
+  if (base::Fd socket = std::move(child_socket_); socket && !lost_) transport_.emplace(std::move(socket));
   waiter_.after_fork_in_child();
   if (!transport_) throw base::system_failure("make a socket pair", EMFILE);
   if (!lost_) spare_ = make_spare();

@@ -50,6 +50,8 @@ class Link final : public Notifier {
   wire::Reply call(wire::Request& request, base::SharedFd descriptor = nullptr) REQUIRES(connection_lock);
   // `source` is the handle that the call takes values from. Values that come too late go back to it.
   wire::Reply call(wire::Request& request, Wait& wait, proto::HandleId source = 0) REQUIRES(connection_lock);
+  // The first call. It takes this process's mark along.
+  wire::Reply greet(wire::Request& hello, Wait& wait) REQUIRES(connection_lock);
   // For a call that no thread waits for. `on_reply` never runs if the connection is lost first.
   void call_unattended(wire::Request& request, Calls::ReplyHandler on_reply) REQUIRES(connection_lock);
   // Waits while other threads have much in the queue. Throws timeout.
@@ -97,6 +99,7 @@ class Link final : public Notifier {
   void write_queued() REQUIRES(connection_lock);
   // Returns whether there was anything to read.
   bool read_once() REQUIRES(connection_lock);
+  wire::Reply await_reply(proto::RequestId id, Wait& wait, proto::HandleId source) REQUIRES(connection_lock);
   void await_abandoned_calls(Wait& wait, proto::HandleId source) REQUIRES(connection_lock);
   wire::Reply take_reply(proto::RequestId id) REQUIRES(connection_lock);
 
@@ -118,7 +121,7 @@ class Link final : public Notifier {
   Calls calls_ GUARDED_BY(connection_lock){*this};
   Waiter waiter_ GUARDED_BY(connection_lock);
   std::optional<Error> lost_ GUARDED_BY(connection_lock);
-  // Those of a forked child. They must go before the socket closes, or the broker would have to look again.
+  // They must go before the socket closes, or the broker would have to look again.
   std::vector<Mark> marks_ GUARDED_BY(connection_lock);
   // It is closed for a fork, so that there is always room for the child's mark.
   base::CheckedFd spare_ GUARDED_BY(connection_lock) = make_spare();

@@ -10,7 +10,7 @@
 
 namespace tensorbus::detail {
 
-// While a forked child has this mapping, the broker keeps its holds, even if it closes all its descriptors.
+// While a process has this mapping, the broker keeps its holds, even if it closes all its descriptors.
 using Mark = std::shared_ptr<void>;
 
 // The file to send to the broker, and its mapping. Both are null if it cannot be made.

@@ -21,6 +21,8 @@ class Transport {
   std::uint64_t queue(const wire::Request& request, base::SharedFd descriptor = nullptr);
   // A broker that has hung up is reported by receive(), after its last words.
   void send_queued();
+  // Nothing can be sent after this.
+  void drop_backlog() { writer_ = {writer_.written(), {}, {}}; }
   [[nodiscard]] bool has_sent(std::uint64_t position) const { return writer_.written() >= position; }
   [[nodiscard]] std::size_t backlog() const { return writer_.backlog(); }
   [[nodiscard]] bool has_backlog() const { return writer_.backlog() > 0; }

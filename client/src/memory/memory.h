@@ -9,6 +9,7 @@
 #include "client/src/memory/gpu_arena.h"
 #include "client/src/memory/segment_table.h"
 #include "client/src/memory/storage_table.h"
+#include "client/src/memory/unmapper.h"
 #include "client/src/value/storage_state.h"
 
 namespace tensorbus::detail {
@@ -41,6 +42,7 @@ struct Memory {
   StorageTable storages GUARDED_BY(connection_lock){releases};
   SegmentTable segments GUARDED_BY(connection_lock);
   Arena arena GUARDED_BY(connection_lock);
+  Unmapper unmapper{link, segments, arena};
   GpuArena gpu_arena GUARDED_BY(connection_lock);
   cuda::Lender lender GUARDED_BY(connection_lock);
   // The files of segments in the making, which a forked child closes.

@@ -26,7 +26,7 @@ void check_may_send(const StorageState& storage, const Memory& memory, const Put
   if (options.copy != Copy::never || !must_copy(storage, memory, options)) return;
   if (storage.home && storage.home.get() != &memory.home)
     throw base::invalid(
-        "its storage belongs to another broker, or to one that has stopped. Send a copy of it.");
+        "its storage belongs to another broker, or to a connection that has ended. Send a copy of it.");
   const char* const lack = options.readonly && !storage.readonly ? "not sealed" : "not on the GPU";
   throw base::invalid("its storage is {}, and the call forbids a copy",
                       storage.home ? lack : "not on this bus");

@@ -8,6 +8,14 @@
 namespace tensorbus::detail {
 namespace {
 
+using SharedUnmapped = std::shared_ptr<UnmappedSegment>;
+
+SegmentMemory try_to_map(base::Fd file, proto::SegmentState state) try {
+  return std::make_shared<Mapping>(file, state);
+} catch (const Error& reason) {
+  return std::make_shared<UnmappedSegment>(UnmappedSegment{base::CheckedFd(std::move(file)), state, reason});
+}
+
 // The same mapping, which is unpinned before it is unmapped.
 SharedMapping unpinned_at_last(SharedMapping mapping) {
   const Mapping* const address = mapping.get();
@@ -28,6 +36,7 @@ template <typename Sort>
 const Sort& SegmentTable::at(proto::SegmentId id) const {
   if (const Sort* memory = find<Sort>(id)) return *memory;
   if (const auto* reason = find<Error>(id)) throw Error(*reason);
+  if (const auto* unmapped = find<SharedUnmapped>(id)) throw Error((*unmapped)->reason);
   throw proto::ProtocolError("a storage lies in a segment that was never sent, or is of another kind");
 }
 
@@ -38,7 +47,7 @@ void SegmentTable::add(proto::SegmentId id, SegmentMemory memory) {
 }
 
 bool SegmentTable::receive(const wire::Segment& segment, base::Fd descriptor) try {
-  if (find<SharedMapping>(segment.id()) != nullptr) {
+  if (find<SharedMapping>(segment.id()) != nullptr || is_unmapped(segment.id())) {
     segments_.at(segment.id()).forgotten_in = 0;
     return true;
   }
@@ -50,13 +59,30 @@ bool SegmentTable::receive(const wire::Segment& segment, base::Fd descriptor) tr
     add(segment.id(), std::make_shared<cuda::Segment>(facts, std::move(descriptor), segment.ipc_handle()));
   } else {
     const auto state = segment.sealed() ? proto::SegmentState::sealed : proto::SegmentState::writable;
-    add(segment.id(), std::make_shared<Mapping>(descriptor, state));
+    add(segment.id(), try_to_map(std::move(descriptor), state));
+    if (is_unmapped(segment.id())) crowded_at_ = 0;
   }
   return true;
 } catch (const Error& reason) {
   add(segment.id(), reason);
   crowded_at_ = 0;
   return false;
+}
+
+bool SegmentTable::is_unmapped(proto::SegmentId id) const { return find<SharedUnmapped>(id) != nullptr; }
+
+void SegmentTable::map_again(proto::SegmentId id) {
+  if (const auto* unmapped = find<SharedUnmapped>(id)) {
+    // The broker may have been told to forget it already.
+    const std::uint64_t forgotten_in = segments_.at(id).forgotten_in;
+    add(id, try_to_map((*unmapped)->file.take(), (*unmapped)->state));
+    segments_.at(id).forgotten_in = forgotten_in;
+  }
+}
+
+std::optional<SegmentMemory> SegmentTable::keep(proto::SegmentId id) const {
+  const auto found = segments_.find(id);
+  return found == segments_.end() ? std::nullopt : std::optional(found->second.memory);
 }
 
 const SharedMapping& SegmentTable::use(proto::SegmentId id) {
@@ -71,9 +97,10 @@ void SegmentTable::note_pinned(proto::SegmentId id) {
 
 // Each storage has a reference to its mapping.
 bool SegmentTable::Entry::is_unused() const {
-  const auto* mapping = std::get_if<SharedMapping>(&memory);
-  return !is_pinned &&
-         (mapping != nullptr ? mapping->use_count() == 1 : std::holds_alternative<Error>(memory));
+  if (const auto* mapping = std::get_if<SharedMapping>(&memory))
+    return !is_pinned && mapping->use_count() == 1;
+  if (const auto* unmapped = std::get_if<SharedUnmapped>(&memory)) return unmapped->use_count() == 1;
+  return std::holds_alternative<Error>(memory);
 }
 
 std::vector<proto::SegmentId> SegmentTable::forget_unused(

@@ -8,6 +8,7 @@
 
 #include <tensorbus/error.h>
 
+#include "base/checked_fd.h"
 #include "client/src/cuda/segment.h"
 #include "client/src/memory/mapping.h"
 #include "proto/tensorbus.pb.h"
@@ -16,15 +17,26 @@ namespace tensorbus::detail {
 
 using SharedMapping = std::shared_ptr<const Mapping>;
 using SharedGpuSegment = std::shared_ptr<cuda::Segment>;
+// One of the host's for which the address space had no room.
+struct UnmappedSegment {
+  base::CheckedFd file;
+  proto::SegmentState state;
+  Error reason;
+};
 // A segment as it is in this process, or the reason why it could not be mapped.
-using SegmentMemory = std::variant<SharedMapping, SharedGpuSegment, Error>;
+using SegmentMemory = std::variant<SharedMapping, SharedGpuSegment, std::shared_ptr<UnmappedSegment>, Error>;
 
 // The segments that this process has from one broker. A storage keeps its own, so one may outlast its entry.
 class SegmentTable {
  public:
   void add(proto::SegmentId id, SegmentMemory memory);
-  // For one that the broker has sent. False if it cannot be mapped.
+  // For one that the broker has sent. False if the broker has to send it again.
   bool receive(const wire::Segment& segment, base::Fd descriptor);
+  [[nodiscard]] bool is_unmapped(proto::SegmentId id) const;
+  // Does nothing unless it is unmapped.
+  void map_again(proto::SegmentId id);
+  // While the result lives, the segment counts as used.
+  [[nodiscard]] std::optional<SegmentMemory> keep(proto::SegmentId id) const;
   void remove(proto::SegmentId id) { segments_.erase(id); }
 
   // These three throw the reason if the segment could not be mapped, and ProtocolError if it does not fit.

@@ -26,8 +26,8 @@ void Trimmer::trim_if_due() {
     memory_.segments.tick();
     trim(idle_ticks_before_trim);
   }
-  if (is_due || memory_.segments.is_crowded() || has_heard_of_forgetting_)
-    unmap_unused(memory_.segments.is_crowded() ? 0 : idle_ticks_before_trim);
+  if (is_due || memory_.segments.is_crowded() || memory_.unmapper.has_news())
+    memory_.unmapper.advance(memory_.segments.is_crowded() ? 0 : idle_ticks_before_trim);
 }
 
 void Trimmer::trim(std::uint32_t idle_ticks) {
@@ -64,29 +64,6 @@ void Trimmer::surrender(const Arena::Idle& idle) {
 void Trimmer::give_up(proto::SegmentId segment) {
   memory_.segments.remove(segment);
   memory_.disown(segment);
-}
-
-// A value in such a segment may be on its way, with no descriptor. So a mapping goes only once the broker has
-// answered a ping behind the notice, and every value that came before that answer has been taken up.
-void Trimmer::unmap_unused(std::uint32_t idle_ticks) {
-  has_heard_of_forgetting_ = false;
-  if (!memory_.link.calls().has_values_to_take_up()) memory_.segments.remove_forgotten(heard_round_);
-  const std::vector<proto::SegmentId> unused = memory_.segments.forget_unused(
-      idle_ticks, last_round_ + 1,
-      [this](proto::SegmentId id) REQUIRES(connection_lock) { return memory_.arena.has(id); });
-  if (unused.empty()) return;
-  wire::Request request;
-  for (const proto::SegmentId segment : unused) {
-    request.set_forget_segment(segment);
-    memory_.link.queue(request);
-  }
-  request.mutable_ping();
-  memory_.link.call_unattended(
-      request, [this, round = ++last_round_](const auto& /*reply*/) REQUIRES(connection_lock) {
-        heard_round_ = round;
-        has_heard_of_forgetting_ = true;
-        memory_.link.note_chore();
-      });
 }
 
 }  // namespace tensorbus::detail

@@ -4,8 +4,7 @@
 
 namespace tensorbus::detail {
 
-// Gives idle memory back to the system, and its quota to the broker, and unmaps the segments that are not
-// in use. The housekeeper runs it.
+// Gives idle memory back to the system, and its quota to the broker. The housekeeper runs it.
 class Trimmer {
  public:
   explicit Trimmer(Memory& memory) : memory_(memory) {}
@@ -24,15 +23,10 @@ class Trimmer {
   bool punch(const Arena::Idle& idle) REQUIRES(connection_lock);
   void surrender(const Arena::Idle& idle) REQUIRES(connection_lock);
   void give_up(proto::SegmentId segment) REQUIRES(connection_lock);
-  void unmap_unused(std::uint32_t idle_ticks) REQUIRES(connection_lock);
 
   Memory& memory_;
   Clock::time_point next_tick_ GUARDED_BY(connection_lock);
   Clock::time_point hurries_until_ GUARDED_BY(connection_lock);
-  // Of telling the broker to forget mappings: the last one, and the last that it has answered.
-  std::uint64_t last_round_ GUARDED_BY(connection_lock) = 0;
-  std::uint64_t heard_round_ GUARDED_BY(connection_lock) = 0;
-  bool has_heard_of_forgetting_ GUARDED_BY(connection_lock) = false;
 };
 
 }  // namespace tensorbus::detail

@@ -13,7 +13,7 @@ bool Connection::greet() {
   const Lock lock(mutex_);
   wire::Welcome welcome;
   try {
-    welcome = link_.call(request, wait).welcome();
+    welcome = link_.greet(request, wait).welcome();
   } catch (const Error&) {
     if (link_.is_lost() && !link_.transport().has_received()) return false;
     throw;
@@ -92,6 +92,8 @@ void Connection::on_lost() {
 
 void Connection::before_fork() noexcept {
   mutex_.lock();
+  // The broker may have ended the connection, and would then give the child no holds.
+  if (is_greeted_) link_.read_events();
   if (is_greeted_ && !link_.is_lost()) ask_for_childs_holds();
   housekeeper_.before_fork();
 }

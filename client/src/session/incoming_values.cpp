@@ -26,14 +26,32 @@ void IncomingValues::see_devices() {
   }
 }
 
+// Under a limit on the address space, mappings that are no longer used may be in the way.
+void IncomingValues::map_missing_segments() {
+  const auto is_unmapped = [this](const proto::StorageSpec& spec) REQUIRES(connection_lock) {
+    return memory_.segments.is_unmapped(spec.segment);
+  };
+  const auto lacks_some = [&](const Table& table) { return std::ranges::any_of(table.specs, is_unmapped); };
+  if (std::ranges::none_of(tables_, lacks_some)) return;
+  std::map<proto::SegmentId, std::optional<SegmentMemory>> kept;
+  for (const Table& table : tables_) {
+    for (const proto::StorageSpec& spec : table.specs)
+      kept[spec.segment] = memory_.segments.keep(spec.segment);
+  }
+  memory_.unmapper.unmap_all_unused();
+  for (const auto& [segment, memory] : kept) memory_.segments.map_again(segment);
+}
+
 // All or none. The lock must not have been released since the call returned, or the trimmer could have
 // unmapped a segment.
 void IncomingValues::adopt() {
   tables_.reserve(static_cast<std::size_t>(reply_.bundles_size()));
   try {
-    for (const wire::Bundle& bundle : reply_.bundles()) {
-      for (const proto::StorageSpec& spec :
-           tables_.emplace_back(Table{proto::read_storages(bundle.storages())}).specs) {
+    for (const wire::Bundle& bundle : reply_.bundles())
+      tables_.push_back({proto::read_storages(bundle.storages())});
+    map_missing_segments();
+    for (const Table& table : tables_) {
+      for (const proto::StorageSpec& spec : table.specs) {
         memory_.storages.check(spec);
         memory_.segments.check_contains(spec);
       }

@@ -99,6 +99,17 @@ def _wrap_simple_put(stock_put: Callable[[Any, Any], None]) -> object:
     return put
 
 
+def _wrap_close(stock_close: Callable[[Any], None]) -> object:
+    def close(queue: Any) -> None:
+        stock_close(queue)
+        # The stock leaves this to the feeder thread, which a process that only reads does not have. A thread
+        # that is in get() must not lose its message.
+        if queue._thread is None and queue._rlock._semlock._count() == 0:
+            queue._reader.close()
+
+    return close
+
+
 def patch_queues(patches: Patches) -> None:
     stock_dumps = vars(ForkingPickler)["dumps"].__func__
 
@@ -124,5 +135,6 @@ def patch_queues(patches: Patches) -> None:
 
     patches.set_attribute(ForkingPickler, "dumps", classmethod(dumps))
     patches.wrap(Queue, "_feed", _wrap_feed)
+    patches.wrap(Queue, "close", _wrap_close)
     patches.wrap(SimpleQueue, "put", _wrap_simple_put)
     patches.wrap(*_private.WORKER_LOOP, _wrap_worker_loop)

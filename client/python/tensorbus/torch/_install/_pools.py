@@ -15,6 +15,8 @@ from tensorbus import _pickling
 from tensorbus._errors import Error
 from tensorbus.torch._install._patches import Patches
 
+_pool_class: Any = Pool
+
 # The first two items name the task.
 Message = tuple[Any, ...]
 
@@ -77,5 +79,31 @@ def _wrap_setup(stock_setup: Callable[[Any], None]) -> object:
     return setup_queues
 
 
+class _FailingTasks:
+    """The queue of tasks, for a worker that could not be sent its initializer's tensors."""
+
+    def __init__(self, tasks: Any, error: Error) -> None:
+        self._tasks = tasks
+        self._writer = tasks._writer
+        self._error = error
+
+    def get(self) -> Message | None:
+        task = self._tasks.get()
+        return task and (*task[:2], _raise, (self._error,), {})
+
+
+def _wrap_maintain(stock_maintain: Callable[..., None]) -> object:
+    def maintain_pool(*arguments: Any) -> None:
+        try:
+            stock_maintain(*arguments)
+        except Error as error:
+            *workers, tasks, results, _initializer, _initargs, most_tasks, wraps_errors = arguments
+            queues = _FailingTasks(tasks, error), results
+            _pool_class._repopulate_pool_static(*workers, *queues, None, (), most_tasks, wraps_errors)
+
+    return staticmethod(maintain_pool)
+
+
 def patch_pools(patches: Patches) -> None:
     patches.wrap(Pool, "_setup_queues", _wrap_setup)
+    patches.wrap(Pool, "_maintain_pool", _wrap_maintain)
