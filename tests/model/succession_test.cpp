@@ -90,6 +90,31 @@ TEST(Journal, Version1ThatACrashHasCutShortAnywhereStillOpens) {
     ASSERT_TRUE(fuzz::can_restore_version1(journal.substr(0, length), false)) << length;
 }
 
+// The file has the records of one tape. It must never be written anew.
+TEST(Journal, Version2StillOpens) {
+  using ::testing::ElementsAre;
+  using ::testing::Field;
+  using ::testing::Property;
+  fuzz::Life life;
+  life.restore(journal::read_snapshot(stored_journal("journal-2.bin")));
+  life.resume();
+  const wire::Stats totals = server::totals_of(life.registry);
+  EXPECT_EQ(std::tuple(totals.storages(), totals.segments(), totals.tickets(), totals.live_bytes()),
+            std::tuple(21U, 11U, 3U, 448U));
+  EXPECT_THAT(life.registry.names().list(),
+              ElementsAre(Field(&core::Names::Info::version, 6), Field(&core::Names::Info::version, 7)));
+  EXPECT_THAT(server::activity_of(life.broker).routes(),
+              ElementsAre(Property(&wire::RouteInfo::depth, 8), Property(&wire::RouteInfo::depth, 4)));
+  EXPECT_EQ(life.broker.sessions.all().size(), 3);
+
+  using journal::Head;
+  EXPECT_THAT(
+      (std::array{offsetof(Head, commit), offsetof(Head, peer_in_hand), offsetof(Head, request_in_hand),
+                  offsetof(Head, transfer.peer), offsetof(Head, transfer.is_write),
+                  offsetof(Head, transfer.start), offsetof(Head, transfer.message)}),
+      ElementsAre(24, 32, 40, 48, 56, 64, 72));
+}
+
 TEST(Journal, ALaterVersionIsRefusedByNumber) {
   EXPECT_EQ(journal::journal_header(), std::string("tensorbus journal\n\2\0\0\0", 22));
   try {

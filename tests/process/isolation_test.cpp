@@ -134,7 +134,8 @@ TEST_F(Isolation, RepliesTooLargeForTheJournalEndOnlyTheirOwnConnection) {
   request.mutable_ping();
   greedy.call(request);
   bus.put("large", Bytes(16 * mib));
-  EXPECT_THAT(broker.take_line("ended the connection"), HasSubstr("does not read its replies"));
+  EXPECT_TRUE(
+      eventually([&] { return broker.log().find("does not read its replies") != std::string::npos; }));
   EXPECT_EQ(bus.activity().crashes, 0);
 }
 

@@ -119,7 +119,7 @@ def test_a_pool_that_cannot_send_a_new_worker_its_tensors_raises(broker):
 
 
 def close_the_sockets():
-    for number in map(int, os.listdir("/proc/self/fd")):  # noqa: PTH208
+    for number in map(int, os.listdir("/proc/self/fd")):
         if number > 2 and Path(f"/proc/self/fd/{number}").is_socket():
             os.close(number)
 
