@@ -4,6 +4,7 @@
 
 #include <array>
 #include <atomic>
+#include <cerrno>
 
 #include "base/fd.h"
 
@@ -20,8 +21,8 @@ class CheckedFd {
   explicit CheckedFd(Fd file) : file_(std::move(file)) {
     static std::atomic<unsigned> count = 0;
     constexpr unsigned signals = 64;
-    fcntl(file_.get(), F_SETSIG, 1 + count++ % signals);
-    tag_ = fcntl(file_.get(), F_GETSIG);
+    const auto tag = static_cast<int>(1 + count++ % signals);
+    if (fcntl(file_.get(), F_SETSIG, tag) == 0) tag_ = tag;
     if (auto* latest = latest_generation()) generation_ = ++*latest;
   }
   CheckedFd(CheckedFd&&) noexcept = default;
@@ -38,7 +39,8 @@ class CheckedFd {
   [[nodiscard]] int get() const {
     const auto* latest = latest_generation();
     if (!file_ || (latest != nullptr && *latest != generation_)) return -1;
-    return fcntl(file_.get(), F_GETSIG) == tag_ ? file_.get() : -1;
+    const int tag = fcntl(file_.get(), F_GETSIG);
+    return tag == tag_ || (tag < 0 && errno != EBADF) ? file_.get() : -1;
   }
 
   // Empty if the number is no longer this file's.

@@ -45,9 +45,11 @@ class FewDescriptors : public BusTest {
     maker.hear();
     keeper.hear();
     EXPECT_EQ(bus.stats().storages, count);
-    for (const pid_t pid : {broker.pid(), maker.pid(), keeper.pid()}) EXPECT_LE(open_descriptors(pid), 24);
-    // The maker's first three segments, of 8, 32 and 128 MiB.
-    EXPECT_EQ(mapped_segments(keeper.pid()), 3);
+    for (const pid_t pid : {maker.pid(), keeper.pid()}) EXPECT_LE(open_descriptors(pid), 24);
+    // The broker has each client's mark too.
+    EXPECT_LE(open_descriptors(broker.pid()), 24 + bus.stats().clients);
+    // The maker's first three segments have 8, 32 and 128 MiB.
+    EXPECT_EQ(mapped_segments(keeper.pid()), count * bytes <= 8 * mib ? 1 : 3);
   }
 
   // Each readonly name is a segment.

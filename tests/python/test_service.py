@@ -156,7 +156,8 @@ def test_under_systemd_names_and_queues_outlast_a_kill_a_reload_and_a_restart(ma
             assert jobs.recv(0) == 1
         assert bus.get("model").tolist() == list(range(9))
     bus.delete("model")
-    assert eventually(lambda: sorted(name[0] for name in list(manager.store)) == ["f", "j", "p", "t", "t"])
+    # The client's socket and mark, the journal, the socket's path and two tapes.
+    assert eventually(lambda: sorted(name[0] for name in list(manager.store)) == list("ffjptt"))
 
 
 def test_a_keeper_takes_an_activated_socket_and_reports_readiness(manager):

@@ -41,6 +41,11 @@ class Link:
     def bus(self) -> _native.Bus:
         return self._bus or self.connect()
 
+    def refresh(self) -> None:
+        """A daemon has closed its connection, and just needs a new one to the same broker."""
+        with contextlib.suppress(BrokerLost):
+            self._bus = _native.connect_again(self.socket, self.broker_id)
+
     def call_once(self, action: Callable[[_native.Bus], Result]) -> Result:
         try:
             return action(self.bus())
@@ -49,12 +54,10 @@ class Link:
             raise
 
     def call(self, action: Callable[[_native.Bus], Result]) -> Result:
-        """A daemon has closed its connection, and just needs a new one to the same broker."""
         try:
             return self.call_once(action)
         except BrokerLost:
-            with contextlib.suppress(BrokerLost):
-                self._bus = _native.connect_again(self.socket, self.broker_id)
+            self.refresh()
             if self._bus is None:
                 raise
         return self.call_once(action)

@@ -62,6 +62,9 @@ class _Message:
     def __init__(self, link: Link) -> None:
         self._link = link
         self._leaves: list[object] = []
+        # A ticket can be issued only once, so that call cannot be tried again.
+        if link is _link.installed:
+            link.refresh()
         # The pickle needs the ticket before the rest of the message is known.
         self._ticket = link.call(_native.Bus.reserve_ticket)
         self._arguments = link.socket, link.broker_id, self._ticket.text
@@ -79,14 +82,12 @@ class _Message:
                 cuda.synchronize(gpu)
         pipe = destination.pipe_at(self._link.bus()) if destination else 0
         linger = math.inf if pipe else self._link.linger_seconds()
-        is_installed = self._link is _link.installed
-        call = self._link.call if is_installed else self._link.call_once
         try:
-            call(lambda bus: bus.issue(self._ticket, value, linger, pipe))
+            self._link.call_once(lambda bus: bus.issue(self._ticket, value, linger, pipe))
         except BrokerLost:
             # A queue's thread would print the error and drop the item, and the receiver would wait for ever.
             # With a ticket that it cannot redeem, the receiver gets the error.
-            if is_installed or threading.current_thread().name != "QueueFeederThread":
+            if self._link is _link.installed or threading.current_thread().name != "QueueFeederThread":
                 raise
 
     def __reduce__(self) -> Reduction:
