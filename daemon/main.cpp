@@ -63,7 +63,7 @@ int run(const Arguments& arguments, store::Program program) {
   spdlog::set_level(spdlog::level::from_str(arguments.log_level));
   std::ignore = std::signal(SIGPIPE, SIG_IGN);
   std::ignore = std::signal(SIGXFSZ, SIG_IGN);
-  base::raise_descriptor_limit();  // Each client and each segment takes a descriptor.
+  base::raise_descriptor_limit();  // Clients and segments take descriptors.
   auto inheritance = arguments.manifest ? store::Inheritance::from_manifest(*arguments.manifest)
                                         : store::Inheritance::from_systemd();
   if (!arguments.manifest && !arguments.systemd)

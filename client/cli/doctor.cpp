@@ -47,7 +47,7 @@ Finding check_quota(const Stats& stats) {
 
 Finding check_descriptors(const Stats& stats, const Activity& activity) {
   constexpr std::uint64_t ample = 4096;
-  const std::uint64_t used = stats.clients + stats.segments;
+  const std::uint64_t used = 2 * stats.clients + stats.segments;  // A client has a socket and a mark.
   const std::string fact =
       fmt::format("clients and segments take {} of the broker's {}", used, activity.descriptor_limit);
   const bool is_near = used > activity.descriptor_limit / 10 * 7;
