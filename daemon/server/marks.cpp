@@ -20,7 +20,7 @@ void Marks::check(const base::Fd& file) {
   // The last broker may have looked at it, and died before it committed that.
   if ((fcntl(file.get(), F_GET_SEALS) & ~F_SEAL_WRITE) != F_SEAL_GROW || fstat(file.get(), &status) != 0 ||
       status.st_size != 0) {
-    throw proto::ProtocolError("a mark is not an empty memfd that cannot grow");
+    throw proto::ProtocolError("a mark must be an empty memfd that cannot grow");
   }
 }
 

@@ -38,7 +38,8 @@ IN_THE_BROKER = {
     "recvmmsg": "ENOMEM",
 }
 NAMES_A_CAUSE = (
-    r"^ok$|^cannot .+: \w|out of file descriptors|a segment must be|may not use|other than a Unix stream"
+    r"^ok$|^cannot .+: \w|out of file descriptors|may not use"
+    r"|a segment must be|a mark must be|other than a Unix stream"
 )
 
 
