@@ -1,6 +1,7 @@
 """A value that is too large, or unreadable, costs little and takes no other with it."""
 
 import contextlib
+import os
 import select
 import socket
 import threading
@@ -77,11 +78,15 @@ def garbling(broker, good, bad):
             server.connect(broker.socket)
             while True:
                 for source in select.select([client, server], [], [])[0]:
-                    if not (data := source.recv(1 << 20)):
+                    data, files, _, _ = socket.recv_fds(source, 1 << 20, 1)
+                    if not data:
                         return
-                    (server if source is client else client).sendall(
-                        data.replace(bad, good) if source is client else data.replace(good, bad)
-                    )
+                    if source is client:
+                        socket.send_fds(server, [data.replace(bad, good)], files)
+                    else:
+                        socket.send_fds(client, [data.replace(good, bad)], files)
+                    for file in files:
+                        os.close(file)
 
     with socket.create_server(f"{broker.socket}.relay", family=socket.AF_UNIX) as listener:
         thread = threading.Thread(target=relay, daemon=True)
