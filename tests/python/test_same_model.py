@@ -8,6 +8,7 @@ import decimal
 import enum
 import fractions
 import functools
+import os
 import pathlib
 import types
 
@@ -21,7 +22,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSequenceC
 
 import tensorbus
 from models import Knotty, assert_same_module, save_tiny_gpt2
-from support import Child, command_line
+from support import PATIENCE, Child, command_line
 from tensorbus import storage_id
 from tensorbus.torch import attach, put_module, shared_module
 
@@ -323,13 +324,37 @@ def test_an_update_keeps_the_tag_unless_it_is_given_one():
     assert_same_module(shared_module("model", pytest.fail, skeleton=Knotty, tag="2"), Knotty(3))
 
 
-def test_a_builder_that_another_overtook_after_a_crash_takes_that_ones_model(broker):
+def test_a_builder_keeps_its_turn_through_a_crash(broker):
+    waiters = []
+
+    def wait():
+        assert_same_module(shared_module("model", pytest.fail, skeleton=Knotty, tag="1"), Knotty(1))
+
     def build():
         broker.crash()
-        put_module("model", Knotty(2), tag="1")
+        waiters.append(Child(wait))
         return Knotty(1)
 
-    assert_same_module(shared_module("model", build, skeleton=Knotty, tag="1"), Knotty(2))
+    assert_same_module(shared_module("model", build, skeleton=Knotty, tag="1"), Knotty(1))
+    waiters[0].result()
+
+
+def test_a_builders_forked_child_that_finishes_second_takes_the_first_ones_model(bus):
+    def build():
+        if os.fork() != 0:
+            return Knotty(1)
+        bus.get("model", PATIENCE)
+        return Knotty(2)
+
+    def run():
+        parent = os.getpid()
+        model = shared_module("model", build, skeleton=Knotty, tag="1")
+        is_first = torch.equal(model.query, Knotty(1).query)
+        if os.getpid() != parent:
+            os._exit(0 if is_first else 1)
+        return is_first, os.wait()[1]
+
+    assert Child(run).result() == (True, 0)
 
 
 def test_plain_attributes_pass_through_a_file(bus, tmp_path):
