@@ -292,7 +292,8 @@ void Link::after_fork_in_child() {
     marks_.clear();
   }
   marks_.push_back(std::move(child_mark_));
-  if (base::Fd socket = std::move(child_socket_); socket && !lost_) transport_.emplace(std::move(socket));
+  if (base::Fd socket = std::move(child_socket_); socket && !lost_)
+    transport_.emplace(std::move(socket), mutex_);
   waiter_.after_fork_in_child();
   if (!transport_) throw base::system_failure("make a socket pair", EMFILE);
   if (!lost_) spare_ = make_spare();

@@ -40,7 +40,7 @@ class LinkOwner {
 class Link final : public Notifier {
  public:
   Link(ConnectionMutex& mutex, LinkOwner& owner, base::Fd socket)
-      : mutex_(mutex), owner_(owner), transport_(std::in_place, std::move(socket)), waiter_(mutex) {}
+      : mutex_(mutex), owner_(owner), transport_(std::in_place, std::move(socket), mutex), waiter_(mutex) {}
 
   [[nodiscard]] ConnectionMutex& mutex() const { return mutex_; }
   // Throws broker_lost.

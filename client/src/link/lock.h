@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstdint>
 #include <mutex>
 
 // A connection's one mutex, with annotations that Clang's -Wthread-safety checks.
@@ -28,12 +29,15 @@ class ConnectionMutex {
   void lock() {
     mutex_.lock();
     ++held_by_this_thread();
+    ++turn_;
   }
   void unlock() {
     --held_by_this_thread();
     mutex_.unlock();
   }
 
+  // For its holder. It is above 0, and differs each time that the mutex is taken.
+  [[nodiscard]] std::uint64_t turn() const { return turn_; }
   static bool is_any_held_by_this_thread() { return held_by_this_thread() > 0; }
 
  private:
@@ -43,6 +47,7 @@ class ConnectionMutex {
   }
 
   std::mutex mutex_;
+  std::uint64_t turn_ = 0;
 };
 
 class SCOPED_LOCK Lock {

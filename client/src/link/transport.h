@@ -5,6 +5,7 @@
 #include <functional>
 
 #include "base/checked_fd.h"
+#include "client/src/link/lock.h"
 #include "proto/frames.h"
 #include "proto/tensorbus.pb.h"
 
@@ -15,7 +16,8 @@ class Transport {
  public:
   using EventHandler = std::function<void(wire::Event& event, base::Fd descriptor)>;
 
-  explicit Transport(base::Fd socket) : socket_(std::move(socket)) {}
+  // Its callers must have the mutex.
+  Transport(base::Fd socket, const ConnectionMutex& mutex) : socket_(std::move(socket)), mutex_(mutex) {}
 
   // Returns the position that has_sent() must reach.
   std::uint64_t queue(const wire::Request& request, base::SharedFd descriptor = nullptr);
@@ -32,7 +34,7 @@ class Transport {
   std::optional<std::size_t> receive(const EventHandler& handle);
 
   // The program itself has closed the socket's descriptor. The stream then counts as ended.
-  [[nodiscard]] bool is_closed() const { return socket_.get() < 0; }
+  [[nodiscard]] bool is_closed() const { return socket() < 0; }
   [[nodiscard]] bool has_received() const { return received_ > 0; }
 
   // Changes whenever a byte moves either way.
@@ -43,7 +45,12 @@ class Transport {
   [[nodiscard]] bool must_retry() const { return status_ == proto::FrameWriter::Status::postponed; }
 
  private:
+  [[nodiscard]] int socket() const;
+
   base::CheckedFd socket_;
+  const ConnectionMutex& mutex_;
+  mutable int checked_socket_ = -1;
+  mutable std::uint64_t checked_in_turn_ = 0;
   proto::FrameReader reader_;
   proto::FrameWriter writer_;
   proto::FrameWriter::Status status_ = proto::FrameWriter::Status::done;
