@@ -12,8 +12,8 @@ class Sessions {
  public:
   explicit Sessions(core::Recorder& recorder) : recorder_(recorder) {}
 
-  Session& add(core::PeerId peer, base::SharedFd socket) {
-    return all_.try_emplace(peer, peer, std::move(socket), recorder_, changed_).first->second;
+  Session& add(core::PeerId peer, const base::SharedFd& socket) {
+    return all_.try_emplace(peer, peer, socket, recorder_, changed_).first->second;
   }
 
   void remove(core::PeerId peer) {

@@ -77,7 +77,7 @@ TEST_F(DaemonChild, KeepsItsBytesIfItMadeItsConnectionItself) {
 }
 
 TEST_F(DaemonChild, AnOldConnectionNeverTakesALaterOnesDescriptorForItsOwn) {
-  base::CheckedFd old(base::Fd(open("/dev/null", O_RDONLY | O_CLOEXEC)));
+  const base::CheckedFd old(base::Fd(open("/dev/null", O_RDONLY | O_CLOEXEC)));
   const int number = old.get();
   close(number);
   for (int round = 0; round < 200; ++round) {

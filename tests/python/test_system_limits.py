@@ -1,6 +1,7 @@
 """A small job works under the limits that clusters and real-time programs set, and its memory comes back."""
 
 import os
+import re
 from pathlib import Path
 
 import numpy as np
@@ -57,6 +58,23 @@ def test_mappings_that_are_no_longer_used_make_way_under_a_limit_on_the_address_
         # The ticket's second use keeps its segment in being.
         tickets.append(bus.ticket(bus.get("sealed"), uses=2))
     assert run_python(job, *tickets) == "[0, 1, 2, 3, 4, 5]\n"
+
+
+@pytest.mark.parametrize("last", ["bus.empty(size, 'uint8')", "bus.get('theirs')"])
+def test_a_process_gives_up_its_own_empty_segments_under_a_limit_on_the_address_space(bus, last):
+    bus.put("theirs", np.zeros(250 * MIB, "uint8"), readonly=True)
+    job = JOB.partition("jobs =")[0].format(LIMITS["address space"])
+    job += f"""
+for size in 80 << 20, 160 << 20:
+    bus.cancel(bus.ticket(bus.empty(size, "uint8")))
+size = 250 << 20
+print({last}.shape[0] >> 20)
+try:
+    bus.empty(500 << 20, "uint8")
+except tensorbus.OutOfMemory as error:
+    print(error)
+"""
+    assert re.match(r"250\ncannot find 500 MiB .*ulimit -v", run_python(job))
 
 
 def test_a_journal_larger_than_the_limit_on_file_size_outlasts_a_crash(broker):

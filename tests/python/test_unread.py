@@ -1,6 +1,5 @@
 """Under install(), a message lasts just as long as some process could read it."""
 
-import gc
 import multiprocessing
 import os
 import time
@@ -77,13 +76,14 @@ def test_a_watched_pipe_still_has_its_end_of_file():
         queue.get()
 
 
-def test_the_tasks_of_a_terminated_pool_go(bus):
+@pytest.mark.usefixtures("no_collector")
+def test_the_tasks_of_a_terminated_pool_go_while_the_pool_is_kept(bus):
     with multiprocessing.get_context("fork").Pool(1) as pool:
         pool.map_async(sleep_on, [torch.ones(1024) for _ in range(8)], chunksize=1)
         assert eventually(lambda: bus.stats()["storages"] == 8)
-    del pool
-    gc.collect()
     assert becomes_empty(bus)
+    pool.terminate()
+    pool.join()
 
 
 def answer_when_told(tensor):
@@ -100,9 +100,7 @@ def test_a_pool_whose_broker_has_stopped_for_good_raises(bus, broker):
         os.write(tell, b"..")
         later = pool.apply_async(answer_when_told, (torch.tensor(told),))
         for task in (running, waiting, later):
-            with pytest.raises(
-                (tensorbus.BrokerLost, multiprocessing.pool.MaybeEncodingError), match="broker"
-            ):
+            with pytest.raises(tensorbus.BrokerLost, match="broker"):
                 task.get(PATIENCE)
     os.close(told)
     os.close(tell)

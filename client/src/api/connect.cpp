@@ -106,11 +106,14 @@ Bus connect(const fs::path& socket) {
 Bus connect(const fs::path& socket, std::uint64_t broker_id) {
   if (auto connection = detail::connection_with(broker_id))
     return BusState::make_bus(std::move(connection), socket);
-  Bus bus = connect(socket);
-  if (bus.broker_id() == broker_id) return bus;
-  throw base::error(ErrorCode::broker_lost,
-                    "the broker that was at {} has stopped or lost its socket, and another listens there",
-                    base::quote(socket.native()));
+  auto connection = detail::connection_to(socket);
+  if (connection) {
+    Bus bus = BusState::make_bus(connection, socket);
+    if (bus.broker_id() == broker_id) return bus;
+  }
+  throw base::error(
+      ErrorCode::broker_lost, "the broker that was at {} has stopped or lost its socket, and {}",
+      base::quote(socket.native()), connection ? "another listens there" : "no broker listens there");
 }
 
 std::optional<Bus> bus_of(const Storage& storage) {

@@ -134,6 +134,7 @@ std::vector<Arena::Idle> Arena::take_idle(std::uint32_t ticks) {
       }
     }
   }
+  idle_out_ += idle.size();
   return idle;
 }
 
@@ -160,6 +161,7 @@ bool Arena::take_idle_of(proto::SegmentId id, Segment& segment, std::uint64_t pi
 }
 
 void Arena::retire(const Idle& idle) {
+  --idle_out_;
   Segment& segment = segments_.at(idle.segment);
   for (const Range range : idle.ranges) {
     for (const Range hollow : segment.hollow.within(range)) segment.hollow.erase(hollow);
@@ -169,6 +171,7 @@ void Arena::retire(const Idle& idle) {
 }
 
 void Arena::keep(const Idle& idle) {
+  --idle_out_;
   Segment& segment = segments_.at(idle.segment);
   for (const Range range : idle.ranges) {
     segment.warm.insert(range);
@@ -182,6 +185,15 @@ bool Arena::remove_if_unused(proto::SegmentId id) {
                          std::ranges::none_of(segment.freed_at, [](auto tick) { return tick.has_value(); });
   if (is_unused) segments_.erase(id);
   return is_unused;
+}
+
+std::vector<proto::SegmentId> Arena::remove_empty() {
+  std::vector<proto::SegmentId> empty;
+  for (const auto& [id, segment] : segments_) {
+    if (segment.blocks == 0) empty.push_back(id);
+  }
+  for (const proto::SegmentId id : empty) segments_.erase(id);
+  return empty;
 }
 
 bool Arena::has_reserved_pieces() const {

@@ -61,6 +61,9 @@ class Arena {
   // Takes the segment out, if it has no block and nothing that has been freed lately. None of its memory may
   // be out as Idle.
   bool remove_if_unused(proto::SegmentId id);
+  // Takes out every segment that has no block. No memory may be out as Idle.
+  std::vector<proto::SegmentId> remove_empty();
+  [[nodiscard]] bool has_idle_out() const { return idle_out_ > 0; }
 
   [[nodiscard]] bool may_have_idle_pieces() const { return may_have_idle_pieces_; }
   [[nodiscard]] bool has_reserved_pieces() const;
@@ -86,6 +89,7 @@ class Arena {
   std::map<proto::SegmentId, Segment> segments_;
   std::pair<proto::SegmentId, std::uint64_t> newest_piece_;
   std::uint32_t now_ = 0;
+  std::size_t idle_out_ = 0;
   bool may_have_idle_pieces_ = false;
 };
 

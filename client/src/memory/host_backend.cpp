@@ -18,6 +18,11 @@ std::uint64_t within_limits(std::uint64_t bytes) {
   return bytes;
 }
 
+// A mapping takes one piece more than its size, to be aligned.
+void make_room_to_map(Memory& memory, std::uint64_t bytes) REQUIRES(connection_lock) {
+  if (!has_addresses_for(bytes + proto::piece_bytes)) memory.make_addresses_free();
+}
+
 }  // namespace
 
 // Before the last try, the wait for the broker's refusal has brought all that has been freed.
@@ -40,8 +45,9 @@ Arena::Claim HostBackend::claim_and_reserve(std::uint64_t bytes) {
     }
     return *claim;
   }
-  const std::uint64_t segment_bytes =
-      std::max(proto::round_up(bytes, proto::piece_bytes), within_limits(arena.roomy_segment_bytes()));
+  const std::uint64_t least_bytes = proto::round_up(bytes, proto::piece_bytes);
+  make_room_to_map(memory_, least_bytes);
+  const std::uint64_t segment_bytes = std::max(least_bytes, within_limits(arena.roomy_segment_bytes()));
   NewSegment segment(memory_);
   segment.create(segment_bytes, proto::SegmentState::writable, proto::Pieces::covering(0, bytes));
   segment.keep(std::make_shared<Mapping>(segment.file(), proto::SegmentState::writable));
@@ -77,6 +83,7 @@ void HostBackend::copy(const SharedStorage& storage, const Source& source, const
 
 // The mapping is made under the lock, so that no fork comes before it is marked to stay out of children.
 void HostBackend::stage(NewSegment& segment, std::uint64_t bytes) {
+  make_room_to_map(memory_, bytes);
   segment.create(proto::round_up(bytes, base::page_bytes()), proto::SegmentState::staged,
                  proto::Pieces::covering(0, bytes));
   staged_ = std::make_shared<Mapping>(segment.file(), proto::SegmentState::staged);

@@ -7,6 +7,7 @@
 
 #include "base/errors.h"
 #include "base/system_limits.h"
+#include "base/text.h"
 
 namespace tensorbus::detail {
 namespace {
@@ -44,7 +45,12 @@ std::uint64_t alignment_for(std::uint64_t bytes) {
 std::byte* reserve_addresses(std::uint64_t bytes) {
   void* found =
       mmap(nullptr, bytes + piece_bytes, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
-  if (found == MAP_FAILED) throw base::system_failure("map shared memory");
+  if (found == MAP_FAILED) {
+    const int reason = errno;
+    throw base::system_failure(
+        fmt::format("find {} of addresses for shared memory (see `ulimit -v`)", base::describe_bytes(bytes)),
+        reason);
+  }
   const auto address = reinterpret_cast<std::uintptr_t>(found);
   const std::uint64_t head = proto::round_up(address, piece_bytes) - address;
   std::byte* aligned = static_cast<std::byte*>(found) + head;

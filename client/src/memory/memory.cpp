@@ -83,6 +83,19 @@ void Memory::disown(proto::SegmentId segment) {
   link.notify(request);
 }
 
+void Memory::give_up(proto::SegmentId segment) {
+  segments.remove(segment);
+  disown(segment);
+}
+
+void Memory::make_addresses_free() {
+  // The first answer brings all that has been freed. The rest only wait for the trimmer to finish a punch.
+  link.sync();
+  while (arena.has_idle_out()) link.sync();
+  for (const proto::SegmentId empty : arena.remove_empty()) give_up(empty);
+  unmapper.unmap_all_unused();
+}
+
 void Memory::after_fork_in_child() {
   for (const StorageTable::Object& object : storages.after_fork_in_child())
     static_cast<StorageState*>(object.get())->cuda_part.get().is_left_behind = true;

@@ -15,7 +15,7 @@
 namespace tensorbus::detail {
 
 // What one connection has of its broker's memory. Its members each keep one table, and its functions are the
-// steps that change several of those at once. None of them waits.
+// steps that change several of those at once. Only make_addresses_free() waits.
 struct Memory {
   Memory(Link& its_link, StorageHome& its_home) : link(its_link), home(its_home) {}
 
@@ -33,6 +33,10 @@ struct Memory {
   bool end_loan(proto::StorageId id) REQUIRES(connection_lock);
   // Tells the broker that a segment takes no more storages.
   void disown(proto::SegmentId segment) REQUIRES(connection_lock);
+  // The same for one that has no storage left, which it also unmaps.
+  void give_up(proto::SegmentId segment) REQUIRES(connection_lock);
+  // Unmaps every segment that has no storage of this process, whoever owns it. It releases the lock.
+  void make_addresses_free() REQUIRES(connection_lock);
 
   void after_fork_in_child() REQUIRES(connection_lock);
 

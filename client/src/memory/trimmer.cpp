@@ -31,7 +31,7 @@ void Trimmer::trim_if_due() {
 }
 
 void Trimmer::trim(std::uint32_t idle_ticks) {
-  for (const proto::SegmentId idle : memory_.gpu_arena.take_idle(idle_ticks)) give_up(idle);
+  for (const proto::SegmentId idle : memory_.gpu_arena.take_idle(idle_ticks)) memory_.give_up(idle);
   std::set<proto::SegmentId> trimmed;
   for (const Arena::Idle& idle : memory_.arena.take_idle(idle_ticks)) {
     trimmed.insert(idle.segment);
@@ -39,11 +39,11 @@ void Trimmer::trim(std::uint32_t idle_ticks) {
   }
   // Where nothing can be punched, as under gVisor, this is how memory comes back.
   for (const proto::SegmentId segment : trimmed) {
-    if (memory_.arena.remove_if_unused(segment)) give_up(segment);
+    if (memory_.arena.remove_if_unused(segment)) memory_.give_up(segment);
   }
 }
 
-bool Trimmer::punch(const Arena::Idle& idle) {
+bool Trimmer::punch(const Arena::Idle& idle) const {
   const SharedMapping mapping = memory_.segments.mapping(idle.segment);
   const Unlocked unlocked(memory_.link.mutex());
   return std::ranges::all_of(idle.ranges,
@@ -59,11 +59,6 @@ void Trimmer::surrender(const Arena::Idle& idle) {
   idle.is_whole ? memory_.link.notify(request)
                 : memory_.link.call_unattended(request, [](const auto& /*reply*/) {});
   memory_.arena.retire(idle);
-}
-
-void Trimmer::give_up(proto::SegmentId segment) {
-  memory_.segments.remove(segment);
-  memory_.disown(segment);
 }
 
 }  // namespace tensorbus::detail

@@ -20,9 +20,8 @@ class Trimmer {
 
  private:
   void trim(std::uint32_t idle_ticks) REQUIRES(connection_lock);
-  bool punch(const Arena::Idle& idle) REQUIRES(connection_lock);
+  [[nodiscard]] bool punch(const Arena::Idle& idle) const REQUIRES(connection_lock);
   void surrender(const Arena::Idle& idle) REQUIRES(connection_lock);
-  void give_up(proto::SegmentId segment) REQUIRES(connection_lock);
 
   Memory& memory_;
   Clock::time_point next_tick_ GUARDED_BY(connection_lock);

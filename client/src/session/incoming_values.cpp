@@ -38,7 +38,7 @@ void IncomingValues::map_missing_segments() {
     for (const proto::StorageSpec& spec : table.specs)
       kept[spec.segment] = memory_.segments.keep(spec.segment);
   }
-  memory_.unmapper.unmap_all_unused();
+  memory_.make_addresses_free();
   for (const auto& [segment, memory] : kept) memory_.segments.map_again(segment);
 }
 

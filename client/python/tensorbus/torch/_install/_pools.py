@@ -1,7 +1,7 @@
-"""Makes a task of a `Pool` fail when its tensors cannot be received.
+"""Makes a task of a `Pool` fail when its tensors cannot travel, and frees what a terminated pool leaves.
 
-The stock worker would die of the error, or the stock thread for results would, and the pool would wait for
-that task for ever.
+The stock worker would die of such an error, or the stock thread for results would, and the pool would wait
+for that task for ever.
 """
 
 import pickle
@@ -62,7 +62,11 @@ class _ResultQueue(SimpleQueue):  # type: ignore[type-arg]
     _wlock: Any
 
     def put(self, obj: Message | None) -> None:
-        pickled = _dumps(self._writer, obj, _load_result)
+        try:
+            pickled = _dumps(self._writer, obj, _load_result)
+        except Error as error:
+            # The stock worker would hide the error's class in a MaybeEncodingError.
+            pickled = pickle.dumps(obj and (*obj[:2], (False, error)))
         with self._wlock:
             self._writer.send_bytes(pickled)
 
@@ -104,6 +108,20 @@ def _wrap_maintain(stock_maintain: Callable[..., None]) -> object:
     return staticmethod(maintain_pool)
 
 
+def _wrap_terminate(stock_terminate: Callable[[Any], None]) -> object:
+    def terminate(pool: Any) -> None:
+        # A second call returns at once, while another thread's first may still be reading.
+        is_first = pool._terminate.still_active()
+        stock_terminate(pool)
+        # The stock leaves these open until the pool is collected, and so its unread messages would stay.
+        if is_first and isinstance(pool._outqueue, _ResultQueue):
+            pool._inqueue._reader.close()
+            pool._outqueue._reader.close()
+
+    return terminate
+
+
 def patch_pools(patches: Patches) -> None:
     patches.wrap(Pool, "_setup_queues", _wrap_setup)
     patches.wrap(Pool, "_maintain_pool", _wrap_maintain)
+    patches.wrap(Pool, "terminate", _wrap_terminate)
