@@ -62,7 +62,7 @@ def test_mappings_that_are_no_longer_used_make_way_under_a_limit_on_the_address_
 
 @pytest.mark.parametrize("last", ["bus.empty(size, 'uint8')", "bus.get('theirs')"])
 def test_a_process_gives_up_its_own_empty_segments_under_a_limit_on_the_address_space(bus, last):
-    bus.put("theirs", np.zeros(250 * MIB, "uint8"), readonly=True)
+    bus.put("theirs", np.zeros(250 * MIB, "uint8"))
     job = JOB.partition("jobs =")[0].format(LIMITS["address space"])
     job += f"""
 for size in 80 << 20, 160 << 20:
