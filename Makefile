@@ -9,8 +9,9 @@ SOURCES = $(shell find base bench client daemon examples proto tests -name '*.cp
 VENV = $(CURDIR)/build/venv/bin
 WITH_PYTHON = -DTENSORBUS_BUILD_PYTHON=ON -DPython_EXECUTABLE="$(VENV)/python"
 # Without cached bytecode, each process that a test starts would compile torch anew.
-DEV_PYTHON = PYTHONDONTWRITEBYTECODE= PYTHONPYCACHEPREFIX="$(CURDIR)/build/pycache" \
-  PYTHONPATH="$(CURDIR)/build/dev/python:$(CURDIR)/tests/python" PATH="$(CURDIR)/build/dev/bin:$$PATH" "$(VENV)/python"
+DEV_ENV = PYTHONDONTWRITEBYTECODE= PYTHONPYCACHEPREFIX="$(CURDIR)/build/pycache" \
+  PYTHONPATH="$(CURDIR)/build/dev/python:$(CURDIR)/tests/python" PATH="$(CURDIR)/build/dev/bin:$$PATH"
+DEV_PYTHON = $(DEV_ENV) "$(VENV)/python"
 SEED ?= 1
 FUZZ_SECONDS ?= 600
 
@@ -63,7 +64,7 @@ soak:
 	@deploy/install-packages build test python
 	@deploy/make-venv test
 	@$(call compile,dev,$(WITH_PYTHON),--target soak _native)
-	@PYTHONPATH=build/dev/python build/dev/bin/soak 10000 1000 $(SEED) "$(VENV)/python" tests/soak/client.py
+	@$(DEV_ENV) build/dev/bin/soak 10000 1000 $(SEED) "$(VENV)/python" tests/soak/client.py
 
 # What a target finds is written to build/fuzz, and its corpus is kept there for the next run.
 fuzz:
