@@ -115,8 +115,9 @@ def _wrap_terminate(stock_terminate: Callable[[Any], None]) -> object:
         stock_terminate(pool)
         # The stock leaves these open until the pool is collected, and so its unread messages would stay.
         if is_first and isinstance(pool._outqueue, _ResultQueue):
-            pool._inqueue._reader.close()
-            pool._outqueue._reader.close()
+            queues: list[Any] = [pool._inqueue, pool._outqueue]
+            for queue in queues:
+                queue._reader.close()
 
     return terminate
 
