@@ -26,11 +26,15 @@ std::string stored_journal(const std::string& name) {
   return file.str();
 }
 
-TEST(Succession, OnAnyHistoryTheJournalHasEverythingARestartChangesNothingAndNothingLeaks) {
-  std::mt19937 random(1);
-  for (int history = 0; history < 300; ++history)
+class Succession : public ::testing::TestWithParam<std::uint32_t> {};
+
+TEST_P(Succession, OnAnyHistoryTheJournalHasEverythingARestartChangesNothingAndNothingLeaks) {
+  std::mt19937 random(GetParam());
+  for (int history = 0; history < 100; ++history)
     ASSERT_NO_THROW(fuzz::play(random_script(random))) << history;
 }
+
+INSTANTIATE_TEST_SUITE_P(Seeds, Succession, ::testing::Values(1U, 2U, 3U));
 
 // Release 0.2 wrote the file for an upgrade. It must never be written anew.
 TEST(Journal, Version1StillOpens) {

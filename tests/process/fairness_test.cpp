@@ -55,8 +55,20 @@ TEST_F(Fairness, ASenderWithManyChannelsWaitsTooAndAllThatReturnedArrives) {
     std::vector<Channel> channels;
     while (channels.size() < 200) channels.push_back(own.channel(std::to_string(channels.size())));
     const Value value = Bytes(4 * mib);
-    parent.say(count_until(ErrorCode::timeout, "--client-memory",
-                           [&](int index) { channels.at(static_cast<std::size_t>(index)).send(value, 1s); }));
+    // Under a sanitizer, the broker can take so long to rewrite its journal that it seems to be stopped. A
+    // send that gives up with `unavailable` must arrive too.
+    const auto send = [&](int index) {
+      while (true) {
+        try {
+          return channels.at(static_cast<std::size_t>(index)).send(value, 1s);
+        } catch (const Error& failure) {
+          if (std::string_view(failure.what()).find("may be stopped") == std::string_view::npos) throw;
+          own.stats();
+          if (failure.code() == ErrorCode::unavailable) return;
+        }
+      }
+    };
+    parent.say(count_until(ErrorCode::timeout, "--client-memory", send));
   });
   const std::int64_t returned = sender.hear_number();
   EXPECT_EQ(sender.wait(), 0);

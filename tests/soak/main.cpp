@@ -1,6 +1,7 @@
 // Usage: soak CLIENT_KILLS BROKER_KILLS SEED [PYTHON CLIENT_SCRIPT]
 // Kills and stops clients at random, and kills and upgrades the broker as often as each other. With the last
 // two arguments, a quarter of the clients are Python's.
+#include <algorithm>
 #include <csignal>
 #include <iostream>
 #include <numeric>
@@ -18,7 +19,7 @@
 namespace tensorbus::soak {
 namespace {
 
-using namespace std::chrono_literals;
+using namespace std::literals;
 using Clock = std::chrono::steady_clock;
 using testing::Child;
 using testing::Process;
@@ -132,9 +133,14 @@ class Tormentor {
   // Every value whose send has returned must be there, once and in its sender's order.
   void read_ledger() {
     const std::vector<std::int64_t> returned(board_.last_sent.begin(), board_.last_sent.end());
-    while (const std::optional<Value> entry = ledger_.try_recv()) {
-      if (check_whole(entry->at(1)) != ++received_.at(static_cast<std::size_t>(entry->at(0).integer())))
-        throw std::runtime_error("a value is out of turn");
+    // The clients may fill it as fast as it is read.
+    const std::vector<RouteInfo> routes = bus_.activity().routes;
+    for (std::uint64_t left = std::ranges::find(routes, "ledger"sv, &RouteInfo::name)->depth; left > 0;) {
+      for (const Value& entry : ledger_.recv_many(left, no_wait)) {
+        if (check_whole(entry.at(1)) != ++received_.at(static_cast<std::size_t>(entry.at(0).integer())))
+          throw std::runtime_error("a value is out of turn");
+        --left;
+      }
     }
     if (!std::ranges::equal(returned, received_, std::less_equal<>()))
       throw std::runtime_error("a value is lost");
