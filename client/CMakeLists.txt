@@ -6,7 +6,7 @@ target_include_directories(tensorbus_client_parts PUBLIC include)
 target_link_libraries(tensorbus_client_parts PUBLIC tensorbus_proto)
 
 add_library(tensorbus_client SHARED)
-add_sources(tensorbus_client src/api src/session src/routes src/memory src/link src/codec src/value src/cuda src/meta
+add_sources(tensorbus_client src/api src/session src/lanes src/routes src/memory src/link src/codec src/value src/cuda src/meta
   EXCEPT ${tested_alone})
 add_library(tensorbus::client ALIAS tensorbus_client)
 set_target_properties(tensorbus_client PROPERTIES

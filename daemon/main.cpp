@@ -22,6 +22,18 @@ std::filesystem::path choose_socket(const Arguments& arguments) {
   return arguments.on_demand ? absolute(arguments.socket) : arguments.socket;
 }
 
+// Few tests send enough values to reach a lane, so they also run in the ways that this variable picks.
+core::LaneOptions choose_lanes() {
+  constexpr std::size_t most_files = 1024;
+  core::LaneOptions lanes{.after_values = 32,
+                          .most_files = std::min<std::size_t>(most_files, base::descriptor_limit() / 8)};
+  const std::string way = base::environment("TENSORBUS_TEST_LANES");
+  if (way == "never") lanes.after_values = 0;
+  if (way == "always" || way == "recalled") lanes.after_values = 1;
+  lanes.recalls_at_random = way == "recalled";
+  return lanes;
+}
+
 server::Options choose_options(const Arguments& arguments) {
   server::Options options{.quota = {arguments.quota_bytes, arguments.device_quota_bytes},
                           .client_limits = {.memory_bytes = arguments.client_memory_bytes.value_or(
@@ -29,7 +41,8 @@ server::Options choose_options(const Arguments& arguments) {
                                             .segments = base::descriptor_limit() / 2},
                           .group = arguments.group,
                           .idle_exit = std::nullopt,
-                          .metrics_address = arguments.metrics_address};
+                          .metrics_address = arguments.metrics_address,
+                          .lanes = choose_lanes()};
   if (arguments.quota_bytes == 0) {
     // Clients pay for the pages. Only a broker that a client started is known to share their cgroup.
     const std::uint64_t memory = base::physical_memory_bytes();

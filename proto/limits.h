@@ -19,6 +19,8 @@ constexpr bool has_required_features(std::uint64_t bits) {
 inline constexpr std::size_t max_rank = 64;
 inline constexpr std::size_t max_name_bytes = 1024;
 inline constexpr std::size_t max_frame_bytes = max_value_bytes + (std::size_t{4} << 20);
+// A batch takes no more values once it is this large, so that it always fits a frame.
+inline constexpr std::size_t most_batch_bytes = 1 << 20;
 inline constexpr std::size_t max_devices = 1024;
 inline constexpr std::size_t ipc_handle_bytes = 64;
 

@@ -62,6 +62,7 @@ class LimitCharge {
     if (limit_) limit_->used -= amount_;
   }
 
+  [[nodiscard]] const SharedLimit& limit() const { return limit_; }
   // 0 if there is none.
   [[nodiscard]] PeerId payer() const { return limit_ ? limit_->peer : 0; }
 

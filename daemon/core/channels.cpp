@@ -29,6 +29,17 @@ Error Channels::Route::ended() const {
                      state == ChannelState::deleted ? "was deleted" : "is finished");
 }
 
+Error Channels::Route::loss() const {
+  if (had_damaged_board) {
+    return base::error(ErrorCode::unavailable,
+                       "some process has overwritten the shared memory of {}, so its values may have been "
+                       "lost or repeated",
+                       describe());
+  }
+  return base::error(ErrorCode::broker_lost,
+                     "release 0.2 of the broker crashed, and lost what was queued in {}", describe());
+}
+
 Channels::Opened Channels::open_channel(HandleKey key, const std::string& name,
                                         std::optional<std::uint64_t> capacity,
                                         std::optional<std::uint64_t> rejoin) {
@@ -41,6 +52,7 @@ Channels::Opened Channels::open_channel(HandleKey key, const std::string& name,
   if (capacity && *capacity != queue.capacity()) {
     throw base::invalid("{} has a capacity of {}, not {}", route->describe(), queue.capacity(), *capacity);
   }
+  boards_.pull(queue);
   top_up(add_handle(key, std::move(charge), route, &queue));
   return {queue.capacity(), route->serial};
 }
@@ -83,6 +95,7 @@ void Channels::close(HandleKey key) {
         },
         closed);
   }
+  leave_board(handle);
   if (handle.is_subscriber()) {
     route->queues.remove_if([&](const Queue& queue) { return &queue == handle.queue; });
     unblock_senders(*route);
@@ -103,12 +116,12 @@ void Channels::receive(Call call, HandleId handle_id, std::uint64_t most, bool w
   Route& route = *handle.route;
   if (std::exchange(route.has_untold_loss, false)) {
     record(recorder_, route);
-    outbox_.refuse(call, base::error(ErrorCode::broker_lost,
-                                     "release 0.2 of the broker crashed, and lost what was queued in {}",
-                                     route.describe()));
+    outbox_.refuse(call, route.loss());
   } else if (route.state == ChannelState::open || !handle.queue->values().empty()) {
+    boards_.pull(*handle.queue, most);
     handle.queue->receive({call, handle_id, most});
     if (!wait) handle.queue->dismiss(call);
+    boards_.serve(*handle.queue);
     unblock_senders(route);
   } else {
     if (route.state == ChannelState::finished) set_state(route, ChannelState::end_seen);
@@ -127,13 +140,17 @@ void Channels::check_may_give_back(HandleKey key) const {
 }
 
 void Channels::give_back(HandleKey key, std::span<const SharedBundle> bundles) {
-  if (Queue* queue = find_queue(key)) queue->push_front(bundles, state_.handles.at(key).queued);
+  Queue* const queue = find_queue(key);
+  if (queue == nullptr) return;
+  queue->push_front(bundles, state_.handles.at(key).queued);
+  boards_.recall(*queue);
 }
 
 void Channels::watch(HandleKey key) {
   Handle& handle = receiver_at(key);
   if (!std::exchange(handle.watched, true)) record(recorder_, handle);
   handle.queue->arm(key);
+  boards_.serve(*handle.queue);
   if (handle.route->state != ChannelState::open) handle.queue->wake_watchers();
 }
 
@@ -157,6 +174,7 @@ void Channels::finish(HandleKey key) {
   if (route.state == ChannelState::deleted) throw route.ended();
   if (route.state != ChannelState::open) return;
   route.end_charge = accounts_.charge(key.first, Resource::kept_bytes, Bundle().weight());
+  boards_.recall(route.queues.front());
   end(route, ChannelState::finished);
 }
 
@@ -165,6 +183,7 @@ void Channels::remove(const std::string& name) {
   if (found == state_.routes.end())
     throw base::error(ErrorCode::not_found, "there is no channel {}", base::quote(name));
   Route& route = *found->second;
+  boards_.recall(route.queues.front());
   route.queues.front().clear();
   end(route, ChannelState::deleted);
   drop(route);
@@ -184,6 +203,10 @@ std::vector<Channels::Info> Channels::list() const {
     routes.push_back({route->name, route->kind == Kind::topic, route->serial,
                       has_queue ? deepest->values().size() : 0, has_queue ? deepest->capacity() : 0,
                       route->handles.size(), route->sent, route->dropped});
+    if (const Board* board = has_queue ? boards_.find(*deepest) : nullptr) {
+      routes.back().depth += board->admitted().values().size();
+      routes.back().sent += board->values_sent();
+    }
   }
   return routes;
 }
@@ -193,6 +216,9 @@ void Channels::visit(const BundleVisitor& visitor) const {
     const std::string keeper = route->describe();
     for (const Queue& queue : route->queues) {
       for (const Queue::Entry& value : queue.values()) visitor(keeper, *value.bundle);
+      if (const Board* board = boards_.find(queue)) {
+        for (const Queue::Entry& value : board->admitted().values()) visitor(keeper, *value.bundle);
+      }
     }
   }
 }
@@ -244,6 +270,7 @@ Channels::Handle& Channels::add_handle(HandleKey key, LimitCharge charge, std::s
       state_.handles.emplace(key, Handle{key, std::move(route), queue, std::move(charge)}).first->second;
   handle.queued = accounts_.limit(key.first, Resource::queued_bytes);
   handle.route->handles.insert(&handle);
+  if (queue != nullptr) boards_.note_not_quiet(key, *queue);
   record(recorder_, handle);
   return handle;
 }

@@ -9,7 +9,7 @@
 #include <string>
 #include <vector>
 
-#include "daemon/core/queue.h"
+#include "daemon/core/boards.h"
 
 namespace tensorbus::core {
 
@@ -54,6 +54,8 @@ class Channels {
   void forget(PeerId peer);
 
   void send(HandleKey key, const SharedBundle& bundle);
+  // Spends the credit of a send that cannot be kept, and tells its sender.
+  void refuse_send(HandleKey key, const Error& reason);
   void await_room(Call call, HandleId handle_id, bool wait);
   void receive(Call call, HandleId handle_id, std::uint64_t most, bool wait);
   // A client needs no credit to give values back, so this bounds it.
@@ -62,8 +64,15 @@ class Channels {
   void give_back(HandleKey key, std::span<const SharedBundle> bundles);
   void watch(HandleKey key);
   void cancel(Call call);
-  // Gives credit to the senders that waited only for their own allowance.
-  void advance();
+  // Gives credit to the senders that waited only for their own allowance, and recalls idle boards.
+  void advance(Time now);
+
+  // Returns the board's number.
+  std::uint64_t open_lane(HandleKey key, base::SharedFd file);
+  void seat_receiver(HandleKey key, const wire::BoardWish& wish);
+  void give_up_credit(HandleKey key, std::uint64_t board);
+  Boards& boards() { return boards_; }
+  [[nodiscard]] const Boards& boards() const { return boards_; }
 
   void finish(HandleKey key);
   void remove(const std::string& name);
@@ -101,11 +110,13 @@ class Channels {
     std::uint64_t sent = 0;
     std::uint64_t dropped = 0;
     LimitCharge end_charge{};
-    // Only from a journal of version 1, which kept no queued values through a crash.
+    // From a damaged board, or from a journal of version 1, which kept no queued values through a crash.
     bool has_untold_loss = false;
+    bool had_damaged_board = false;
 
     [[nodiscard]] std::string describe() const;
     [[nodiscard]] Error ended() const;
+    [[nodiscard]] Error loss() const;
   };
   struct Handle {
     HandleKey key;
@@ -140,6 +151,12 @@ class Channels {
   Handle& sender_at(HandleKey key);
   Handle& receiver_at(HandleKey key);
 
+  BoardsChannel for_board(Route& route);
+  void note_damaged_board(Route& route);
+  // A seat lasts as long as its board, so a peer's last handle takes the board with it.
+  void leave_board(const Handle& handle);
+
+  void spend_credit(Handle& sender);
   void top_up(Handle& sender);
   void unblock_senders(Route& route);
   void cut_credit(Handle& sender);
@@ -160,6 +177,7 @@ class Channels {
   std::shared_ptr<Route> restore_route(Restorer& restorer, std::uint64_t number);
   Queue& restore_queue(Restorer& restorer, Route& route, std::uint64_t number, SharedLimit subscriber);
   void restore_handle(Restorer& restorer, const journal::Handle& saved, const std::shared_ptr<Route>& route);
+  void restore_board(Restorer& restorer, const journal::Board& saved, Route* route);
 
   struct State {
     std::map<std::pair<Kind, std::string>, std::shared_ptr<Route>> routes;
@@ -174,6 +192,7 @@ class Channels {
   Outbox& outbox_;
   Recorder& recorder_;
   State state_;
+  Boards boards_{{storages_, accounts_, outbox_, recorder_}};
 };
 
 }  // namespace tensorbus::core

@@ -7,7 +7,7 @@ namespace tensorbus::core {
 void Channels::record(Recorder& recorder, const Route& route) const {
   // Queues and handles record themselves, and record_tally() has the two counts.
   const auto& [kind, name, serial, number, state, queues, handles, blocked, sent, dropped, end_charge,
-               has_untold_loss] = route;
+               has_untold_loss, had_damaged_board] = route;
   journal::Route& saved = *recorder.add(name.size()).add_routes();
   saved.set_number(number);
   saved.set_name(name);
@@ -18,6 +18,7 @@ void Channels::record(Recorder& recorder, const Route& route) const {
   if (kind == Kind::channel) saved.set_queue(queues.front().number());
   saved.set_finisher(end_charge.payer());
   saved.set_has_untold_loss(has_untold_loss);
+  saved.set_had_damaged_board(had_damaged_board);
 }
 
 void Channels::record_tally(Recorder& recorder, const Route& route) {
@@ -67,6 +68,7 @@ void Channels::save(Recorder& recorder) const {
     record_tally(recorder, *route);
     for (const Queue& queue : route->queues) queue.save(recorder);
   }
+  boards_.save(recorder);
 }
 
 void Channels::restore(Restorer& restorer) {
@@ -85,6 +87,8 @@ void Channels::restore(Restorer& restorer) {
     if (!route) route = restore_route(restorer, saved.route());
     restore_handle(restorer, saved, route);
   }
+  for (const auto& [number, saved] : restorer.saved.boards)
+    restore_board(restorer, saved, routes[saved.route()].get());
 }
 
 std::shared_ptr<Channels::Route> Channels::restore_route(Restorer& restorer, std::uint64_t number) {
@@ -102,7 +106,8 @@ std::shared_ptr<Channels::Route> Channels::restore_route(Restorer& restorer, std
             .sent = restorer.saved.tallies[number].sent(),
             .dropped = restorer.saved.tallies[number].dropped(),
             .end_charge = {restorer.limit_of(saved.finisher(), Resource::kept_bytes), Bundle().weight()},
-            .has_untold_loss = saved.has_untold_loss()});
+            .has_untold_loss = saved.has_untold_loss(),
+ .had_damaged_board = saved.had_damaged_board()});
   if (!saved.is_topic()) restore_queue(restorer, *route, saved.queue(), nullptr);
   if (saved.is_listed())
     check_record(state_.routes.emplace(std::pair(route->kind, route->name), route).second, "channel");

@@ -21,18 +21,28 @@ const ClientLimit* Channels::Handle::brake() const {
   return nullptr;
 }
 
-void Channels::send(HandleKey key, const SharedBundle& bundle) {
-  Handle& sender = sender_at(key);
-  if (sender.sent == sender.highest_limit) throw proto::ProtocolError("a send has no credit");
-  Route& route = *sender.route;
-  // Its `send` has returned, so the value is kept even if the credit has been cut meanwhile.
-  const bool is_late = sender.credit() == 0;
-  if (is_late && sender.queued->is_ignored()) throw proto::ProtocolError("a send has no credit");
+// Its `send` has returned, so a value is kept even if the credit has been cut meanwhile.
+void Channels::spend_credit(Handle& sender) {
+  if (sender.sent == sender.highest_limit || (sender.credit() == 0 && sender.queued->is_ignored()))
+    throw proto::ProtocolError("a send has no credit");
   ++sender.sent;
   record(recorder_, sender);
+}
+
+void Channels::refuse_send(HandleKey key, const Error& reason) {
+  spend_credit(sender_at(key));
+  outbox_.refuse_send(key.first, key.second, reason);
+}
+
+void Channels::send(HandleKey key, const SharedBundle& bundle) {
+  Handle& sender = sender_at(key);
+  Route& route = *sender.route;
+  const bool is_late = sender.credit() == 0;
+  spend_credit(sender);
   if (route.state != ChannelState::open) return outbox_.refuse_send(key.first, key.second, route.ended());
   ++route.sent;
   for (Queue& queue : route.queues) {
+    boards_.pull(queue);
     route.dropped += queue.push(bundle, sender.queued);
     const ClientLimit* spent = queue.brake(sender.queued);
     if (!is_late && spent != nullptr && spent->is_overdrawn()) cut_credit_on(*spent);
@@ -46,12 +56,18 @@ void Channels::await_room(Call call, HandleId handle_id, bool wait) {
   Handle& sender = sender_at({call.peer, handle_id});
   Route& route = *sender.route;
   if (route.state != ChannelState::open) throw route.ended();
+  // Only values that leave through the broker can make room for a sender that waits here.
+  if (sender.queue != nullptr) {
+    boards_.note_not_quiet(sender.key, *sender.queue);
+    boards_.pull(*sender.queue);
+  }
   route.blocked.push_back({call, &sender});
   unblock_senders(route);
   if (!wait && sender.credit() == 0) cancel(call);
 }
 
-void Channels::advance() {
+void Channels::advance(Time now) {
+  boards_.advance(now);
   if (state_.braked.empty()) return;
   for (const HandleKey& key : std::exchange(state_.braked, {})) {
     if (const auto sender = state_.handles.find(key); sender != state_.handles.end())

@@ -60,6 +60,12 @@ struct Delivery {
   std::optional<std::string_view> tag{};
 };
 
+struct SeatAtBoard {
+  std::uint64_t serial = 0;  // Of the channel.
+  std::uint64_t board = 0;
+  std::uint8_t number = 0;
+};
+
 struct Restorer;
 
 // What the core reports. An implementation must not call back into the core, and must act on none of it
@@ -78,6 +84,12 @@ class Outbox {
   virtual void lower_credit(PeerId peer, HandleId handle, std::uint64_t limit) = 0;
   virtual void refuse_send(PeerId peer, HandleId handle, const Error& reason) = 0;
   virtual void readable(PeerId peer, HandleId handle) = 0;
+
+  virtual void share_board(PeerId peer, SeatAtBoard its_seat, const base::SharedFd& file) = 0;
+  virtual void share_lane(PeerId peer, SeatAtBoard senders_seat, const base::SharedFd& file) = 0;
+  virtual void board_gone(PeerId peer, SeatAtBoard board) = 0;
+  // For the log: some process has written to a board what it must not.
+  virtual void report_damage(std::string_view what) = 0;
 
   virtual void share_segment(PeerId peer, SegmentId segment, const SegmentFile& file) = 0;
   virtual void segment_gone(PeerId peer, SegmentId segment) = 0;

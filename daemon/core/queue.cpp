@@ -10,9 +10,6 @@ namespace {
 
 using journal::Move;
 
-// A batch takes no more values once it is this large, so that it always fits a frame.
-constexpr std::size_t most_batch_bytes = 1 << 20;
-
 }  // namespace
 
 Queue::Queue(std::uint64_t number, std::uint64_t capacity, bool drops_oldest, SharedLimit subscriber,
@@ -72,7 +69,7 @@ void Queue::serve() {
     while (!state_.values.empty() && batch.size() < receiver.most) {
       const SharedBundle& next = state_.values.front().bundle;
       bytes += next->encoded_bytes();
-      if (!batch.empty() && (bytes > most_batch_bytes || !storages_.can_take(receiver.call.peer, *next)))
+      if (!batch.empty() && (bytes > proto::most_batch_bytes || !storages_.can_take(receiver.call.peer, *next)))
         break;
       batch.push_back(pop(Move::TAKE));
     }

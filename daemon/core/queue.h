@@ -38,6 +38,8 @@ class Queue {
   void push_front(std::span<const SharedBundle> bundles, const SharedLimit& sender);
   // Receivers are served in the order in which they came.
   void receive(const Receiver& receiver);
+  // The oldest value, which must exist.
+  SharedBundle take() { return pop(journal::Move::TAKE); }
   void clear();
 
   // If this call is waiting, answers it with no values.
@@ -52,6 +54,7 @@ class Queue {
 
   [[nodiscard]] std::uint64_t number() const { return number_; }
   [[nodiscard]] const std::deque<Entry>& values() const { return state_.values; }
+  [[nodiscard]] bool has_waiters() const { return !state_.receivers.empty() || !state_.armed.empty(); }
   [[nodiscard]] std::uint64_t capacity() const { return state_.capacity; }
   [[nodiscard]] std::uint64_t room(const SharedLimit& sender) const;
   [[nodiscard]] SharedLimit payer(const SharedLimit& sender) const {

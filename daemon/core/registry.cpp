@@ -50,7 +50,7 @@ void Registry::fork(PeerId parent, PeerId child, std::span<const Hold> storages,
                     std::span<const HandleId> handles) {
   const std::string& parents = state_.peers.at(parent);
   introduce(child, parents.starts_with("a child of ") ? parents : "a child of " + parents);
-  storages_.inherit(child, storages);
+  storages_.add_holds(child, storages);
   for (const HandleId handle : handles) channels_.inherit({parent, handle}, child);
 }
 
@@ -83,12 +83,12 @@ void Registry::advance(Time now) {
   grace_holds_.advance(now);
   segments_.advance(now, grace_holds_.devices());
   bindings_.advance(now);
-  channels_.advance();
+  channels_.advance(now);
 }
 
 std::optional<Time> Registry::next_deadline() const {
   return earliest({tickets_.next_deadline(), segments_.next_deadline(), bindings_.next_deadline(),
-                   grace_holds_.next_deadline()});
+                   grace_holds_.next_deadline(), channels_.boards().next_deadline()});
 }
 
 bool Registry::keeps_nothing() const {

@@ -34,6 +34,10 @@ class Segments {
   // Throws ProtocolError unless the peer owns the segment.
   [[nodiscard]] const std::shared_ptr<Segment>& owned(PeerId peer, SegmentId segment) const;
 
+  [[nodiscard]] bool is_owned_by(PeerId peer, SegmentId segment) const {
+    return state_.owned.contains({peer, segment});
+  }
+
   void visit(const std::function<void(Segment&)>& visitor) const;
 
   // Answers at once if the quota has room. If not, asks owners to trim, and lets advance() answer.

@@ -93,6 +93,7 @@ void Snapshot::apply(journal::Changes& changes) {
 void Snapshot::apply_memory(journal::Changes& changes) {
   for (const journal::Sight& sight : changes.sights())
     holders[sight.peer()].seen.insert(proto::read_id(sight.device()));
+  for (const PeerId peer : changes.seated_peers()) holders[peer].was_seated = true;
   for (const journal::Segment& segment : changes.segments()) segments[segment.id()].record = segment;
   for (const journal::Pages& pages : changes.pages()) segments[pages.segment()].pages.push_back(pages);
   for (journal::Mapper& mapper : *changes.mutable_mappers())
@@ -129,6 +130,7 @@ void Snapshot::apply_routes(journal::Changes& changes) {
   for (const journal::Move& move : changes.moves()) apply_move(queues[move.queue()], move);
   for (journal::Handle& handle : *changes.mutable_handles())
     put_or_erase(handles, {handle.peer(), handle.id()}, handle, handle.route() != 0);
+  for (const journal::Board& board : changes.boards()) boards[numbered(board.number())] = board;
   ends.insert(ends.end(), changes.ends().begin(), changes.ends().end());
   for (journal::Ticket& ticket : *changes.mutable_tickets())
     put_or_erase(tickets, {ticket.token_high(), ticket.token_low()}, ticket, ticket.uses() > 0);
@@ -136,6 +138,7 @@ void Snapshot::apply_routes(journal::Changes& changes) {
 
 void Snapshot::apply_departures(const journal::Changes& changes) {
   for (const SegmentId segment : changes.gone_segments()) segments.erase(segment);
+  for (const std::uint64_t board : changes.gone_boards()) boards.erase(board);
   for (const PeerId peer : changes.gone_sessions()) {
     sessions.erase(peer);
     calls.erase(calls.lower_bound({peer, 0}), calls.upper_bound({peer, UINT64_MAX}));

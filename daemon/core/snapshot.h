@@ -23,6 +23,7 @@ struct Snapshot {
   struct Holder {
     std::unordered_map<proto::StorageId, std::pair<proto::StorageSpec, std::uint64_t>, proto::IdHash> holds;
     std::set<DeviceId> seen;
+    bool was_seated = false;
   };
   struct Queue {
     struct Entry {
@@ -50,6 +51,7 @@ struct Snapshot {
   std::map<std::uint64_t, journal::Tally> tallies;
   std::map<std::uint64_t, Queue> queues;
   std::map<std::pair<PeerId, HandleId>, journal::Handle> handles;
+  std::map<std::uint64_t, journal::Board> boards;
   std::vector<journal::End> ends;
   std::map<proto::TicketToken, journal::Ticket> tickets;
   std::map<PeerId, journal::GraceHold> grace_holds;

@@ -71,6 +71,7 @@ std::uint64_t Bundle::bytes_of(StorageKind kind) const {
 }
 
 std::vector<Hold> Storages::admit(PeerId peer, std::span<const proto::StorageSpec> specs) {
+  if (was_seated(peer) && !can_admit(peer, specs)) throw UncountedStorage();
   std::vector<Hold> holds;
   holds.reserve(specs.size());
   for (const proto::StorageSpec& spec : specs) holds.push_back(admit(peer, spec));
@@ -95,6 +96,22 @@ Hold Storages::admit(PeerId peer, const proto::StorageSpec& spec) {
   auto storage = std::make_shared<Storage>(spec, std::move(segment), *this);
   add_hold(peer, storage);
   return storage;
+}
+
+bool Storages::can_admit(PeerId peer, std::span<const proto::StorageSpec> specs) const {
+  return std::ranges::all_of(specs, [&](const proto::StorageSpec& spec) {
+    if (state_.all.contains(spec.id)) return is_held_by(peer, spec.id);
+    return spec.segment == proto::no_segment || segments_.is_owned_by(peer, spec.segment);
+  });
+}
+
+void Storages::note_seated(PeerId peer) {
+  if (!std::exchange(state_.peers[peer].was_seated, true)) recorder_.add().add_seated_peers(peer);
+}
+
+bool Storages::was_seated(PeerId peer) const {
+  const auto holder = state_.peers.find(peer);
+  return holder != state_.peers.end() && holder->second.was_seated;
 }
 
 void Storages::check_may_hold_more(PeerId peer) {
@@ -138,8 +155,8 @@ void Storages::deliver(Call call, const Delivery& delivery) {
   outbox_.deliver(call, delivery);
 }
 
-void Storages::inherit(PeerId child, std::span<const Hold> storages) {
-  for (const Hold& storage : storages) add_hold(child, storage);
+void Storages::add_holds(PeerId peer, std::span<const Hold> storages) {
+  for (const Hold& storage : storages) add_hold(peer, storage);
 }
 
 Storages::CountedHold& Storages::add_hold(PeerId peer, const Hold& storage) {
@@ -157,9 +174,11 @@ void Storages::release(PeerId peer, proto::StorageId id, std::uint64_t count) {
   PeerHolds& holder = state_.peers[peer];
   const auto held = holder.holds.find(id);
   if (held == holder.holds.end() || held->second.count < count) {
-    throw ProtocolError("a release is for more holds than its sender has");
+    if (!holder.was_seated) throw ProtocolError("a release is for more holds than its sender has");
+    outbox_.report_damage(fmt::format("client {} gave back a hold that no board showed it taking", peer));
+    if (held == holder.holds.end()) return;
   }
-  held->second.count -= count;
+  held->second.count -= std::min(count, held->second.count);
   record(recorder_, peer, held->second);
   if (held->second.count > 0) return;
   const proto::StorageSpec& spec = held->second.storage->spec();
@@ -230,7 +249,8 @@ void Storages::save(Recorder& recorder) const {
   const auto& [all, usage, peers] = state_;
   for (const auto& [id, storage] : all) storage->save(recorder);
   for (const auto& [peer, holder] : peers) {
-    const auto& [holds, bytes, seen] = holder;
+    const auto& [holds, bytes, seen, was_seated] = holder;
+    if (was_seated) recorder.add().add_seated_peers(peer);
     for (const DeviceId device : seen) record_sight(recorder, peer, device);
     for (const auto& [id, hold] : holds) record(recorder, peer, hold);
   }
@@ -247,6 +267,7 @@ void Storages::restore(Restorer& restorer) {
   }
   for (const auto& [peer, holder] : restorer.saved.holders) {
     check_record(restorer.saved.peers.contains(peer), "holder");
+    if (holder.was_seated) note_seated(peer);
     for (const DeviceId device : holder.seen) note_device(peer, device);
     for (const auto& [id, hold] : holder.holds)
       add_hold(peer, restorer.storage_of(hold.first)).count = hold.second;

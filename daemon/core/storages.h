@@ -70,6 +70,14 @@ struct Bundle {
 // Is shown each bundle that something keeps, with a description of the keeper.
 using BundleVisitor = std::function<void(const std::string& keeper, const Bundle& bundle)>;
 
+// A request has a storage that its sender is not known to hold, and the fault may be another process's.
+class UncountedStorage : public Error {
+ public:
+  UncountedStorage()
+      : Error(ErrorCode::unavailable,
+              "a tensor came from a channel whose shared memory some process has overwritten, and may be wrong") {}
+};
+
 // All storages, and the holds that connections have on them.
 class Storages {
  public:
@@ -84,8 +92,14 @@ class Storages {
       : segments_(segments), outbox_(outbox), recorder_(recorder) {}
 
   // Holds on the storages that a peer mentions. One that is new is registered, and the peer holds it too.
-  // Throws ProtocolError for one that is known but not held by this peer.
+  // Throws ProtocolError or UncountedStorage for one that is known but not held by this peer.
   std::vector<Hold> admit(PeerId peer, std::span<const proto::StorageSpec> specs);
+  // Whether the peer holds each, or could have made it.
+  [[nodiscard]] bool can_admit(PeerId peer, std::span<const proto::StorageSpec> specs) const;
+  // Any process at a board can falsify who took what there. So from now on this peer is not to blame if its
+  // holds differ from what it thinks.
+  void note_seated(PeerId peer);
+  [[nodiscard]] bool was_seated(PeerId peer) const;
   // A peer is given a GPU's storages only once it has said that it sees that GPU, or has mentioned one of
   // them. So a value is never spent on a client that cannot open it.
   void note_device(PeerId peer, DeviceId device);
@@ -96,7 +110,7 @@ class Storages {
   bool refuse_unless_taken(Call call, const Bundle& bundle);
   // Answers the call with the bundles, and gives its peer their segments and a hold on their storages.
   void deliver(Call call, const Delivery& delivery);
-  void inherit(PeerId child, std::span<const Hold> storages);
+  void add_holds(PeerId peer, std::span<const Hold> storages);
   void release(PeerId peer, proto::StorageId id, std::uint64_t count);
   void forget(PeerId peer) { state_.peers.erase(peer); }
 
@@ -123,6 +137,7 @@ class Storages {
     std::unordered_map<proto::StorageId, CountedHold, proto::IdHash> holds;
     std::map<DeviceId, std::uint64_t> bytes;
     std::set<DeviceId> seen;
+    bool was_seated = false;
   };
 
   Hold admit(PeerId peer, const proto::StorageSpec& spec);

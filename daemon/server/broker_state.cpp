@@ -68,6 +68,7 @@ std::unique_ptr<core::Restorer> BrokerState::restore(core::Snapshot snapshot, co
 
 std::vector<core::Call> BrokerState::resume(std::unique_ptr<core::Restorer> restorer, core::Time now) {
   registry.segments().visit([](core::Segment& segment) { segment.punch_again(); });
+  registry.channels().boards().recall_all();
   for (const core::HandleKey& handle : restorer->watched) registry.channels().watch(handle);
   for (const auto& [peer, description] : restorer->saved.peers) {
     if (sessions.find(peer) == nullptr) marks.keep_without_socket(peer, now);

@@ -83,6 +83,7 @@ std::optional<std::size_t> Clients::read(Client& client, std::size_t most_bytes)
 
 void Clients::handle_frames(Client& client) {
   Session& session = client.session;
+  broker_.registry.channels().boards().audit(session.peer());
   wire::Request request;
   try {
     while (!client.paused && !session.expelled) {

@@ -17,8 +17,12 @@ void handle_notice(const RequestContext& context, Request& request) {
   const core::PeerId peer = context.call.peer;
   switch (request.body_case()) {
     case Request::kSend:
-      return registry.channels().send(context.key(request.send().handle()),
-                                      admit(context, *request.mutable_send()->mutable_bundle()));
+      return send(context, *request.mutable_send());
+    case Request::kNudge:
+      return;  // The audit has come before.
+    case Request::kGiveUpCredit:
+      return registry.channels().give_up_credit(context.key(request.give_up_credit().handle()),
+                                                request.give_up_credit().board());
     case Request::kIssue:
       return issue(context, *request.mutable_issue());
     case Request::kRelease:
@@ -58,9 +62,10 @@ void handle_call(const RequestContext& context, Request& request) {
   core::Registry& registry = context.registry();
   switch (request.body_case()) {
     case Request::kReceive:
-      if (request.receive().wait()) context.check_may_wait();
-      return registry.channels().receive(context.call, request.receive().handle(), request.receive().most(),
-                                         request.receive().wait());
+      return receive(context, request.receive());
+    case Request::kOpenLane:
+      context.check_has_descriptor("a lane");
+      return context.answer(registry.channels().open_lane(context.key(request.open_lane()), context.descriptor));
     case Request::kAwaitRoom:
       if (request.await_room().wait()) context.check_may_wait();
       return registry.channels().await_room(context.call, request.await_room().handle(),
@@ -167,6 +172,10 @@ void dispatch(const RequestContext& context, Request& request) {
   try {
     if (request.id() == 0) return handle_notice(context, request);
     handle_call(context, request);
+  } catch (const core::UncountedStorage& damage) {
+    context.broker.events.report_damage(fmt::format("client {}: {}", context.call.peer, damage.what()));
+    if (request.id() != 0) context.broker.events.refuse(context.call, damage);
+    if (request.has_send()) context.registry().channels().refuse_send(context.key(request.send().handle()), damage);
   } catch (const Error& refusal) {
     if (request.id() == 0) throw ProtocolError(refusal.what());
     context.broker.events.refuse(context.call, refusal);

@@ -9,6 +9,16 @@ namespace tensorbus::server {
 using core::Call;
 using core::PeerId;
 
+namespace {
+
+void write_seat(wire::Seat& target, core::SeatAtBoard seat) {
+  target.set_serial(seat.serial);
+  target.set_board(seat.board);
+  target.set_number(seat.number);
+}
+
+}  // namespace
+
 EventWriter::Address* EventWriter::find(PeerId peer) {
   const auto found = addresses_.find(peer);
   return found == addresses_.end() ? nullptr : &found->second;
@@ -116,6 +126,24 @@ void EventWriter::refuse_send(PeerId peer, proto::HandleId handle, const Error& 
 void EventWriter::readable(PeerId peer, proto::HandleId handle) {
   wire::Event event;
   event.set_readable(handle);
+  send(peer, event);
+}
+
+void EventWriter::share_board(PeerId peer, core::SeatAtBoard its_seat, const base::SharedFd& file) {
+  wire::Event event;
+  write_seat(*event.mutable_seat(), its_seat);
+  send(peer, event, file);
+}
+
+void EventWriter::share_lane(PeerId peer, core::SeatAtBoard senders_seat, const base::SharedFd& file) {
+  wire::Event event;
+  write_seat(*event.mutable_lane(), senders_seat);
+  send(peer, event, file);
+}
+
+void EventWriter::board_gone(PeerId peer, core::SeatAtBoard board) {
+  wire::Event event;
+  write_seat(*event.mutable_board_gone(), board);
   send(peer, event);
 }
 

@@ -46,6 +46,10 @@ class EventWriter final : public core::Outbox {
   void lower_credit(core::PeerId peer, proto::HandleId handle, std::uint64_t limit) override;
   void refuse_send(core::PeerId peer, proto::HandleId handle, const Error& reason) override;
   void readable(core::PeerId peer, proto::HandleId handle) override;
+  void share_board(core::PeerId peer, core::SeatAtBoard its_seat, const base::SharedFd& file) override;
+  void share_lane(core::PeerId peer, core::SeatAtBoard senders_seat, const base::SharedFd& file) override;
+  void board_gone(core::PeerId peer, core::SeatAtBoard board) override;
+  void report_damage(std::string_view what) override { warnings_.add(WarningKind::damaged_board, what); }
   void share_segment(core::PeerId peer, proto::SegmentId segment, const core::SegmentFile& file) override;
   void segment_gone(core::PeerId peer, proto::SegmentId segment) override;
   void owner_gone(core::PeerId peer, proto::SegmentId segment) override;

@@ -51,6 +51,8 @@ void release(const RequestContext& context, const wire::Release& release);
 void put(const RequestContext& context, wire::Put& put);
 void get(const RequestContext& context, const wire::Get& get);
 void open(const RequestContext& context, const wire::Open& open);
+void send(const RequestContext& context, wire::Send& send);
+void receive(const RequestContext& context, const wire::Receive& receive);
 void give_back(const RequestContext& context, wire::GiveBack& values);
 void issue(const RequestContext& context, wire::Issue& issue);
 void watch_pipe(const RequestContext& context);

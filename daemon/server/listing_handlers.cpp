@@ -28,6 +28,7 @@ void reply_if_it_fits(const RequestContext& context, wire::Event& event) {
 }  // namespace
 
 wire::Stats totals_of(core::Registry& registry) {
+  registry.channels().boards().audit_all();
   wire::Stats stats;
   stats.set_clients(registry.peer_count());
   stats.set_names(registry.names().count());
@@ -51,6 +52,7 @@ wire::Stats totals_of(core::Registry& registry) {
 
 wire::Activity activity_of(BrokerState& broker) {
   constexpr std::size_t most_listed = 1000;
+  broker.registry.channels().boards().audit_all();
   wire::Activity activity;
   std::vector<core::Channels::Info> routes = broker.registry.channels().list();
   std::ranges::sort(routes, std::greater<>(),
@@ -106,6 +108,7 @@ void list_names(const RequestContext& context) {
 }
 
 void list_holders(const RequestContext& context, const std::string& storages) {
+  context.registry().channels().boards().audit_all();
   wire::Event event;
   write_holders(*event.mutable_reply()->mutable_holders(),
                 context.registry().other_holders(context.call.peer, proto::read_storages(storages)));

@@ -24,6 +24,7 @@ void greet(const RequestContext& context, const wire::Hello& hello) {
   welcome.set_version(std::min(hello.version(), proto::protocol_version));
   welcome.set_features(proto::required_features);
   welcome.set_broker_id(context.broker.broker_id);
+  welcome.set_lanes_after(context.registry().channels().boards().options().after_values);
   context.broker.events.reply(context.call, event);
 }
 
@@ -37,9 +38,15 @@ void rename(const RequestContext& context, const wire::Process& process) {
 
 void inherit(const RequestContext& context, const std::string& storages) {
   if (context.descriptor) Marks::check(*context.descriptor);
-  context.session.add_for_child(
-      context.registry().storages().admit(context.call.peer, proto::read_storages(storages)), storages,
-      context.descriptor);
+  core::Storages& known = context.registry().storages();
+  std::vector<proto::StorageSpec> specs = proto::read_storages(storages);
+  // One storage from a damaged board must not cost the child all the others.
+  if (known.was_seated(context.call.peer)) {
+    std::erase_if(specs, [&](const auto& spec) { return !known.can_admit(context.call.peer, {&spec, 1}); });
+  }
+  std::string table;
+  for (const proto::StorageSpec& spec : specs) proto::append_storage(table, spec);
+  context.session.add_for_child(known.admit(context.call.peer, specs), table, context.descriptor);
 }
 
 void fork(const RequestContext& context, const wire::Fork& fork) {

@@ -58,6 +58,17 @@ void open(const RequestContext& context, const wire::Open& open) {
   }
 }
 
+void send(const RequestContext& context, wire::Send& send) {
+  context.registry().channels().send(context.key(send.handle()), admit(context, *send.mutable_bundle()));
+}
+
+void receive(const RequestContext& context, const wire::Receive& receive) {
+  if (receive.wait()) context.check_may_wait();
+  core::Channels& channels = context.registry().channels();
+  if (receive.has_wish()) channels.seat_receiver(context.key(receive.handle()), receive.wish());
+  channels.receive(context.call, receive.handle(), receive.most(), receive.wait());
+}
+
 void give_back(const RequestContext& context, wire::GiveBack& values) {
   context.registry().channels().check_may_give_back(context.key(values.handle()));
   std::vector<core::SharedBundle> bundles;

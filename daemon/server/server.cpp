@@ -69,6 +69,12 @@ Server::Server(const Options& options, base::Fd socket, store::Inheritance inher
     child.greeted = true;
     child.is_from_fork = true;
   };
+  options_.lanes.make_file = [this] {
+    base::SharedFd file = succession_.files().adopt(proto::create_board_file());
+    succession_.files().keep(*file);
+    return file;
+  };
+  broker_.registry.channels().boards().set_options(options_.lanes);
 }
 
 void Server::run() {

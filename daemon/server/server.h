@@ -4,7 +4,7 @@
 #include <optional>
 #include <string>
 
-#include "daemon/core/segments.h"
+#include "daemon/core/boards.h"
 #include "daemon/store/inheritance.h"
 
 namespace tensorbus::server {
@@ -16,6 +16,7 @@ struct Options {
   // Stop after this long with no client and nothing kept.
   std::optional<std::chrono::milliseconds> idle_exit;
   std::string metrics_address;     // Empty for none.
+  core::LaneOptions lanes{};       // But for their files.
   std::filesystem::path socket{};  // Where the listener is.
 };
 

@@ -65,6 +65,7 @@ std::vector<core::Call> Succession::take_over(BrokerState& state) {
 void Succession::commit() {
   state_->record_changes();
   journal_.commit();
+  state_->registry.channels().boards().publish();
   for (const EventWriter::Punch& punch : state_->events.take_punches())
     reclaimer_.punch(*punch.file, punch.offset, punch.bytes);
   if (files_.has_unused()) reclaimer_.close(files_.drop_unused());
@@ -77,7 +78,10 @@ void Succession::end_turn(core::Time now) {
       std::max({mebibyte, snapshot_bytes_, std::min(4 * snapshot_bytes_, 32 * mebibyte)});
   const bool must_rewrite =
       journal_.bytes() >= snapshot_bytes_ + allowance || now >= next_deadline().value_or(core::Time::max());
-  if (must_rewrite || state_->recorder.has_records() || files_.has_unused()) commit();
+  if (must_rewrite || state_->recorder.has_records() || files_.has_unused() ||
+      state_->registry.channels().boards().has_unpublished()) {
+    commit();
+  }
   if (must_rewrite) rewrite_journal();
 }
 

@@ -29,7 +29,8 @@ class Succession {
   std::vector<core::Call> take_over(BrokerState& state);
   void report_ready() { store_.report_ready(); }
 
-  // Commits all changes, and then gives back the memory and the descriptors that they have freed.
+  // Commits all changes. Then it shows them on the boards, and gives back the memory and the descriptors that
+  // they have freed.
   void commit();
   // Does what should not wait for the next commit, and replaces a journal that has outgrown its state.
   void end_turn(core::Time now);

@@ -21,7 +21,7 @@ def inside(root, folders):
 # In each list, a folder may use itself and those after it.
 CPP_LAYERS = [
     [
-        *inside("client/src", "api session routes memory link codec value cuda meta"),
+        *inside("client/src", "api session lanes routes memory link codec value cuda meta"),
         "client/include",
         *BELOW_ALL,
     ],

@@ -2,6 +2,7 @@
 
 #include "base/text.h"
 #include "client/src/api/bus_state.h"
+#include "client/src/link/counted.h"
 #include "client/src/memory/pack.h"
 #include "client/src/session/incoming_values.h"
 #include "proto/names.h"
@@ -9,6 +10,7 @@
 namespace tensorbus {
 namespace {
 
+using detail::BoardUser;
 using detail::BusState;
 using detail::CallLock;
 using detail::connection_lock;
@@ -46,9 +48,16 @@ void await_credit(const BusState& bus, Handle& sender, detail::Wait& wait) REQUI
     wire::Request request;
     request.mutable_await_room()->set_handle(sender.id);
     request.mutable_await_room()->set_wait(wait.blocks);
+    const detail::Counted waiting(sender.waits_for_room);
     bus.link.call(request, wait, sender.id);
+    sender.gave_up_credit_at = 0;
     check_usable(sender);
   }
+}
+
+// Null if the handle's calls all go by the socket.
+BoardUser* board_user_of(const BusState& bus, Handle& handle) REQUIRES(connection_lock) {
+  return bus.connection->board_users().of(handle);
 }
 
 // A value that is ready to go.
@@ -56,41 +65,68 @@ class OutgoingValue {
  public:
   OutgoingValue(const BusState& bus, const Value& value, const SendOptions& options)
       : bus_(bus),
-        storages_(detail::pack(bus.memory, value, {.copy = options.copy, .stream = options.stream},
-                               *request_.mutable_send()->mutable_bundle())) {}
+        storages_(detail::pack(bus.memory, value, {.copy = options.copy, .stream = options.stream}, bundle_)) {}
 
   void send(Handle& sender, Timeout timeout) REQUIRES(connection_lock) {
     detail::Wait wait = wait_on(sender, timeout);
+    BoardUser* const board = board_user_of(bus_, sender);
+    if (board != nullptr && board->send(sender, bundle_, storages_, wait)) return;
+    // The broker may have stopped, or lowered the credit, as for a new subscriber that blocks. A sender that
+    // then left would never know.
+    bus_.link.read_events();
+    bus_.link.throw_if_lost();
+    check_usable(sender);
     await_credit(bus_, sender, wait);
     ++sender.sent;
-    request_.mutable_send()->set_handle(sender.id);
+    wire::Request request;
+    request.mutable_send()->set_handle(sender.id);
+    request.mutable_send()->mutable_bundle()->Swap(&bundle_);
+    if (board != nullptr) board->note_socket_send();
     bus_.memory.note_sent(storages_);
-    bus_.link.send(request_, wait);
+    bus_.link.send(request, wait);
   }
 
  private:
   const BusState& bus_;
-  wire::Request request_;
+  wire::Bundle bundle_;
   std::vector<detail::SharedStorage> storages_;
 };
 
-// Empty if the wait ends first.
-std::vector<Value> receive(const BusState& bus, Handle& handle, std::size_t most, Timeout timeout) {
-  detail::Wait wait = wait_on(handle, timeout);
+void receive_by_socket(const BusState& bus, Handle& handle, std::size_t most, detail::Wait& wait,
+                       detail::IncomingValues& incoming) REQUIRES(connection_lock) {
   wire::Request request;
   request.mutable_receive()->set_handle(handle.id);
   request.mutable_receive()->set_most(most);
   request.mutable_receive()->set_wait(wait.blocks);
+  if (BoardUser* board = board_user_of(bus, handle)) board->note_socket_receive(handle, *request.mutable_receive());
+  // The broker says "readable" again after this request, if there is still something to take.
+  if (handle.readable) handle.readable->clear();
+  const std::uint64_t earlier_returns = handle.returns;
   const auto call = [&]() REQUIRES(connection_lock) { return bus.link.call(request, wait, handle.id); };
+  incoming.fetch(std::cref(call));
+  handle.confirmed_returns = std::max(handle.confirmed_returns, earlier_returns);
+  handle.dropped = std::max(handle.dropped, incoming.reply().number());
+}
+
+// Empty if the wait ends first.
+std::vector<Value> receive(const BusState& bus, Handle& handle, std::size_t most, Timeout timeout) {
+  detail::Wait wait = wait_on(handle, timeout);
   detail::IncomingValues incoming(bus.memory, handle.id);
+  const auto take = [&](wire::Bundle& bundle, const std::function<bool()>& take_slot)
+                        REQUIRES(connection_lock) { return incoming.take(bundle, take_slot); };
   std::vector<Value> values;
   const CallLock lock(bus.link);
   call_on(bus, handle, [&]() REQUIRES(connection_lock) {
-    // The broker says "readable" again after this request, if there is still something to take.
-    if (handle.readable) handle.readable->clear();
-    incoming.fetch(std::cref(call));
-    handle.dropped = std::max(handle.dropped, incoming.reply().number());
-    values = incoming.decode();
+    try {
+      BoardUser* const board = board_user_of(bus, handle);
+      if (board == nullptr || !board->receive(handle, most, wait, std::cref(take)))
+        receive_by_socket(bus, handle, most, wait, incoming);
+      values = incoming.decode();
+    } catch (const Error&) {
+      ++handle.returns;
+      throw;
+    }
+    if (std::cmp_less(values.size(), incoming.reply().bundles_size())) ++handle.returns;
   });
   return values;
 }
@@ -171,9 +207,6 @@ void Bus::publish(std::string_view topic, const Value& value, const SendOptions&
   OutgoingValue outgoing(*state_, value, options);
   const detail::BusLock lock(*state_);
   const SharedHandle publisher = publisher_for(*state_, topic);
-  // A subscriber that blocks may have joined since the last call. The broker has then lowered the credit, and
-  // that event is in the socket.
-  state_->link.read_events();
   call_on(*state_, *publisher,
           [&]() REQUIRES(connection_lock) { outgoing.send(*publisher, options.timeout); });
 }
@@ -184,9 +217,6 @@ void Channel::send(const Value& value, const SendOptions& options) {
   const BusState& bus = *state().bus;
   OutgoingValue outgoing(bus, value, options);
   const CallLock lock(bus.link);
-  // The broker may have lowered the credit or stopped, and a sender that then left would never know.
-  bus.link.read_events();
-  bus.link.throw_if_lost();
   call_on(bus, *state().handle,
           [&]() REQUIRES(connection_lock) { outgoing.send(*state().handle, options.timeout); });
 }
@@ -195,8 +225,10 @@ void Channel::wait_for_room(Timeout timeout) {
   const BusState& bus = *state().bus;
   detail::Wait wait = wait_on(*state().handle, timeout);
   const CallLock lock(bus.link);
-  call_on(bus, *state().handle,
-          [&]() REQUIRES(connection_lock) { await_credit(bus, *state().handle, wait); });
+  call_on(bus, *state().handle, [&]() REQUIRES(connection_lock) {
+    BoardUser* const board = board_user_of(bus, *state().handle);
+    if (board == nullptr || !board->await_room(*state().handle, wait)) await_credit(bus, *state().handle, wait);
+  });
 }
 
 void Channel::flush() {
@@ -252,6 +284,8 @@ void Receiver::put_back(const std::vector<Value>& values) {
     throw base::invalid("no one receive brought all these values");
   const CallLock lock(bus.link);
   check_open(*state_->handle);
+  ++state_->handle->returns;
+  if (BoardUser* board = board_user_of(bus, *state_->handle)) board->note_put_back();
   bus.memory.note_sent(storages);
   bus.link.send(request, wait_on(*state_->handle, forever));
 }

@@ -9,14 +9,10 @@
 #include <chrono>
 #include <climits>
 
+#include "base/times.h"
 #include "client/src/link/lock.h"
 
 namespace tensorbus::detail {
-
-inline timespec to_timespec(std::chrono::nanoseconds span) {
-  constexpr std::chrono::seconds second(1);
-  return {.tv_sec = span / second, .tv_nsec = (span % second).count()};
-}
 
 // A condition variable, except that a signal handler ends a wait. The connection's lock guards it.
 class InterruptibleCondition {
@@ -29,7 +25,7 @@ class InterruptibleCondition {
 
   // Returns whether a signal ended the wait.
   bool wait(ConnectionMutex& mutex, std::chrono::steady_clock::time_point deadline) {
-    const timespec until = to_timespec(deadline.time_since_epoch());
+    const timespec until = base::to_timespec(deadline.time_since_epoch());
     const std::uint32_t seen = count_;
     ++sleepers_;
     mutex.unlock();

@@ -91,10 +91,10 @@ wire::Reply Link::take_reply(proto::RequestId id) {
   return std::move(*reply);
 }
 
-void Link::call_unattended(wire::Request& request, Calls::ReplyHandler on_reply) {
+void Link::call_unattended(wire::Request& request, Calls::ReplyHandler on_reply, base::SharedFd descriptor) {
   if (lost_) return;
   calls_.start_unattended(request, std::move(on_reply));
-  post(request);
+  post(request, std::move(descriptor));
 }
 
 // The broker may cut a handle's credit at any time, and takes only so much that was on its way by then.
@@ -173,6 +173,15 @@ void Link::read_events() {
   if (has_moved) waiter_.wake_all();
 }
 
+// A broker that stopped less than this long ago could as well have stopped just after the call.
+void Link::read_events_now_and_then() {
+  constexpr auto period = 100us;
+  if (const Clock::time_point now = Clock::now(); now - last_reading_ >= period) {
+    last_reading_ = now;
+    read_events();
+  }
+}
+
 void Link::sync() {
   wire::Request request;
   request.mutable_sync();
@@ -181,6 +190,7 @@ void Link::sync() {
 
 void Link::end_closed_waits() {
   calls_.end_closed_waits();
+  owner_.on_waits_ended();
   waiter_.wake_all();
 }
 
@@ -210,10 +220,7 @@ void Link::wait_until(Wait& wait, const Condition& done) {
   const auto is_over = [&] { return done() || wait.is_closed(); };
   while (!is_over() && !lost_ && (wait.deadline == never || Clock::now() < wait.deadline)) {
     const bool signalled = wait_once(wait.deadline);
-    if (!wait.ends_on_signal || is_over()) continue;
-    // A signal that comes while this thread is awake, between two sleeps, interrupts nothing. So after any
-    // wake-up the wait ends soon, and its caller looks for itself.
-    wait.deadline = std::min(wait.deadline, Clock::now() + (signalled ? 0ms : 50ms));
+    if (!is_over()) wait.note_wake_up(signalled, Clock::now());
   }
 }
 

@@ -30,6 +30,8 @@ class LinkOwner {
   // A call on this handle has lost its caller. on_late_reply() follows once the broker answers it.
   virtual void on_abandoned(proto::HandleId source) REQUIRES(connection_lock) = 0;
   virtual void on_late_reply(wire::Reply& reply, proto::HandleId source) REQUIRES(connection_lock) = 0;
+  // A handle has been closed, and threads may be waiting on it elsewhere than here.
+  virtual void on_waits_ended() REQUIRES(connection_lock) = 0;
   virtual void on_lost() REQUIRES(connection_lock) = 0;
 };
 
@@ -39,6 +41,8 @@ class LinkOwner {
 // over.
 class Link final : public Notifier {
  public:
+  using Condition = std::function<bool()>;
+
   Link(ConnectionMutex& mutex, LinkOwner& owner, base::Fd socket)
       : mutex_(mutex), owner_(owner), transport_(std::in_place, std::move(socket), mutex), waiter_(mutex) {}
 
@@ -53,7 +57,7 @@ class Link final : public Notifier {
   // The first call. It takes this process's mark along.
   wire::Reply greet(wire::Request& hello, Wait& wait) REQUIRES(connection_lock);
   // For a call that no thread waits for. `on_reply` never runs if the connection is lost first.
-  void call_unattended(wire::Request& request, Calls::ReplyHandler on_reply) REQUIRES(connection_lock);
+  void call_unattended(wire::Request& request, Calls::ReplyHandler on_reply, base::SharedFd descriptor = nullptr) REQUIRES(connection_lock);
   // Waits while other threads have much in the queue. Throws timeout.
   void await_short_queue(Wait& wait) REQUIRES(connection_lock);
   // Returns once the kernel has the whole request.
@@ -65,6 +69,10 @@ class Link final : public Notifier {
 
   // Writes what is queued, and handles the events that have arrived.
   void read_events() REQUIRES(connection_lock);
+  // The same, unless it has just done so. It is for calls that make no other system call.
+  void read_events_now_and_then() REQUIRES(connection_lock);
+  // Handles events until `done`. False at the deadline, and once the connection is lost.
+  bool wait_until(Clock::time_point deadline, const Condition& done) REQUIRES(connection_lock);
   // Returns once this process has heard of every client that had gone by now.
   void sync() REQUIRES(connection_lock);
   void end_closed_waits() REQUIRES(connection_lock);
@@ -90,8 +98,6 @@ class Link final : public Notifier {
   void after_fork_in_child() REQUIRES(connection_lock);
 
  private:
-  using Condition = std::function<bool()>;
-
   // Returns the position in the stream at which the request ends.
   std::uint64_t post(const wire::Request& request, base::SharedFd descriptor = nullptr)
       REQUIRES(connection_lock);
@@ -105,8 +111,6 @@ class Link final : public Notifier {
 
   // Sleeps until something may have changed. Returns whether a signal handler ended that.
   bool wait_once(Clock::time_point deadline) REQUIRES(connection_lock);
-  // False at the deadline, and once the connection is lost.
-  bool wait_until(Clock::time_point deadline, const Condition& done) REQUIRES(connection_lock);
   // It also ends if the wait's handle is closed, and a signal may bring its deadline forward.
   void wait_until(Wait& wait, const Condition& done) REQUIRES(connection_lock);
   // False once the broker has neither read nor written for that long, or the connection is lost.
@@ -121,6 +125,7 @@ class Link final : public Notifier {
   Calls calls_ GUARDED_BY(connection_lock){*this};
   Waiter waiter_ GUARDED_BY(connection_lock);
   std::optional<Error> lost_ GUARDED_BY(connection_lock);
+  Clock::time_point last_reading_ GUARDED_BY(connection_lock);
   // They must go before the socket closes, or the broker would have to look again.
   std::vector<Mark> marks_ GUARDED_BY(connection_lock);
   // It is closed for a fork, so that there is always room for the child's mark.

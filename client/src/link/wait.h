@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <chrono>
 #include <functional>
 
@@ -18,6 +19,13 @@ struct Wait {
         ends_on_signal(timeout.ends_on_signal()),
         is_closed(std::move(is_its_handle_closed)) {
     if (const auto duration = timeout.duration()) deadline = Clock::now() + *duration;
+  }
+
+  [[nodiscard]] bool is_over() const { return !blocks || (deadline != never && Clock::now() >= deadline); }
+  // A signal that comes while the thread is awake, between two sleeps, interrupts nothing. So after any wake-up
+  // the wait ends soon, and its caller looks for itself.
+  void note_wake_up(bool by_signal, Clock::time_point now) {
+    if (ends_on_signal) deadline = std::min(deadline, now + std::chrono::milliseconds(by_signal ? 0 : 50));
   }
 
   Clock::time_point deadline = never;

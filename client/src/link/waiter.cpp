@@ -23,7 +23,7 @@ bool Waiter::poll_beside(const EventFlag& flag, const Transport* transport, Cloc
     deadline = std::min(deadline, Clock::now() + retry_period);
   if (transport != nullptr && watched[1].fd < 0) deadline = Clock::now();
   timespec left{};
-  if (deadline != never) left = to_timespec(std::max(deadline - Clock::now(), Clock::duration::zero()));
+  if (deadline != never) left = base::to_timespec(std::max(deadline - Clock::now(), Clock::duration::zero()));
   const Unlocked unlocked(mutex_);
   return ppoll(watched.data(), watched.size(), deadline == never ? nullptr : &left, nullptr) < 0;
 }

@@ -35,6 +35,13 @@ void Memory::note_sent(std::span<const SharedStorage> mentioned) {
   }
 }
 
+void Memory::note_passed_on(std::span<const SharedStorage> sent) const {
+  for (const SharedStorage& storage : sent) {
+    if (storage->spec.bytes >= StorageHome::urgent_bytes && !arena.has(storage->spec.segment))
+      storage->was_passed_on = true;
+  }
+}
+
 void Memory::note_dropped(proto::StorageId id) {
   constexpr int most_releases_in_a_frame = 2048;
   const std::optional<proto::StorageSpec> unsent = storages.note_dropped(id);
@@ -62,6 +69,13 @@ void Memory::queue_releases() {
   if (releases.count() == 0) return;
   link.queue(releases.request());
   releases.clear();
+}
+
+void Memory::send_releases_if_many() {
+  constexpr int many = 256;
+  if (releases.count() < many && releases.bytes() < StorageHome::urgent_bytes) return;
+  queue_releases();
+  link.read_events();
 }
 
 void Memory::free_block(const Arena::Block& block) {

@@ -23,10 +23,15 @@ struct Memory {
   SharedStorage obtain(const proto::StorageSpec& spec, std::uint64_t holds = 0) REQUIRES(connection_lock);
   // For the storages of a request. The lock must be kept from now until that has been posted.
   void note_sent(std::span<const SharedStorage> mentioned) REQUIRES(connection_lock);
+  // For storages that have gone into a lane. The next holder of another process's storage is in a hurry to
+  // release it, and this one need not be.
+  void note_passed_on(std::span<const SharedStorage> sent) const REQUIRES(connection_lock);
   void note_dropped(proto::StorageId id) REQUIRES(connection_lock);
   // Gives up the holds that came with a reply. Its values go back to the handle `source`, unless that is 0.
   void decline(wire::Reply& reply, proto::HandleId source) REQUIRES(connection_lock);
   void queue_releases() REQUIRES(connection_lock);
+  // For a call that makes no request for them to ride with.
+  void send_releases_if_many() REQUIRES(connection_lock);
 
   void free_block(const Arena::Block& block) REQUIRES(connection_lock);
   // False if the storage is no loan of this process's.

@@ -17,12 +17,20 @@ class Releases {
     release.add_count(holds);
   }
 
+  // For memory that others may be waiting for.
+  void add_bytes(std::uint64_t bytes) { bytes_ += bytes; }
+
+  [[nodiscard]] std::uint64_t bytes() const { return bytes_; }
   [[nodiscard]] int count() const { return request_.release().count_size(); }
   [[nodiscard]] const wire::Request& request() const { return request_; }
-  void clear() { request_.mutable_release()->Clear(); }
+  void clear() {
+    request_.mutable_release()->Clear();
+    bytes_ = 0;
+  }
 
  private:
   wire::Request request_;
+  std::uint64_t bytes_ = 0;
 };
 
 }  // namespace tensorbus::detail

@@ -47,7 +47,7 @@ void SegmentTable::add(proto::SegmentId id, SegmentMemory memory) {
 }
 
 bool SegmentTable::receive(const wire::Segment& segment, base::Fd descriptor) try {
-  if (find<SharedMapping>(segment.id()) != nullptr || is_unmapped(segment.id())) {
+  if (is_mapped(segment.id()) || is_unmapped(segment.id())) {
     segments_.at(segment.id()).forgotten_in = 0;
     return true;
   }
@@ -68,6 +68,8 @@ bool SegmentTable::receive(const wire::Segment& segment, base::Fd descriptor) tr
   crowded_at_ = 0;
   return false;
 }
+
+bool SegmentTable::is_mapped(proto::SegmentId id) const { return find<SharedMapping>(id) != nullptr; }
 
 bool SegmentTable::is_unmapped(proto::SegmentId id) const { return find<SharedUnmapped>(id) != nullptr; }
 

@@ -32,6 +32,9 @@ class SegmentTable {
   void add(proto::SegmentId id, SegmentMemory memory);
   // For one that the broker has sent. False if the broker has to send it again.
   bool receive(const wire::Segment& segment, base::Fd descriptor);
+  // In the host's memory.
+  [[nodiscard]] bool is_mapped(proto::SegmentId id) const;
+  // It has come, but there was no room to map it.
   [[nodiscard]] bool is_unmapped(proto::SegmentId id) const;
   // Does nothing unless it is unmapped.
   void map_again(proto::SegmentId id);

@@ -37,6 +37,7 @@ void Handles::end_call(proto::HandleId id) {
   Handle& handle = *handles_.at(id);
   if (--handle.calls_in_flight > 0 || handle.state != Handle::State::closing) return;
   handle.state = Handle::State::closed;
+  handle.board_user.reset();
   handles_.erase(id);
   wire::Request request;
   request.set_close(id);
@@ -104,7 +105,9 @@ void Handles::after_fork_in_child() {
     Handle& handle = *entry.second;
     if (!is_inherited(handle)) handle.state = Handle::State::closed;
     handle.calls_in_flight = handle.sent = handle.limit = 0;
+    handle.waits_for_room = handle.gave_up_credit_at = 0;
     handle.late_refusal.reset();
+    handle.board_user.reset();
     if (handle.readable) watched.push_back(entry.second);
     if (handle.readable && !handle.is_closed()) ++watched_;
     return handle.is_closed();

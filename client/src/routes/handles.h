@@ -13,6 +13,8 @@
 
 namespace tensorbus::detail {
 
+class BoardUser;
+
 // This process's side of one handle to a channel or a topic. The connection's lock guards what can change.
 struct Handle {
   enum class State : std::uint8_t {
@@ -27,7 +29,9 @@ struct Handle {
 
   [[nodiscard]] bool is_closed() const { return state != State::opening && state != State::open; }
   [[nodiscard]] bool is_at_broker() const { return state == State::open || state == State::closing; }
-  [[nodiscard]] bool has_credit() const { return sent < limit; }
+  [[nodiscard]] bool has_credit() const { return gave_up_credit_at == 0 && sent < limit; }
+  // Values may be on their way back to the queue, and would come before those on a board.
+  [[nodiscard]] bool has_unconfirmed_returns() const { return confirmed_returns < returns; }
 
   const proto::HandleId id;
   const wire::Open::Role role;
@@ -43,6 +47,12 @@ struct Handle {
   std::uint64_t dropped = 0;
   std::optional<Error> late_refusal{};
   std::optional<EventFlag> readable{};  // Once it is watched.
+
+  std::shared_ptr<BoardUser> board_user{};  // From its first use, until it is closed.
+  std::uint64_t gave_up_credit_at = 0;      // The number of a board.
+  std::size_t waits_for_room = 0;           // At the broker.
+  std::uint64_t returns = 0;
+  std::uint64_t confirmed_returns = 0;
 };
 
 using SharedHandle = std::shared_ptr<Handle>;

@@ -23,6 +23,7 @@ bool Connection::greet() {
                       "this broker is older than release 0.2. Upgrade tensorbusd, and start it anew.");
   }
   broker_id_ = welcome.broker_id();
+  board_users_.set_after_values(welcome.lanes_after());
   is_greeted_ = true;
   return true;
 }
@@ -42,6 +43,16 @@ void Connection::on_event(const wire::Event& event, base::Fd descriptor) {
       return handles_.on_readable(event.readable());
     case Event::kRefusal:
       return handles_.on_refusal(event.refusal());
+    case Event::kSeat:
+      if (BoardUser* user = board_users_.find(event.seat().serial())) user->on_seat(event.seat(), descriptor);
+      return;
+    case Event::kLane:
+      if (BoardUser* user = board_users_.find(event.lane().serial())) user->on_lane(event.lane(), descriptor);
+      return;
+    case Event::kBoardGone:
+      if (BoardUser* user = board_users_.find(event.board_gone().serial()))
+        user->on_board_gone(event.board_gone().board());
+      return;
     case Event::kFreed:
       return on_freed(event.freed());
     case Event::kSegment:
@@ -87,6 +98,7 @@ void Connection::on_late_reply(wire::Reply& reply, proto::HandleId source) {
 
 void Connection::on_lost() {
   handles_.wake_watchers();
+  board_users_.wake_waits();
   housekeeper_.wake();
 }
 
@@ -133,6 +145,7 @@ void Connection::after_fork_in_child() noexcept {
   resume(link_);
   resume(housekeeper_);
   resume(memory_);
+  resume(board_users_);
   resume(handles_);
   if (failure) {
     link_.lose(base::error(ErrorCode::broker_lost, "this forked process has no connection to the broker: {}",

@@ -4,6 +4,7 @@
 #include <mutex>
 #include <span>
 
+#include "client/src/lanes/board_users.h"
 #include "client/src/session/housekeeper.h"
 
 namespace tensorbus::detail {
@@ -34,6 +35,7 @@ class Connection final : public StorageHome, private LinkOwner {
   Link& link() { return link_; }
   Memory& memory() { return memory_; }
   Handles& handles() REQUIRES(connection_lock) { return handles_; }
+  BoardUsers& board_users() REQUIRES(connection_lock) { return board_users_; }
   Housekeeper& housekeeper() { return housekeeper_; }
 
   void note_dropped(proto::StorageId id, std::uint64_t shared_bytes) noexcept override {
@@ -53,6 +55,7 @@ class Connection final : public StorageHome, private LinkOwner {
     handles_.begin_call(source);
   }
   void on_late_reply(wire::Reply& reply, proto::HandleId source) override REQUIRES(connection_lock);
+  void on_waits_ended() override REQUIRES(connection_lock) { board_users_.wake_waits(); }
   void on_lost() override REQUIRES(connection_lock);
 
   void on_freed(const wire::Freed& freed) REQUIRES(connection_lock);
@@ -66,6 +69,7 @@ class Connection final : public StorageHome, private LinkOwner {
   Link link_;
   Memory memory_{link_, *this};
   Trimmer trimmer_{memory_};
+  BoardUsers board_users_ GUARDED_BY(connection_lock){memory_};
   Handles handles_ GUARDED_BY(connection_lock){link_};
   Housekeeper housekeeper_{memory_, handles_, trimmer_};
 };

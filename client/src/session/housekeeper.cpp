@@ -75,6 +75,7 @@ void Housekeeper::apply_drops() {
 
 void Housekeeper::apply_taken() {
   for (const proto::StorageId id : taken_.storages) memory_.note_dropped(id);
+  if (memory_.releases.count() > 0) memory_.releases.add_bytes(taken_.shared_bytes);
   for (const proto::HandleId id : taken_.handles) handles_.close(id);
   taken_.storages.clear();
   taken_.handles.clear();

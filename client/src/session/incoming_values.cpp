@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "client/src/codec/decode.h"
+#include "proto/board.h"
 #include "proto/bundle.h"
 
 namespace tensorbus::detail {
@@ -12,6 +13,30 @@ void IncomingValues::fetch(const std::function<wire::Reply()>& call, Gpus gpus) 
   adopt();
   // No value has a GPU's storage, and no memory is pinned, until this process has started CUDA.
   if (gpus == Gpus::open && cuda::is_started()) prepare();
+}
+
+bool IncomingValues::take(wire::Bundle& bundle, const std::function<bool()>& take_slot) {
+  // They must fit a frame, in case they are given back.
+  if (taken_bytes_ >= proto::most_batch_bytes) return false;
+  Table table;
+  try {
+    table.specs = proto::read_storages(bundle.storages());
+    for (const proto::StorageSpec& spec : table.specs) {
+      if (!proto::may_take_lane(spec) || !memory_.segments.is_mapped(spec.segment)) return false;
+      memory_.storages.check(spec);
+      memory_.segments.check_contains(spec);
+    }
+  } catch (const proto::ProtocolError&) {
+    return false;
+  }
+  if (!take_slot()) return false;
+  table.storages.reserve(table.specs.size());
+  for (const proto::StorageSpec& spec : table.specs) table.storages.push_back(memory_.obtain(spec, 1));
+  taken_bytes_ += bundle.storages().size() + bundle.nodes().size();
+  reply_.add_bundles()->Swap(&bundle);
+  tables_.push_back(std::move(table));
+  usable_ = tables_.size();
+  return true;
 }
 
 void IncomingValues::see_devices() {

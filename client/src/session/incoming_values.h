@@ -21,6 +21,8 @@ class IncomingValues {
   // Makes the call, and takes over the holds of its reply. It calls again if the broker first wants to know
   // that this process sees a GPU.
   void fetch(const std::function<wire::Reply()>& call, Gpus gpus = Gpus::open) REQUIRES(connection_lock);
+  // For a value on a board, as BoardUser::Taker. It leaves the value unless all its segments are mapped.
+  bool take(wire::Bundle& bundle, const std::function<bool()>& take_slot) REQUIRES(connection_lock);
   // Builds the trees, which takes time, and so releases the lock meanwhile.
   std::vector<Value> decode() REQUIRES(connection_lock);
 
@@ -45,6 +47,7 @@ class IncomingValues {
   proto::HandleId source_;
   wire::Reply reply_;
   std::vector<Table> tables_;
+  std::size_t taken_bytes_ = 0;
   std::size_t usable_ = 0;  // So many tables, from the first.
 };
 

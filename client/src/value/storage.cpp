@@ -14,7 +14,7 @@ namespace detail {
 StorageState::~StorageState() {
   cuda::StoragePart* const part = cuda_part.find();
   if (!home || (part != nullptr && part->is_left_behind)) return;
-  std::uint64_t shared_bytes = was_shared ? spec.real_bytes() : 0;
+  std::uint64_t shared_bytes = was_shared && !was_passed_on ? spec.real_bytes() : 0;
   // A loan keeps its lender's whole block, however small it is itself.
   if (gpu_segment() != nullptr && gpu_segment()->facts().borrowed) shared_bytes = StorageHome::urgent_bytes;
   if (part == nullptr || !part->is_used_by_device || !cuda::is_started()) {

@@ -87,6 +87,7 @@ struct StorageState : std::enable_shared_from_this<StorageState> {
   std::byte* const data;          // Null for a cuda storage on the bus.
   const bool readonly;
   std::atomic<bool> was_shared = false;  // It has been sent or received.
+  std::atomic<bool> was_passed_on = false;
   const std::shared_ptr<const void> memory;
   const std::shared_ptr<StorageHome> home;  // Null for private memory.
   LazyPart<cuda::StoragePart> cuda_part;

@@ -1,0 +1,64 @@
+// Where Channels meets Boards.
+#include <algorithm>
+
+#include "base/errors.h"
+#include "daemon/core/channels.h"
+#include "daemon/core/restorer.h"
+
+namespace tensorbus::core {
+
+std::uint64_t Channels::open_lane(HandleKey key, base::SharedFd file) {
+  Route& route = *sender_at(key).route;
+  if (route.kind != Kind::channel || route.state != ChannelState::open || route.had_damaged_board)
+    throw base::error(ErrorCode::unavailable, "{} can have no lanes", route.describe());
+  return boards_.open_lane(key.first, for_board(route), std::move(file));
+}
+
+void Channels::seat_receiver(HandleKey key, const wire::BoardWish& wish) {
+  boards_.seat_receiver(key.first, *receiver_at(key).queue, wish);
+}
+
+void Channels::give_up_credit(HandleKey key, std::uint64_t board) {
+  Handle& handle = sender_at(key);
+  handle.limit = handle.sent;
+  record(recorder_, handle);
+  if (handle.queue != nullptr) boards_.note_quiet(key, *handle.queue, board);
+}
+
+BoardsChannel Channels::for_board(Route& route) {
+  const auto on_recall = [this, &route](std::uint64_t values_sent, bool is_damaged) {
+    route.sent += values_sent;
+    record_tally(recorder_, route);
+    if (is_damaged) note_damaged_board(route);
+  };
+  return {route.queues.front(), route.number, route.serial, [&route] { return route.handles.size(); }, on_recall};
+}
+
+void Channels::note_damaged_board(Route& route) {
+  route.had_damaged_board = route.has_untold_loss = true;
+  record(recorder_, route);
+  outbox_.report_damage(route.loss().what());
+}
+
+void Channels::leave_board(const Handle& handle) {
+  if (handle.queue == nullptr) return;
+  boards_.note_not_quiet(handle.key, *handle.queue);
+  const auto is_peers_other = [&](const Handle* other) {
+    return other != &handle && other->key.first == handle.key.first;
+  };
+  if (boards_.has_seat(handle.key.first, *handle.queue) &&
+      std::ranges::none_of(handle.route->handles, is_peers_other)) {
+    boards_.recall(*handle.queue);
+  }
+}
+
+void Channels::restore_board(Restorer& restorer, const journal::Board& saved, Route* route) {
+  check_record(route != nullptr && route->kind == Kind::channel, "board");
+  for (const PeerId peer : saved.peers()) {
+    check_record(std::ranges::count(route->handles, peer, [](const Handle* handle) { return handle->key.first; }) > 0,
+                 "seat");
+  }
+  if (!boards_.restore(restorer, saved, for_board(*route))) note_damaged_board(*route);
+}
+
+}  // namespace tensorbus::core
