@@ -1,6 +1,7 @@
 # Apart from the rest so that tests can link them, although the library hides them.
-set(tested_alone src/api/ticket_text.cpp src/link/calls.cpp src/memory/arena.cpp src/memory/free_ranges.cpp
-  src/memory/gpu_arena.cpp src/memory/mapping.cpp src/memory/overlays.cpp src/memory/storage_table.cpp src/routes/handles.cpp)
+set(tested_alone src/api/ticket_text.cpp src/link/calls.cpp src/memory/arena.cpp src/memory/bulk_copy.cpp
+  src/memory/free_ranges.cpp src/memory/gpu_arena.cpp src/memory/mapping.cpp src/memory/overlays.cpp
+  src/memory/storage_table.cpp src/routes/handles.cpp)
 add_library(tensorbus_client_parts STATIC ${tested_alone})
 target_include_directories(tensorbus_client_parts PUBLIC include)
 target_link_libraries(tensorbus_client_parts PUBLIC tensorbus_proto)

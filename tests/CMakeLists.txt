@@ -70,6 +70,11 @@ add_subdirectory(compose)
 add_subdirectory(cuda)
 add_subdirectory(soak)
 
+add_test(NAME Spin.SlotsLoseAndRepeatNothing
+  COMMAND "${CMAKE_CURRENT_SOURCE_DIR}/spin/run" "${CMAKE_CURRENT_SOURCE_DIR}/spin/board.pml" 5)
+add_test(NAME Spin.NoWakeUpIsLost
+  COMMAND "${CMAKE_CURRENT_SOURCE_DIR}/spin/run" "${CMAKE_CURRENT_SOURCE_DIR}/spin/bell.pml" 3)
+
 add_test(NAME Install.AProjectOutsideTheCheckoutBuildsAndRuns
   COMMAND "${CMAKE_CURRENT_SOURCE_DIR}/install/run" "${CMAKE_COMMAND}" "${PROJECT_BINARY_DIR}"
           "-DCMAKE_CXX_COMPILER=${CMAKE_CXX_COMPILER}" "-DCMAKE_CXX_FLAGS=${CMAKE_CXX_FLAGS}")

@@ -97,11 +97,11 @@ void Channels::close(HandleKey key) {
   }
   leave_board(handle);
   if (handle.is_subscriber()) {
-    route->queues.remove_if([&](const Queue& queue) { return &queue == handle.queue; });
+    route->queues.erase(handle.own_queue);
     unblock_senders(*route);
   }
   record(recorder_, handle, false);
-  route->handles.erase(&handle);
+  route->senders.erase(&handle);
   state_.handles.erase(key);
   drop_if_unused(*route);
 }
@@ -202,7 +202,7 @@ std::vector<Channels::Info> Channels::list() const {
     const bool has_queue = deepest != route->queues.end();
     routes.push_back({route->name, route->kind == Kind::topic, route->serial,
                       has_queue ? deepest->values().size() : 0, has_queue ? deepest->capacity() : 0,
-                      route->handles.size(), route->sent, route->dropped});
+                      route->handle_count(), route->sent, route->dropped});
     if (const Board* board = has_queue ? boards_.find(*deepest) : nullptr) {
       routes.back().depth += board->admitted().values().size();
       routes.back().sent += board->values_sent();
@@ -213,11 +213,16 @@ std::vector<Channels::Info> Channels::list() const {
 
 void Channels::visit(const BundleVisitor& visitor) const {
   for (const auto& [key, route] : state_.routes) {
-    const std::string keeper = route->describe();
+    std::string keeper;
+    const auto visit_value = [&, &kept_by = *route](const Queue::Entry& value) {
+      if (keeper.empty()) keeper = kept_by.describe();
+      return visitor(keeper, *value.bundle);
+    };
     for (const Queue& queue : route->queues) {
-      for (const Queue::Entry& value : queue.values()) visitor(keeper, *value.bundle);
-      if (const Board* board = boards_.find(queue)) {
-        for (const Queue::Entry& value : board->admitted().values()) visitor(keeper, *value.bundle);
+      const Board* const board = boards_.find(queue);
+      if (!std::ranges::all_of(queue.values(), visit_value) ||
+          (board != nullptr && !std::ranges::all_of(board->admitted().values(), visit_value))) {
+        break;
       }
     }
   }
@@ -269,7 +274,11 @@ Channels::Handle& Channels::add_handle(HandleKey key, LimitCharge charge, std::s
   Handle& handle =
       state_.handles.emplace(key, Handle{key, std::move(route), queue, std::move(charge)}).first->second;
   handle.queued = accounts_.limit(key.first, Resource::queued_bytes);
-  handle.route->handles.insert(&handle);
+  if (handle.is_subscriber()) {
+    handle.own_queue = std::prev(handle.route->queues.end());
+  } else {
+    handle.route->senders.insert(&handle);
+  }
   if (queue != nullptr) boards_.note_not_quiet(key, *queue);
   record(recorder_, handle);
   return handle;
@@ -316,7 +325,7 @@ void Channels::set_state(Route& route, ChannelState state) {
 }
 
 void Channels::drop_if_unused(const Route& route) {
-  if (!route.handles.empty() || route.state == ChannelState::finished) return;
+  if (route.handle_count() > 0 || route.state == ChannelState::finished) return;
   if (route.queues.empty() || route.queues.front().values().empty()) drop(route);
 }
 

@@ -105,7 +105,7 @@ class Channels {
     std::uint64_t number;  // The journal's name for it.
     ChannelState state = ChannelState::open;
     std::list<Queue> queues{};
-    std::set<Handle*> handles{};
+    std::set<Handle*> senders{};  // All handles but the subscribers.
     std::list<BlockedSender> blocked{};
     std::uint64_t sent = 0;
     std::uint64_t dropped = 0;
@@ -114,6 +114,7 @@ class Channels {
     bool has_untold_loss = false;
     bool had_damaged_board = false;
 
+    [[nodiscard]] std::size_t handle_count() const { return senders.size() + (kind == Kind::topic ? queues.size() : 0); }
     [[nodiscard]] std::string describe() const;
     [[nodiscard]] Error ended() const;
     [[nodiscard]] Error loss() const;
@@ -128,6 +129,7 @@ class Channels {
     std::uint64_t limit = 0;
     std::uint64_t highest_limit = 0;  // Sends may be on their way when a limit is lowered.
     bool watched = false;
+    std::list<Queue>::iterator own_queue{};  // A subscriber's.
 
     [[nodiscard]] bool is_subscriber() const { return route->kind == Kind::topic && queue != nullptr; }
     [[nodiscard]] std::uint64_t credit() const { return limit - std::min(limit, sent); }
@@ -145,6 +147,7 @@ class Channels {
   std::shared_ptr<Route> ended_since(std::uint64_t serial, const std::string& name, std::uint64_t capacity);
   // Throws unless the peer may open this handle.
   LimitCharge admit(HandleKey key);
+  // A subscriber's queue must be its route's last.
   Handle& add_handle(HandleKey key, LimitCharge charge, std::shared_ptr<Route> route, Queue* queue);
   [[nodiscard]] Queue* find_queue(HandleKey key) const;
   Handle& handle_at(HandleKey key);

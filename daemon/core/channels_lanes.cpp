@@ -31,7 +31,7 @@ BoardsChannel Channels::for_board(Route& route) {
     record_tally(recorder_, route);
     if (is_damaged) note_damaged_board(route);
   };
-  return {route.queues.front(), route.number, route.serial, [&route] { return route.handles.size(); }, on_recall};
+  return {route.queues.front(), route.number, route.serial, [&route] { return route.handle_count(); }, on_recall};
 }
 
 void Channels::note_damaged_board(Route& route) {
@@ -47,7 +47,7 @@ void Channels::leave_board(const Handle& handle) {
     return other != &handle && other->key.first == handle.key.first;
   };
   if (boards_.has_seat(handle.key.first, *handle.queue) &&
-      std::ranges::none_of(handle.route->handles, is_peers_other)) {
+      std::ranges::none_of(handle.route->senders, is_peers_other)) {
     boards_.recall(*handle.queue);
   }
 }
@@ -55,7 +55,7 @@ void Channels::leave_board(const Handle& handle) {
 void Channels::restore_board(Restorer& restorer, const journal::Board& saved, Route* route) {
   check_record(route != nullptr && route->kind == Kind::channel, "board");
   for (const PeerId peer : saved.peers()) {
-    check_record(std::ranges::count(route->handles, peer, [](const Handle* handle) { return handle->key.first; }) > 0,
+    check_record(std::ranges::count(route->senders, peer, [](const Handle* handle) { return handle->key.first; }) > 0,
                  "seat");
   }
   if (!boards_.restore(restorer, saved, for_board(*route))) note_damaged_board(*route);

@@ -6,7 +6,7 @@ namespace tensorbus::core {
 
 void Channels::record(Recorder& recorder, const Route& route) const {
   // Queues and handles record themselves, and record_tally() has the two counts.
-  const auto& [kind, name, serial, number, state, queues, handles, blocked, sent, dropped, end_charge,
+  const auto& [kind, name, serial, number, state, queues, senders, blocked, sent, dropped, end_charge,
                has_untold_loss, had_damaged_board] = route;
   journal::Route& saved = *recorder.add(name.size()).add_routes();
   saved.set_number(number);
@@ -29,8 +29,8 @@ void Channels::record_tally(Recorder& recorder, const Route& route) {
 }
 
 void Channels::record(Recorder& recorder, const Handle& handle, bool is_open) {
-  // Opening the handle again gives `charge` and `queued`.
-  const auto& [key, route, queue, charge, queued, sent, limit, highest_limit, watched] = handle;
+  // Opening the handle again gives `charge`, `queued` and `own_queue`.
+  const auto& [key, route, queue, charge, queued, sent, limit, highest_limit, watched, own_queue] = handle;
   journal::Handle& saved = *recorder.add().add_handles();
   saved.set_peer(key.first);
   saved.set_id(key.second);

@@ -105,7 +105,7 @@ void Channels::cut_credit(Handle& sender) {
 }
 
 void Channels::cut_credit(Route& route) {
-  for (Handle* handle : route.handles) cut_credit(*handle);
+  for (Handle* handle : route.senders) cut_credit(*handle);
 }
 
 // Each handle has credit of its own, so a sender with many channels could go on far past its limit.

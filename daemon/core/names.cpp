@@ -40,8 +40,7 @@ void Names::put(Call call, const std::string& name, Stored stored, proto::Reques
   LimitCharge charge = accounts_.charge(call.peer, Resource::kept_bytes, stored.bundle->weight());
   const auto named = state_.entries.try_emplace(name).first;
   Entry& entry = named->second;
-  if (!entry.stored.bundle) ++state_.count;
-  entry.stored = std::move(stored);
+  set_value(named, std::move(stored));
   entry.version = ++state_.last_version;
   entry.charge = std::move(charge);
   if (claim != 0 && entry.maker) state_.open_calls.erase(*std::exchange(entry.maker, std::nullopt));
@@ -75,9 +74,8 @@ void Names::get(Call call, const std::string& name, GetOptions options) {
 void Names::remove(const std::string& name) {
   const auto named = state_.entries.find(name);
   if (named == state_.entries.end() || !named->second.stored.bundle) throw no_such_name(name);
-  named->second.stored = {};
+  set_value(named, {});
   named->second.charge = {};
-  --state_.count;
   record(recorder_, *named);
   serve(named);
 }
@@ -136,9 +134,23 @@ std::vector<Names::Info> Names::list() const {
   return names;
 }
 
-void Names::visit(const BundleVisitor& visitor) const {
-  for (const Info& info : list())
-    visitor(fmt::format("name {}", base::quote(info.name)), *info.stored->bundle);
+void Names::visit(const BundleVisitor& visitor, std::size_t most) const {
+  std::set<std::string_view> chosen;
+  for (auto next = state_.by_size.rbegin(); next != state_.by_size.rend() && chosen.size() < most; ++next)
+    chosen.insert(next->second);
+  for (const std::string_view name : chosen)
+    visitor(fmt::format("name {}", base::quote(name)), *state_.entries.at(std::string(name)).stored.bundle);
+}
+
+void Names::set_value(Entries::iterator named, Stored stored) {
+  const auto key = [&] {
+    const Bundle& bundle = *named->second.stored.bundle;
+    return std::pair(bundle.bytes_of(StorageKind::cpu) + bundle.bytes_of(StorageKind::cuda),
+                     std::string_view(named->first));
+  };
+  if (named->second.stored.bundle) state_.by_size.erase(key());
+  named->second.stored = std::move(stored);
+  if (named->second.stored.bundle) state_.by_size.insert(key());
 }
 
 void Names::record(Recorder& recorder, const Entries::value_type& named) {
@@ -157,8 +169,8 @@ void Names::record(Recorder& recorder, const Entries::value_type& named) {
 }
 
 void Names::save(Recorder& recorder) const {
-  // The entries give `open_calls` and `count` again.
-  const auto& [entries, open_calls, last_version, count] = state_;
+  // The entries give `open_calls` and `by_size` again.
+  const auto& [entries, open_calls, last_version, by_size] = state_;
   recorder.add().mutable_counters()->set_last_version(last_version);
   for (const auto& named : entries) {
     if (named.second.stored.bundle || named.second.maker) record(recorder, named);
@@ -184,10 +196,9 @@ void Names::restore(Restorer& restorer) {
       continue;
     }
     entry.charge = {restorer.limit_of(saved.payer(), Resource::kept_bytes), bundle->weight()};
-    entry.stored = {std::move(bundle), saved.readonly(),
-                    saved.has_tag() ? std::optional(saved.tag()) : std::nullopt};
+    set_value(named, {std::move(bundle), saved.readonly(),
+                    saved.has_tag() ? std::optional(saved.tag()) : std::nullopt});
     entry.version = saved.version();
-    ++state_.count;
   }
 }
 

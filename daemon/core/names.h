@@ -49,8 +49,9 @@ class Names {
 
   // In order of name.
   [[nodiscard]] std::vector<Info> list() const;
-  [[nodiscard]] std::size_t count() const { return state_.count; }
-  void visit(const BundleVisitor& visitor) const;
+  [[nodiscard]] std::size_t count() const { return state_.by_size.size(); }
+  // In order of name, or if there are more than `most`, only so many of the largest.
+  void visit(const BundleVisitor& visitor, std::size_t most) const;
 
   void save(Recorder& recorder) const;
   void restore(Restorer& restorer);
@@ -79,13 +80,14 @@ class Names {
   // Answers the waiters that can be, and drops the entry if nothing is left of it.
   void serve(Entries::iterator named);
   bool try_answer(Entries::iterator named, const Waiter& waiter);
+  void set_value(Entries::iterator named, Stored stored);
   static void record(Recorder& recorder, const Entries::value_type& named);
 
   struct State {
     Entries entries;
     std::map<Call, OpenCall> open_calls;  // Waiters and makers.
     std::uint64_t last_version = 0;       // One counter for all names, so deletion forgets nothing.
-    std::size_t count = 0;
+    std::set<std::pair<std::uint64_t, std::string_view>> by_size;  // The names that have a value.
   };
 
   Storages& storages_;

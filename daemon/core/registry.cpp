@@ -96,30 +96,41 @@ bool Registry::keeps_nothing() const {
 }
 
 // Shows a storage once for each name, channel, topic or grace hold that keeps it, and once for all tickets.
-void Registry::visit_kept_storages(const HoldVisitor& visitor) const {
+std::set<std::string> Registry::visit_kept_storages(const HoldVisitor& visitor, std::size_t most_values) const {
+  std::set<std::string> cut_short;
   std::string current_keeper;
+  std::size_t values = 0;
   std::unordered_set<const Storage*> seen;
   const BundleVisitor visit_bundle = [&](const std::string& keeper, const Bundle& bundle) {
     if (keeper != current_keeper) {
       current_keeper = keeper;
+      values = 0;
       seen = decltype(seen)();
+    }
+    if (values++ == most_values) {
+      cut_short.insert(keeper);
+      return false;
     }
     for (const Hold& storage : bundle.holds) {
       if (seen.insert(storage.get()).second) visitor(keeper, storage->spec());
     }
+    return true;
   };
-  names_.visit(visit_bundle);
+  names_.visit(visit_bundle, most_values);
   channels_.visit(visit_bundle);
   tickets_.visit(visit_bundle);
   grace_holds_.visit(visit_bundle);
+  return cut_short;
 }
 
-std::vector<Registry::Holder> Registry::largest_holders(DeviceId device, std::size_t most) const {
+std::vector<Registry::Holder> Registry::largest_holders(DeviceId device, std::size_t most, std::size_t most_values) const {
   std::vector<Holder> holders;
-  visit_kept_storages([&](const std::string& keeper, const proto::StorageSpec& storage) {
+  const auto count = [&](const std::string& keeper, const proto::StorageSpec& storage) {
     if (holders.empty() || holders.back().description != keeper) holders.push_back({keeper});
     if (storage.device == device) holders.back().bytes += storage.real_bytes();
-  });
+  };
+  const std::set<std::string> cut_short = visit_kept_storages(count, most_values);
+  for (Holder& holder : holders) holder.has_more = cut_short.contains(holder.description);
   for (const auto& [peer, description] : state_.peers)
     holders.push_back({description, bytes_of(peer, device)});
   holders.push_back({"materialized meta storages", storages_.usage(device).bound_bytes});
@@ -169,9 +180,11 @@ std::vector<Registry::Holder> Registry::other_holders(PeerId asker,
 
 std::string Registry::describe_largest_holders(DeviceId device) const {
   constexpr std::size_t most_in_a_message = 4;
+  // A program may be refused again and again, and all others wait meanwhile.
+  constexpr std::size_t most_values = 256;
   std::vector<std::string> parts;
-  for (const Holder& holder : largest_holders(device, most_in_a_message)) {
-    parts.push_back(fmt::format("{}: {}", holder.description, base::describe_bytes(holder.bytes)));
+  for (const Holder& holder : largest_holders(device, most_in_a_message, most_values)) {
+    parts.push_back(fmt::format("{}: {}{}", holder.description, holder.has_more ? "at least " : "", base::describe_bytes(holder.bytes)));
   }
   return fmt::format("{}", fmt::join(parts, "; "));
 }

@@ -21,6 +21,7 @@ class Registry {
     std::string description;
     std::uint64_t bytes = 0;
     std::vector<std::uint32_t> storages{};
+    bool has_more = false;  // Than has been counted.
   };
 
   Registry(QuotaLimits quota, ClientLimits client_limits, Outbox& outbox, Recorder& recorder);
@@ -50,8 +51,9 @@ class Registry {
 
   [[nodiscard]] std::size_t peer_count() const { return state_.peers.size(); }
   [[nodiscard]] bool keeps_nothing() const;
-  // Of one device's memory, largest first. A storage counts once for each of its holders.
-  [[nodiscard]] std::vector<Holder> largest_holders(DeviceId device, std::size_t most) const;
+  // Of one device's memory, largest first. A storage counts once for each of its holders. It looks at no
+  // more than `most_values` of the names, of the tickets, and of each channel's values.
+  [[nodiscard]] std::vector<Holder> largest_holders(DeviceId device, std::size_t most, std::size_t most_values = SIZE_MAX) const;
   // By what they hold on all devices, largest first.
   [[nodiscard]] std::vector<Holder> largest_peers(std::size_t most) const;
   // Who else holds these storages. Holder::storages has indexes into `specs`.
@@ -65,7 +67,8 @@ class Registry {
  private:
   using HoldVisitor = std::function<void(const std::string& keeper, const proto::StorageSpec& storage)>;
 
-  void visit_kept_storages(const HoldVisitor& visitor) const;
+  // Returns the keepers of which it has passed over some values.
+  std::set<std::string> visit_kept_storages(const HoldVisitor& visitor, std::size_t most_values = SIZE_MAX) const;
   [[nodiscard]] std::uint64_t bytes_of(PeerId peer, DeviceId device) const;
   [[nodiscard]] std::string describe_largest_holders(DeviceId device) const;
 

@@ -67,8 +67,9 @@ struct Bundle {
   [[nodiscard]] std::uint64_t weight() const { return 1024 + encoded_bytes() + 128 * holds.size(); }
 };
 
-// Is shown each bundle that something keeps, with a description of the keeper.
-using BundleVisitor = std::function<void(const std::string& keeper, const Bundle& bundle)>;
+// Is shown each bundle that something keeps, with a description of the keeper. It returns whether it wants
+// that keeper's other bundles too.
+using BundleVisitor = std::function<bool(const std::string& keeper, const Bundle& bundle)>;
 
 // A request has a storage that its sender is not known to hold, and the fault may be another process's.
 class UncountedStorage : public Error {

@@ -88,7 +88,9 @@ std::optional<Time> Tickets::next_deadline() const {
 
 void Tickets::visit(const BundleVisitor& visitor) const {
   const std::string keeper = "tickets";
-  for (const auto& [token, ticket] : state_.tickets) visitor(keeper, *ticket.bundle);
+  for (const auto& [token, ticket] : state_.tickets) {
+    if (!visitor(keeper, *ticket.bundle)) return;
+  }
 }
 
 void Tickets::record(Recorder& recorder, proto::TicketToken token) const {

@@ -1,8 +1,9 @@
 #include "daemon/server/clients.h"
 
-#include <poll.h>
 #include <sys/ioctl.h>
 #include <sys/socket.h>
+
+#include <algorithm>
 
 #include <spdlog/spdlog.h>
 
@@ -32,13 +33,19 @@ Session& Clients::add(PeerId peer, const base::SharedFd& socket) try {
   broker_.events.add(client.session);
   await_input(client);
   return client.session;
-} catch (const boost::system::system_error& failure) {
+} catch (const Error&) {
   broker_.sessions.remove(peer);
-  throw base::system_failure("watch a client's socket", failure.code().value());
+  throw;
 }
 
 Clients::Client& Clients::insert(Session& session) {
-  return clients_.try_emplace(session.peer(), io_, session).first->second;
+  ready_.add(session.peer(), session.socket());
+  try {
+    return clients_.try_emplace(session.peer(), io_, session).first->second;
+  } catch (const boost::system::system_error& failure) {
+    ready_.remove(session.socket());
+    throw base::system_failure("watch a client's socket", failure.code().value());
+  }
 }
 
 void Clients::resume(std::span<const core::Call> waiting) {
@@ -138,17 +145,12 @@ void Clients::read_all_clients() {
     if (Session* session = broker_.sessions.find(peer)) sockets_.consume(*session);
   }
   // A fork that is read here adds a client, which may have written too.
-  for (PeerId done = 0; clients_.upper_bound(done) != clients_.end();) {
-    std::vector<pollfd> sockets;
-    std::vector<Client*> polled;
-    for (auto next = clients_.upper_bound(done); next != clients_.end(); ++next) {
-      sockets.push_back({next->second.session.socket(), POLLIN, 0});
-      polled.push_back(&next->second);
-    }
-    done = clients_.rbegin()->first;
-    TEMP_FAILURE_RETRY(poll(sockets.data(), sockets.size(), 0));
-    for (std::size_t at = 0; at < sockets.size(); ++at) {
-      if (sockets[at].revents != 0) read_all_sent(*polled[at], (sockets[at].revents & POLLHUP) != 0);
+  for (PeerId done = 0; done < broker_.last_peer;) {
+    const PeerId earlier = std::exchange(done, broker_.last_peer);
+    std::vector<ReadySet::Ready> ready = ready_.look();
+    std::ranges::sort(ready, {}, &ReadySet::Ready::peer);
+    for (const auto& [peer, has_hung_up] : ready) {
+      if (peer > earlier) read_all_sent(clients_.at(peer), has_hung_up);
     }
   }
   exits_.look();
@@ -269,6 +271,7 @@ void Clients::drop(Client& client) {
   broker_.marks.on_hang_up(peer, now);
   broker_.pipes.look_at_all_soon(now);
   if (!client.session.is_from_fork) exits_.watch(peer, client.session.socket());
+  ready_.remove(client.session.socket());
   clients_.erase(peer);
   broker_.sessions.remove(peer);
 }

@@ -10,6 +10,7 @@
 
 #include "daemon/server/exit_watcher.h"
 #include "daemon/server/handlers.h"
+#include "daemon/server/ready_set.h"
 #include "daemon/server/socket_io.h"
 #include "daemon/server/watch.h"
 
@@ -84,6 +85,7 @@ class Clients {
   ExitWatcher& exits_;
   std::function<void()> end_turn_;
   std::map<core::PeerId, Client> clients_;
+  ReadySet ready_;
   std::vector<core::PeerId> just_read_;
   // Calls that wait for read_all_clients().
   std::vector<core::Call> deferred_;

@@ -37,8 +37,6 @@ class InterruptibleCondition {
     return signalled;
   }
 
-  void after_fork_in_child() { sleepers_ = 0; }
-
  private:
   std::atomic<std::uint32_t> count_ = 0;
   std::size_t sleepers_ = 0;

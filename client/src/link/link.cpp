@@ -132,11 +132,14 @@ void Link::queue(const wire::Request& request, base::SharedFd descriptor) {
 
 std::uint64_t Link::post(const wire::Request& request, base::SharedFd descriptor) {
   owner_.on_request();
+  const bool was_stalled = transport_->is_stalled();
   const std::uint64_t end = transport_->queue(request, std::move(descriptor));
   write_queued();
+  // Another thread may wait for what has just been written ahead of this request.
+  if (was_stalled) waiter_.note_change();
   if (transport_->has_backlog()) {
     // Whoever polls the socket must now wait for room in it too.
-    waiter_.wake_all();
+    waiter_.note_change();
     note_chore();
   }
   return end;
@@ -170,7 +173,7 @@ void Link::read_events() {
   bool has_moved = !lost_ && transport_->has_backlog();
   write_queued();
   while (read_once()) has_moved = true;
-  if (has_moved) waiter_.wake_all();
+  if (has_moved) waiter_.note_change();
 }
 
 // A broker that stopped less than this long ago could as well have stopped just after the call.
@@ -191,7 +194,7 @@ void Link::sync() {
 void Link::end_closed_waits() {
   calls_.end_closed_waits();
   owner_.on_waits_ended();
-  waiter_.wake_all();
+  waiter_.note_change();
 }
 
 void Link::rest(const EventFlag& flag, bool listens, Clock::time_point deadline) {
@@ -199,29 +202,28 @@ void Link::rest(const EventFlag& flag, bool listens, Clock::time_point deadline)
   waiter_.poll_beside(flag, needs_socket ? &*transport_ : nullptr, deadline);
 }
 
-bool Link::wait_once(Clock::time_point deadline) {
-  if (waiter_.has_poller()) return waiter_.sleep(deadline);
+bool Link::wait_once(Clock::time_point deadline, const Condition& done) {
+  if (waiter_.has_poller()) return waiter_.sleep(deadline, done);
   const bool signalled = waiter_.poll(*transport_, deadline);
   write_queued();
   read_once();
-  waiter_.wake_sleepers();
+  waiter_.wake_finished();
   return signalled;
 }
 
 bool Link::wait_until(Clock::time_point deadline, const Condition& done) {
-  while (!done()) {
-    if (lost_ || (deadline != never && Clock::now() >= deadline)) return false;
-    wait_once(deadline);
-  }
-  return true;
+  while (!done() && !lost_ && (deadline == never || Clock::now() < deadline)) wait_once(deadline, done);
+  waiter_.pass_polling_on();
+  return done();
 }
 
 void Link::wait_until(Wait& wait, const Condition& done) {
-  const auto is_over = [&] { return done() || wait.is_closed(); };
+  const Condition is_over = [&] { return done() || wait.is_closed(); };
   while (!is_over() && !lost_ && (wait.deadline == never || Clock::now() < wait.deadline)) {
-    const bool signalled = wait_once(wait.deadline);
+    const bool signalled = wait_once(wait.deadline, is_over);
     if (!is_over()) wait.note_wake_up(signalled, Clock::now());
   }
+  waiter_.pass_polling_on();
 }
 
 bool Link::wait_while_moving(Clock::duration patience, const Condition& done) {

@@ -41,7 +41,7 @@ class LinkOwner {
 // over.
 class Link final : public Notifier {
  public:
-  using Condition = std::function<bool()>;
+  using Condition = Waiter::Condition;
 
   Link(ConnectionMutex& mutex, LinkOwner& owner, base::Fd socket)
       : mutex_(mutex), owner_(owner), transport_(std::in_place, std::move(socket), mutex), waiter_(mutex) {}
@@ -109,8 +109,8 @@ class Link final : public Notifier {
   void await_abandoned_calls(Wait& wait, proto::HandleId source) REQUIRES(connection_lock);
   wire::Reply take_reply(proto::RequestId id) REQUIRES(connection_lock);
 
-  // Sleeps until something may have changed. Returns whether a signal handler ended that.
-  bool wait_once(Clock::time_point deadline) REQUIRES(connection_lock);
+  // Sleeps until `done` may hold. Returns whether a signal handler ended that.
+  bool wait_once(Clock::time_point deadline, const Condition& done) REQUIRES(connection_lock);
   // It also ends if the wait's handle is closed, and a signal may bring its deadline forward.
   void wait_until(Wait& wait, const Condition& done) REQUIRES(connection_lock);
   // False once the broker has neither read nor written for that long, or the connection is lost.

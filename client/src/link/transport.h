@@ -41,6 +41,8 @@ class Transport {
   [[nodiscard]] std::uint64_t progress() const { return writer_.written() + received_; }
   // What to poll for until more can move.
   [[nodiscard]] pollfd interest() const;
+  // The socket did not take all at the last try.
+  [[nodiscard]] bool is_stalled() const { return status_ != proto::FrameWriter::Status::done; }
   // The backlog waits for something that poll cannot report.
   [[nodiscard]] bool must_retry() const { return status_ == proto::FrameWriter::Status::postponed; }
 

@@ -28,14 +28,37 @@ bool Waiter::poll_beside(const EventFlag& flag, const Transport* transport, Cloc
   return ppoll(watched.data(), watched.size(), deadline == never ? nullptr : &left, nullptr) < 0;
 }
 
+bool Waiter::sleep(Clock::time_point deadline, const Condition& done) {
+  const auto sleeper = sleepers_.emplace(sleepers_.end(), done);
+  const bool signalled = sleeper->woken.wait(mutex_, deadline);
+  sleepers_.erase(sleeper);
+  return signalled;
+}
+
+// A sleeper that leaves instead of polling calls this in turn.
+void Waiter::pass_polling_on() {
+  if (!has_poller_ && !sleepers_.empty()) sleepers_.front().woken.notify_all();
+}
+
+void Waiter::wake_finished() {
+  for (Sleeper& sleeper : sleepers_) {
+    if (sleeper.done()) sleeper.woken.notify_all();
+  }
+}
+
+void Waiter::note_change() {
+  wake_finished();
+  if (has_poller_) poller_flag_.raise();
+}
+
 void Waiter::wake_all() {
-  wake_sleepers();
+  for (Sleeper& sleeper : sleepers_) sleeper.woken.notify_all();
   if (has_poller_) poller_flag_.raise();
 }
 
 void Waiter::after_fork_in_child() {
   has_poller_ = false;
-  changed_.after_fork_in_child();
+  sleepers_.clear();
   poller_flag_.after_fork_in_child();
 }
 

@@ -6,6 +6,7 @@
 #include "base/errors.h"
 #include "base/system_limits.h"
 #include "base/text.h"
+#include "client/src/memory/bulk_copy.h"
 
 namespace tensorbus::detail {
 namespace {
@@ -77,7 +78,7 @@ Placement HostBackend::grow(std::uint64_t bytes) {
 void HostBackend::clear(StorageState& storage, std::uint64_t bytes) { std::memset(storage.data, 0, bytes); }
 
 void HostBackend::copy(const SharedStorage& storage, const Source& source, const OnCopied& on_copied) {
-  std::memcpy(storage->data, source.bytes.data(), source.bytes.size());
+  bulk_copy(storage->data, source.bytes);
   on_copied(source.bytes.size());
 }
 

@@ -1,0 +1,83 @@
+#include "client/src/memory/bulk_copy.h"
+
+#ifdef __x86_64__
+#include <immintrin.h>
+#endif
+
+#include <algorithm>
+#include <atomic>
+#include <cstring>
+#include <vector>
+
+#include "base/system_limits.h"
+#include "base/threads.h"
+#include "proto/limits.h"
+
+namespace tensorbus::detail {
+namespace {
+
+// A smaller copy stays in the cache, where its receiver finds it.
+constexpr std::size_t least_bulk_bytes = 16 << 20;
+constexpr std::size_t chunk_bytes = 2 << 20;
+// A few cores take all the bandwidth that memory has.
+constexpr std::size_t most_helpers = 3;
+
+#ifdef __x86_64__
+// An ordinary store first reads the line that it replaces. Returns how many bytes it has copied.
+[[gnu::target("avx2")]] std::size_t stream_lines(std::byte* target, std::span<const std::byte> source) {
+  const std::size_t bytes = proto::round_down(source.size(), 2 * sizeof(__m256i));
+  auto* to = reinterpret_cast<__m256i*>(target);
+  const auto* from = reinterpret_cast<const __m256i*>(source.data());
+  for (const __m256i* const end = to + bytes / sizeof(__m256i); to != end; to += 2, from += 2) {
+    _mm256_stream_si256(to, _mm256_loadu_si256(from));
+    _mm256_stream_si256(to + 1, _mm256_loadu_si256(from + 1));
+  }
+  _mm_sfence();
+  return bytes;
+}
+#endif
+
+void copy_past_cache(std::byte* target, std::span<const std::byte> source) {
+  std::size_t streamed = 0;
+#ifdef __x86_64__
+  if (__builtin_cpu_supports("avx2") && reinterpret_cast<std::uintptr_t>(target) % sizeof(__m256i) == 0)
+    streamed = stream_lines(target, source);
+#endif
+  std::memcpy(target + streamed, source.data() + streamed, source.size() - streamed);
+}
+
+}  // namespace
+
+void bulk_copy(std::byte* target, std::span<const std::byte> source) {
+  if (source.size() < least_bulk_bytes) {
+    std::memcpy(target, source.data(), source.size());
+    return;
+  }
+  // Each thread takes the next chunk, so one that gets no core holds up no more than one.
+  std::atomic<std::size_t> next = 0;
+  const auto copy_chunk = [&] {
+    const std::size_t start = next.fetch_add(chunk_bytes);
+    if (start >= source.size()) return false;
+    copy_past_cache(target + start, source.subspan(start, std::min(chunk_bytes, source.size() - start)));
+    return true;
+  };
+  const auto help = [&] {
+    while (copy_chunk()) {
+    }
+  };
+  std::vector<std::thread> helpers;
+  helpers.reserve(most_helpers);
+  // The receiver and the broker may still be running at the first look.
+  for (int looks = 0; looks < 3 && helpers.empty(); ++looks, copy_chunk()) {
+    try {
+      for (std::size_t wanted = std::min(base::free_cores(), most_helpers); wanted > 0; --wanted)
+        helpers.push_back(base::start_thread("tensorbus copy", help));
+    } catch (const Error&) {
+      break;
+    }
+  }
+  help();
+  for (std::thread& helper : helpers) helper.join();
+}
+
+}  // namespace tensorbus::detail
