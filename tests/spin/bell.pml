@@ -49,7 +49,7 @@ active [2] proctype sender() {
   byte value;
   atomic { committed++; value = committed };
   if
-  :: ring(); atomic { returned = (value > returned -> value : returned) }
+  :: skip; ring(); atomic { returned = (value > returned -> value : returned) }
   :: skip  // It is stopped.
   fi
 }

@@ -48,9 +48,9 @@ active [2] proctype sender() {
   byte value;
 end:
   do
-  :: d_step { value < VALUES && SLOT(value) > WORD(value, FREE) && SLOT(value) != WORD(value, CLOSED); value++ }
+  :: atomic { value < VALUES && SLOT(value) > WORD(value, FREE) && SLOT(value) != WORD(value, CLOSED); value++ }
   :: value < VALUES && SLOT(value) == WORD(value, FREE) ->
-     d_step {
+     atomic {
        if
        :: FAULT == 1 || SLOT(value) == WORD(value, FREE) ->
           assert(!is_recalled && value == committed);
@@ -66,11 +66,11 @@ active [2] proctype receiver() {
   byte value;
 end:
   do
-  :: d_step { value < VALUES && SLOT(value) > WORD(value, READY) && SLOT(value) != WORD(value, CLOSED); value++ }
+  :: atomic { value < VALUES && SLOT(value) > WORD(value, READY) && SLOT(value) != WORD(value, CLOSED); value++ }
   :: value < VALUES && SLOT(value) == WORD(value, READY) ->
      if
      :: !must_ask ->
-        d_step {
+        atomic {
           if
           :: SLOT(value) == WORD(value, READY) -> SLOT(value) = WORD(value, TAKEN); receive(value)
           :: else
@@ -91,8 +91,8 @@ inline retire() {
 
 inline audit() {
   do
-  :: d_step { books.first < books.next && SLOT(books.first) != WORD(books.first, READY); retire() }
-  :: d_step {
+  :: atomic { books.first < books.next && SLOT(books.first) != WORD(books.first, READY); retire() }
+  :: atomic {
        books.next < freed + SLOTS && SLOT(books.next) > WORD(books.next, FREE) &&
        SLOT(books.next) != WORD(books.next, CLOSED);
        books.counted = books.counted | BIT(books.next);
@@ -107,7 +107,7 @@ inline pull() {
   :: FAULT != 2 -> must_ask = true
   :: else
   fi;
-  d_step {
+  atomic {
     if
     :: SLOT(books.first) == WORD(books.first, READY) -> SLOT(books.first) = WORD(books.first, PULLED)
     :: else
@@ -118,14 +118,14 @@ inline pull() {
 
 inline free_slots() {
   do
-  :: d_step { freed < books.first; SLOT(freed) = WORD(freed + SLOTS, FREE); freed++ }
+  :: atomic { freed < books.first; SLOT(freed) = WORD(freed + SLOTS, FREE); freed++ }
   :: else -> break
   od
 }
 
 // A reply that the journal has is as good as received.
 inline deliver_and_commit() {
-  d_step {
+  atomic {
     byte value = 0;
     do
     :: books.queued != 0 && (books.queued & BIT(value)) == 0 -> value++
@@ -141,7 +141,7 @@ inline deliver_and_commit() {
 inline recall() {
   must_ask = true;
   do
-  :: d_step { SLOT(books.next) == WORD(books.next, FREE); SLOT(books.next) = WORD(books.next, CLOSED) }
+  :: atomic { SLOT(books.next) == WORD(books.next, FREE); SLOT(books.next) = WORD(books.next, CLOSED) }
   :: books.next == freed + SLOTS || SLOT(books.next) < WORD(books.next, FREE) ||
      SLOT(books.next) == WORD(books.next, CLOSED) -> break
   :: books.next < freed + SLOTS && SLOT(books.next) > WORD(books.next, FREE) &&
@@ -151,7 +151,7 @@ inline recall() {
   :: books.first < books.next -> pull()
   :: else -> break
   od;
-  d_step { copy(journal, books); is_recalled = true };
+  atomic { copy(journal, books); is_recalled = true };
   do
   :: books.queued != 0 -> deliver_and_commit()
   :: else -> break
@@ -169,15 +169,16 @@ active proctype broker() {
        :: FAULT != 3 -> audit()
        :: else
        fi;
-       d_step { assert((books.counted & (BIT(releases) - 1)) == BIT(releases) - 1); releases = 0 }
+       atomic { assert((books.counted & (BIT(releases) - 1)) == BIT(releases) - 1); releases = 0 }
     :: books.first < books.next -> pull()
-    :: if
+    :: skip;  // Without it, the `else` below would give way to every other choice.
+       if
        :: FAULT == 4 -> free_slots()
        :: else
        fi;
        if
        :: deliver_and_commit()
-       :: d_step { copy(journal, books) }
+       :: atomic { copy(journal, books) }
        fi;
        free_slots();
        must_ask = (books.queued != 0 && FAULT != 5)
@@ -188,7 +189,7 @@ active proctype broker() {
     has_crashed;
     // A successor starts from the journal and recalls the board. It may crash as well.
     do
-    :: d_step { has_crashed = false; releases = 0; copy(books, journal); freed = books.first };
+    :: atomic { has_crashed = false; releases = 0; copy(books, journal); freed = books.first };
        { recall(); break } unless { has_crashed }
     od
   }
