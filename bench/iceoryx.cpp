@@ -1,5 +1,3 @@
-#include "bench/iceoryx.h"
-
 #include <fcntl.h>
 #include <sched.h>
 #include <sys/mount.h>
@@ -15,6 +13,7 @@
 #include <iceoryx_posh/runtime/posh_runtime.hpp>
 
 #include "base/errors.h"
+#include "bench/round_trips.h"
 
 namespace tensorbus::bench {
 namespace {
@@ -25,31 +24,31 @@ using testing::Link;
 struct Sample {
   Sample() {}  // NOLINT(modernize-use-equals-default): a loan must not clear the payload.
 
-  bool poll_for_next = false;
-  std::array<char, 4095> payload;
+  Message message;
+  std::array<char, 4096 - sizeof(Message)> payload;
 };
 
-class Port {
+class IceoryxPort final : public Port {
  public:
-  Port(const iox::capro::IdString_t& out, const iox::capro::IdString_t& in)
+  IceoryxPort(const iox::capro::IdString_t& out, const iox::capro::IdString_t& in)
       : publisher_({"bench", "round-trip", out}, {.historyCapacity = 1}),
         subscriber_({"bench", "round-trip", in}, {.historyRequest = 1}) {}
 
-  void send(bool poll_for_next) {
+  void send(Message message) override {
     auto sample = publisher_.loan();
-    sample.value()->poll_for_next = poll_for_next;
+    sample.value()->message = message;
     sample.value().publish();
   }
 
   // A polling subscriber has no wait set, so that its publisher has nobody to notify.
-  bool receive(bool polling) {
+  Message receive(bool polling) override {
     if (polling) waiter_.reset();
     if (!polling && !waiter_ &&
         waiter_.emplace().attachState(subscriber_, iox::popo::SubscriberState::HAS_DATA).has_error()) {
       throw std::runtime_error("cannot attach an iceoryx subscriber");
     }
     while (true) {
-      if (auto sample = subscriber_.take(); !sample.has_error()) return sample.value()->poll_for_next;
+      if (auto sample = subscriber_.take(); !sample.has_error()) return sample.value()->message;
       if (waiter_) waiter_->wait();
     }
   }
@@ -87,11 +86,13 @@ void isolate() {
 void echo_samples(Link& /*driver*/) {
   prctl(PR_SET_PDEATHSIG, SIGKILL);
   join("echo");
-  Port port("pong", "ping");
-  for (bool polling = false;; port.send(false)) polling = port.receive(polling);
+  IceoryxPort port("pong", "ping");
+  answer_all(port);
 }
 
-void drive(Link& parent) {
+}  // namespace
+
+void drive_iceoryx(Link& parent) {
   try {
     isolate();
   } catch (const Error& obstacle) {
@@ -100,33 +101,10 @@ void drive(Link& parent) {
   const base::Fd silence(open("/dev/null", O_WRONLY | O_CLOEXEC));
   const testing::Process daemon({"iox-roudi", "--log-level=off", "--monitoring-mode=off"},
                                 {{STDOUT_FILENO, silence.get()}, {STDERR_FILENO, silence.get()}});
-  [[maybe_unused]] const Child partner = Child::fork(echo_samples);
+  const Child partner = Child::fork(echo_samples);
   join("driver");
-  Port port("ping", "pong");
-  parent.say("");
-  while (true) {
-    const bool polling = parent.hear_number() != 0;
-    const auto round_trip = [&](bool poll_for_next) {
-      port.send(poll_for_next);
-      port.receive(polling);
-    };
-    round_trip(polling);
-    const Samples samples = repeat(static_cast<int>(parent.hear_number()), [&] { round_trip(polling); })();
-    round_trip(false);
-    for (const Duration sample : samples) parent.say(sample.count());
-  }
-}
-
-}  // namespace
-
-Iceoryx::Iceoryx() : driver_(Child::spawn(drive)), obstacle_(driver_.hear()) {}
-
-Samples Iceoryx::take_turn(bool polling, int round_trips) const {
-  driver_.say(polling ? 1 : 0);
-  driver_.say(round_trips);
-  Samples samples;
-  while (std::ssize(samples) < round_trips) samples.emplace_back(driver_.hear_number());
-  return samples;
+  IceoryxPort port("ping", "pong");
+  drive_turns(parent, port, {partner.pid(), daemon.pid()});
 }
 
 }  // namespace tensorbus::bench

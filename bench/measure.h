@@ -2,6 +2,7 @@
 
 #include <chrono>
 #include <functional>
+#include <memory>
 #include <optional>
 #include <string>
 #include <vector>
@@ -24,10 +25,14 @@ struct Contender {
   std::string name;
   std::function<Samples()> take_turn;
   Samples samples{};
+  // The CPU time for one sample, of all the processes that work for it. Null if that is not measured.
+  std::shared_ptr<Samples> cpu_by_turn{};
 
   [[nodiscard]] Duration percentile(double fraction) const;
   [[nodiscard]] Duration median() const { return percentile(0.5); }
 };
+
+Duration cpu_time_of(const std::vector<pid_t>& processes);
 
 // A turn that times the work so many times.
 std::function<Samples()> repeat(int times, std::function<void()> work);

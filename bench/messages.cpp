@@ -1,185 +1,101 @@
-// Round trips and streams, against 128 bytes that pass through a relay process and back.
-#include <sys/prctl.h>
-#include <sys/socket.h>
-
+// Round trips and streams, against iceoryx and a bare futex.
 #include <algorithm>
-#include <array>
-#include <csignal>
-#include <deque>
+#include <span>
 
-#include "base/errors.h"
 #include "base/text.h"
-#include "bench/iceoryx.h"
-#include "bench/measure.h"
-#include "tests/support/broker.h"
+#include "bench/round_trips.h"
+#include "bench/streams.h"
 
 namespace tensorbus::bench {
 namespace {
 
-using testing::Child;
-using testing::Link;
+constexpr int rounds = 40;
 
-constexpr int rounds = 60;
-constexpr int round_trips_in_a_turn = 300;
-constexpr std::int64_t messages_in_a_sample = 1024;
-constexpr int stream_samples_in_a_turn = 8;
+void against_peers(const Driver& iceoryx) {
+  const Driver futex(drive_futex);
+  const Driver channels(drive_channels);
+  const testing::Broker broker;
+  const Stream shallow(broker, 64);
+  const Stream deep(broker, 1024);
 
-// Blocking reads and writes, and nothing else: the least that any broker could cost.
-class BareRelay {
- public:
-  BareRelay()
-      : near_(make_pair()),
-        far_(make_pair()),
-        relay_(serve([this] {
-          pass(near_[1], far_[0]);
-          pass(far_[0], near_[1]);
-        })),
-        echo_(serve([this] { pass(far_[1], far_[1]); })) {}
-
-  void round_trip() {
-    put(near_[0]);
-    take(near_[0]);
-  }
-
- private:
-  using Pair = std::array<base::Fd, 2>;
-
-  static Pair make_pair() {
-    std::array<int, 2> ends{};
-    if (socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends.data()) != 0)
-      throw base::system_failure("pair");
-    return {base::Fd(ends[0]), base::Fd(ends[1])};
-  }
-
-  static Child serve(const std::function<void()>& step) {
-    return Child::fork([&](Link& /*parent*/) {
-      prctl(PR_SET_PDEATHSIG, SIGKILL);
-      while (true) step();
-    });
-  }
-
-  void put(const base::Fd& to) {
-    if (write(to.get(), message_.data(), message_.size()) != std::ssize(message_))
-      throw base::system_failure("write");
-  }
-
-  void take(const base::Fd& from) {
-    if (read(from.get(), message_.data(), message_.size()) != std::ssize(message_))
-      throw base::system_failure("read");
-  }
-
-  void pass(const base::Fd& from, const base::Fd& to) {
-    take(from);
-    put(to);
-  }
-
-  std::array<char, 128> message_{};
-  Pair near_;
-  Pair far_;
-  Child relay_;
-  Child echo_;
-};
-
-void produce(Link& parent) {
-  Bus bus = connect();
-  Channel stream = bus.channel(parent.hear());
-  while (true) {
-    for (std::int64_t left = parent.hear_number(); left > 0; --left) {
-      const Tensor tensor = bus.empty({512}, DType::int64);
-      *tensor.data<std::int64_t>() = left;
-      stream.send(tensor);
-    }
+  struct Row {
+    Contender contender;
+    std::optional<double> most{};
+    bool is_baseline = false;
+  };
+  std::vector<Row> rows{
+      {iceoryx.contender("iceoryx round trip, blocking", Way::blocking), {}, true},
+      {channels.contender("Round trip, `recv`", Way::blocking), 0.25},
+      {futex.contender("Bare futex round trip", Way::blocking)},
+      {futex.contender("Bare futex round trip, paced", Way::paced), {}, true},
+      {channels.contender("Round trip, `recv`, paced", Way::paced), 1.5},
+      {iceoryx.contender("iceoryx round trip, paced", Way::paced)},
+      {iceoryx.contender("iceoryx round trip, blocking, on one core", Way::on_one_core), {}, true},
+      {channels.contender("Round trip, `recv`, on one core", Way::on_one_core), 1},
+      {iceoryx.contender("iceoryx round trip, polling", Way::polling), {}, true},
+      {channels.contender("Round trip, polling with `try_recv`", Way::polling), 1},
+      {shallow.contender("Stream, a message, capacity 64"), 1},
+      {deep.contender("Stream, a message, capacity 1024"), 1}};
+  std::vector<Contender*> all(rows.size());
+  std::ranges::transform(rows, all.begin(), [](Row& row) { return &row.contender; });
+  interleave(all, rounds);
+  const Contender* baseline = &rows.front().contender;
+  for (const Row& row : rows) {
+    if (row.is_baseline) baseline = &row.contender;
+    row.is_baseline ? print_baseline(row.contender) : print_row(row.contender, *baseline, row.most);
   }
 }
 
-// A sample is the time for one message, over a run of them.
-class Stream {
- public:
-  Stream(Bus& bus, std::size_t capacity)
-      : channel_(bus.channel(std::to_string(capacity), capacity)), producer_(Child::spawn(produce)) {
-    producer_.say(std::to_string(capacity));
-  }
+void many_to_many() {
+  const testing::Broker broker;
+  const testing::Broker without_lanes({.lanes = "never"});
+  const Stream by_socket(without_lanes, 64, 4);
+  const Stream by_lanes(broker, 64, 4);
+  Contender baseline = by_socket.contender("4 senders to 4 receivers, a message, through the broker");
+  Contender contender = by_lanes.contender("The same on lanes");
+  interleave({&baseline, &contender}, rounds / 4);
+  print_baseline(baseline);
+  print_row(contender, baseline, 0.33);
+}
 
-  Samples take_turn() {
-    Samples samples;
-    while (samples.size() < stream_samples_in_a_turn) {
-      samples.push_back(time_of([this] { consume(); }) / messages_in_a_sample);
-    }
-    return samples;
+void by_size() {
+  const testing::Broker broker;
+  broker.make_current();
+  const testing::Child partner = testing::Child::spawn(echo);
+  Bus bus = broker.connect();
+  Channel ping = bus.channel("ping");
+  Channel pong = bus.channel("pong");
+  std::vector<Contender> sizes;
+  for (const std::int64_t bytes : {4 << 10, 1 << 20, 64 << 20, 1 << 30}) {
+    sizes.push_back({"Round trip of one shared tensor, " + base::describe_bytes(static_cast<std::uint64_t>(bytes)),
+                     repeat(1000, [&, value = Value(bus.empty({bytes}, DType::uint8))] {
+                       ping.send(value);
+                       pong.recv();
+                     })});
   }
-
- private:
-  void consume() {
-    producer_.say(messages_in_a_sample);
-    for (std::int64_t expected = messages_in_a_sample; expected > 0;) {
-      for (const Value& value : channel_.recv_many(channel_.capacity())) {
-        if (*value.tensor().data<std::int64_t>() != expected--)
-          throw std::runtime_error("a message is wrong");
-      }
-    }
-  }
-
-  Channel channel_;
-  Child producer_;
-};
+  std::vector<Contender*> all(sizes.size());
+  std::ranges::transform(sizes, all.begin(), [](Contender& size) { return &size; });
+  interleave(all, rounds);
+  print_baseline(sizes.front());
+  for (const Contender& size : std::span(sizes).subspan(1)) print_row(size, sizes.front(), 1.2);
+}
 
 }  // namespace
 
-void echo(Link& /*parent*/) {
+void echo(testing::Link& /*parent*/) {
   Bus bus = connect();
   Channel pong = bus.channel("pong");
   for (const Value& value : bus.channel("ping")) pong.send(value);
 }
 
 void round_trips_and_streams() {
-  BareRelay bare;
-  const Iceoryx iceoryx;
-  const testing::Broker broker;
-  broker.make_current();
-  const Child partner = Child::spawn(echo);
-  Bus bus = broker.connect();
-  Channel ping = bus.channel("ping");
-  Channel pong = bus.channel("pong");
-
-  Contender relay{"128 bytes through a relay process and back",
-                  repeat(round_trips_in_a_turn, [&] { bare.round_trip(); })};
-  std::deque<Contender> sizes;
-  for (const std::int64_t bytes : {4 << 10, 1 << 20, 64 << 20, 1 << 30}) {
-    sizes.push_back(
-        {"Round trip through two channels, " + base::describe_bytes(static_cast<std::uint64_t>(bytes)),
-         repeat(round_trips_in_a_turn, [&, value = Value(bus.empty({bytes}, DType::uint8))] {
-           ping.send(value);
-           pong.recv();
-         })});
+  if (const Driver iceoryx(drive_iceoryx); iceoryx.obstacle().empty()) {
+    against_peers(iceoryx);
+  } else {
+    print_figure("iceoryx did not run: " + iceoryx.obstacle(), "", "", false);
   }
-  std::deque<Contender> peers;
-  if (iceoryx.obstacle().empty()) {
-    peers.push_back(
-        {"iceoryx round trip, blocking", [&] { return iceoryx.take_turn(false, round_trips_in_a_turn); }});
-    peers.push_back(
-        {"iceoryx round trip, polling", [&] { return iceoryx.take_turn(true, round_trips_in_a_turn); }});
-  }
-  Stream shallow(bus, 64);
-  Stream deep(bus, 1024);
-  std::deque<Contender> streams{
-      {"Stream of new 4 KiB tensors, each, capacity 64", [&] { return shallow.take_turn(); }},
-      {"Stream of new 4 KiB tensors, each, capacity 1024", [&] { return deep.take_turn(); }}};
-
-  std::vector<Contender*> all{&relay};
-  for (auto* group : {&sizes, &peers, &streams}) {
-    for (Contender& contender : *group) all.push_back(&contender);
-  }
-  interleave(all, rounds);
-
-  print_baseline(relay);
-  for (const Contender& size : sizes) print_row(size, relay, 2);
-  const auto [fastest, slowest] = std::ranges::minmax_element(sizes, {}, &Contender::median);
-  const double spread = ratio(slowest->median(), fastest->median()) - 1;
-  print_figure("Slowest of those sizes over the fastest", fmt::format("+{:.0f}%", 100 * spread), "≤ 20%",
-               spread <= 0.2);
-  for (const Contender& peer : peers) print_row(peer, relay);
-  if (peers.empty()) print_figure("iceoryx did not run: " + iceoryx.obstacle(), "", "", false);
-  for (const Contender& stream : streams) print_row(stream, relay, 0.2);
+  many_to_many();
+  by_size();
 }
 
 }  // namespace tensorbus::bench

@@ -17,6 +17,7 @@ endfunction()
 
 add_test_program(unit_tests
   unit/arena_test.cpp
+  unit/bulk_copy_test.cpp
   unit/memory_limits_test.cpp
   unit/tensor_test.cpp
   unit/text_test.cpp
@@ -34,6 +35,7 @@ add_test_program(process_tests
   process/channels_test.cpp
   process/cli_test.cpp
   process/crash_points_test.cpp
+  process/damaged_boards_test.cpp
   process/daemon_child_test.cpp
   process/default_broker_test.cpp
   process/device_protocol_test.cpp
@@ -42,6 +44,7 @@ add_test_program(process_tests
   process/fidelity_test.cpp
   process/fork_test.cpp
   process/isolation_test.cpp
+  process/lanes_test.cpp
   process/lifetime_test.cpp
   process/materialize_test.cpp
   process/memory_test.cpp

@@ -30,6 +30,7 @@ void Broker::start() {
   if (options_.descriptor_limit) {
     command.insert(command.end() - 1, {"prlimit", fmt::format("--nofile={}", *options_.descriptor_limit)});
   }
+  if (options_.lanes) command.insert(command.end() - 1, {"env", "TENSORBUS_TEST_LANES=" + *options_.lanes});
   command.insert(command.end(), {"--socket", socket()});
   command.insert(command.end(), options_.arguments.begin(), options_.arguments.end());
 

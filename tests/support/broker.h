@@ -13,6 +13,8 @@ struct BrokerOptions {
   // Under a limit on open files. If the tests run as root, the broker then runs as nobody.
   std::optional<int> descriptor_limit{};
   std::string program = testing::program("tensorbusd");
+  // For $TENSORBUS_TEST_LANES. With none, the broker has this process's.
+  std::optional<std::string> lanes{};
 };
 
 // A real tensorbusd, listening in a folder of its own.
