@@ -18,7 +18,7 @@ endfunction()
 add_test_program(unit_tests
   unit/arena_test.cpp
   unit/bulk_copy_test.cpp
-  unit/memory_limits_test.cpp
+  unit/system_limits_test.cpp
   unit/tensor_test.cpp
   unit/text_test.cpp
   unit/value_test.cpp

@@ -8,7 +8,7 @@ os.environ |= {"OMP_NUM_THREADS": "1", "HF_HUB_DISABLE_PROGRESS_BARS": "1", "TOR
 import broadcasts
 import shared_lists
 import shared_models
-from turns import own_broker
+from reports import own_broker
 
 TABLES = {
     "memory": shared_models.print_memory,

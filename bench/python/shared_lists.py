@@ -11,7 +11,8 @@ import numpy as np
 
 import tensorbus
 from support import MIB, Child, memory_of
-from turns import at_most, medians_of, print_head
+from reports import at_most, print_head
+from turns import medians_of
 
 COUNT = 1_000_000
 WORKERS = 8

@@ -5,14 +5,12 @@ import contextlib
 import dataclasses
 import functools
 import multiprocessing
-import os
 import random
 import statistics
-import subprocess
-import tempfile
 from collections.abc import Callable, Iterator
 
 import transports
+from reports import at_least, own_broker, print_head
 from transports import ALL, CHANNEL, INSTALL, TORCH_DEFAULT, TORCH_FILES
 
 Turn = Callable[[transports.Peer], list[float]]
@@ -57,18 +55,6 @@ def driver(contender: str) -> Iterator[Driver]:
 
 
 @contextlib.contextmanager
-def own_broker() -> Iterator[None]:
-    with tempfile.TemporaryDirectory() as folder:
-        os.environ["TENSORBUS_SOCKET"] = f"{folder}/bus.sock"
-        with subprocess.Popen(["tensorbusd", "--quota", "8GiB"], stderr=subprocess.PIPE) as broker:
-            try:
-                broker.stderr.readline()
-                yield
-            finally:
-                broker.terminate()
-
-
-@contextlib.contextmanager
 def drivers_of(contenders: tuple[str, ...]) -> Iterator[dict[str, Driver]]:
     with own_broker(), contextlib.ExitStack() as stack:
         yield {name: stack.enter_context(driver(name)) for name in contenders}
@@ -87,18 +73,6 @@ def medians_of(turns: dict[str, Callable[[], list[float]]], rounds: int) -> dict
 def measure(row: Row, drivers: dict[str, Driver]) -> dict[str, float]:
     turns = {name: functools.partial(drivers[name], row.turn) for name in row.contenders if name in drivers}
     return medians_of(turns, row.rounds)
-
-
-def at_least(ratio: float, target: float) -> str:
-    return f"**{ratio:.2f}** (≥ {target}: {'met' if ratio >= target else 'MISSED'})"
-
-
-def at_most(ratio: float, target: float) -> str:
-    return f"**{ratio:.2f}** (≤ {target}: {'met' if ratio <= target else 'MISSED'})"
-
-
-def print_head(first: str, *others: str) -> None:
-    print(f"\n| {first} | {' | '.join(others)} |\n|---|{'---:|' * len(others)}")
 
 
 def cell(row: Row, medians: dict[str, float], name: str) -> str:

@@ -1,0 +1,32 @@
+"""What every benchmark needs: a broker of its own, and the parts of a Markdown table."""
+
+import contextlib
+import os
+import re
+import subprocess
+import tempfile
+from collections.abc import Iterator
+
+
+@contextlib.contextmanager
+def own_broker() -> Iterator[int]:
+    """Gives its pid."""
+    with tempfile.TemporaryDirectory() as folder:
+        os.environ["TENSORBUS_SOCKET"] = f"{folder}/bus.sock"
+        with subprocess.Popen(["tensorbusd", "--quota", "8GiB"], stderr=subprocess.PIPE) as broker:
+            try:
+                yield int(re.search(rb" as pid (\d+)", broker.stderr.readline())[1])
+            finally:
+                broker.terminate()
+
+
+def at_least(ratio: float, target: float) -> str:
+    return f"**{ratio:.2f}** (≥ {target}: {'met' if ratio >= target else 'MISSED'})"
+
+
+def at_most(ratio: float, target: float) -> str:
+    return f"**{ratio:.2f}** (≤ {target}: {'met' if ratio <= target else 'MISSED'})"
+
+
+def print_head(first: str, *others: str) -> None:
+    print(f"\n| {first} | {' | '.join(others)} |\n|---|{'---:|' * len(others)}")
