@@ -26,9 +26,10 @@ void put_back(Receiver& self, const std::vector<const PyValue*>& received) {
 }
 
 void send(Channel& self, const PyValue& value, double seconds, std::optional<bool> copy) {
+  bool is_retry = false;
   wait_for(seconds, [&](Timeout timeout) {
-    // Room comes first, so that no attempt copies in vain.
-    self.wait_for_room(timeout);
+    // The caller has waited for room before the first attempt, so that none copies in vain.
+    if (std::exchange(is_retry, true)) self.wait_for_room(timeout);
     self.send(value.value, {timeout, copy_policy(copy), value.stream});
   });
 }

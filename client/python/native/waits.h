@@ -1,5 +1,6 @@
 #pragma once
 
+#include <pthread.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -14,12 +15,19 @@ namespace tensorbus::python {
 
 using Seconds = std::chrono::duration<double>;
 
+// The kernel is asked once for each thread, and again in a forked child, whose one thread is its main one.
+inline bool is_main_thread() {
+  thread_local bool is_main = gettid() == getpid();
+  [[maybe_unused]] static const int registered = pthread_atfork(nullptr, nullptr, [] { is_main = true; });
+  return is_main;
+}
+
 // Calls `attempt(Timeout)` without the GIL. In the main thread a signal ends the attempt, so that Python's
 // handlers can run. Unless one raises, the next attempt has the time that is left.
 template <typename Attempt>
 auto wait_for(double seconds, const Attempt& attempt) {
   using Clock = std::chrono::steady_clock;
-  if (seconds <= 0 || gettid() != getpid()) {
+  if (seconds <= 0 || !is_main_thread()) {
     const WithoutGil released;
     return attempt(Timeout(Seconds(seconds)));
   }

@@ -110,6 +110,9 @@ def all_bytes(of: Storage | Tensor, /) -> Tensor:
 def capsule(tensor: Tensor, /) -> Any:
     """An unversioned DLPack capsule that leaves the flags out."""
 
+def array_arguments(tensor: Tensor, /) -> tuple[str, Storage, tuple[int, ...], int, tuple[int, ...]] | None:
+    """Its dtype, storage and shape, and its offset and strides in bytes. None unless it is plain, and on the cpu."""
+
 def storage_at(address: int, nbytes: int, /) -> Storage | None:
     """The storage around bytes that a buffer or a capsule gave out."""
 
@@ -162,6 +165,11 @@ def leaf_at(
     /,
 ) -> Tensor | PrivateView:
     """The view whose first element is at `first`, in the allocation at `base`, which `owner` keeps alive."""
+
+def leaf_of_array(
+    array: object, root: object, dtype: str, shape: Sequence[int], byte_strides: Sequence[int], /
+) -> Tensor | PrivateView | None:
+    """For a NumPy array that is a view of `root`. None if its strides are not whole elements."""
 
 def leaf_from_capsule(capsule: object, /) -> Tensor | PrivateView: ...
 def torch_storage_of(view: Tensor, /) -> _torch.UntypedStorage | None: ...

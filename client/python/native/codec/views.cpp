@@ -14,12 +14,13 @@
 namespace tensorbus::python {
 namespace {
 
-Span covered_by(Address first, std::size_t item, const Dims& shape, const Dims& strides) {
+Span covered_by(Address first, std::size_t item, std::span<const std::int64_t> shape, std::span<const std::int64_t> strides) {
   if (std::ranges::find(shape, 0) != shape.end()) return {first, first};
+  if (strides.size() != shape.size()) throw Error(ErrorCode::invalid_argument, "it needs a stride for each size");
   Span covered{first, first + item};
   for (std::size_t dim = 0; dim < shape.size(); ++dim) {
     // Unsigned sums wrap, so a negative stride moves the start down.
-    (strides.at(dim) < 0 ? covered.begin : covered.end) +=
+    (strides[dim] < 0 ? covered.begin : covered.end) +=
         static_cast<Address>(shape[dim] - 1) * static_cast<Address>(strides[dim]) * item;
   }
   return covered;
@@ -82,17 +83,56 @@ nb::object leaf_for(PrivateView view) {
 
 // Asks to_dlpack(), so that the table of types is in one place.
 DType dtype_from_dlpack(nb::dlpack::dtype wanted) {
-  for (const DType dtype : all_dtypes()) {
-    try {
-      DLManagedTensor* probe = wrap(static_cast<void*>(nullptr), {0}, dtype).to_dlpack();
-      const DLDataType type = probe->dl_tensor.dtype;
-      probe->deleter(probe);
-      if (wanted == nb::dlpack::dtype{type.code, type.bits, type.lanes}) return dtype;
-    } catch (const Error&) {
-      continue;
+  static const auto* const known = [] {
+    auto* table = new std::vector<std::pair<nb::dlpack::dtype, DType>>;
+    for (const DType dtype : all_dtypes()) {
+      try {
+        DLManagedTensor* probe = wrap(static_cast<void*>(nullptr), {0}, dtype).to_dlpack();
+        const DLDataType type = probe->dl_tensor.dtype;
+        probe->deleter(probe);
+        table->push_back({{type.code, type.bits, type.lanes}, dtype});
+      } catch (const Error&) {
+        continue;
+      }
     }
+    return table;
+  }();
+  const auto found = std::ranges::find_if(*known, [&](const auto& entry) { return entry.first == wanted; });
+  if (found == known->end()) throw nb::type_error("its DLPack dtype is not one that the bus has");
+  return found->second;
+}
+
+struct ArrayPlace {
+  Address first;
+  Span covered;
+};
+
+// NumPy gives an array's address far sooner as a buffer than through its attributes. It may tidy the strides of
+// that, but never changes which bytes they reach.
+ArrayPlace place_of(nb::handle array) {
+  Py_buffer buffer{};
+  if (PyObject_GetBuffer(array.ptr(), &buffer, PyBUF_STRIDES) != 0) throw nb::python_error();
+  const auto first = reinterpret_cast<Address>(buffer.buf);
+  const std::span shape(buffer.shape, static_cast<std::size_t>(buffer.ndim));
+  Span covered = covered_by(first, 1, shape, {buffer.strides, shape.size()});
+  covered.end += static_cast<Address>(buffer.itemsize) - 1;
+  if (buffer.len == 0) covered = {};
+  PyBuffer_Release(&buffer);
+  return {first, covered};
+}
+
+nb::object leaf_of_array(nb::object array, nb::handle root, std::string_view dtype_name, Dims shape, Dims strides) {
+  const DType dtype = dtype_named(dtype_name);
+  const auto item = static_cast<std::int64_t>(item_size(dtype));
+  for (std::size_t dim = 0; dim < shape.size(); ++dim) {
+    const std::int64_t rest = (strides.at(dim) % item + item) % item;
+    if (rest != 0 && shape[dim] > 1) return nb::none();
+    strides[dim] = (strides[dim] - rest) / item;
   }
-  throw nb::type_error("its DLPack dtype is not one that the bus has");
+  const ArrayPlace place = place_of(array);
+  const Span base = root.is(array) ? place.covered : place_of(root).covered;
+  return leaf_for({std::move(array), base, {}, place.first, dtype, std::move(shape), std::move(strides),
+                   {.framework = Framework::numpy}});
 }
 
 nb::object import_dlpack(nb::handle capsule) {
@@ -136,6 +176,7 @@ void wrap_together(std::span<PrivateView*> views) {
 void bind_views(nb::module_& module) {
   const nb::class_<PrivateView> opaque(module, "PrivateView");
   module.def("leaf_from_capsule", import_dlpack);
+  module.def("leaf_of_array", leaf_of_array);
   module.def("leaf_at",
              [](nb::object owner, Address base, std::size_t base_bytes, Address first, std::string_view dtype,
                 Dims shape, Dims strides, TensorFlags flags, Device device) {

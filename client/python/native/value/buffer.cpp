@@ -70,11 +70,7 @@ void describe(PyTensor& exporter, Py_buffer& buffer, int request) {
   }
   const void* first = asks(request, PyBUF_WRITABLE) ? tensor.data<void>() : tensor.data<const void>();
   const auto item = static_cast<Py_ssize_t>(item_size(tensor.dtype()));
-  auto geometry = std::make_unique<Geometry>(Geometry{tensor.shape(), tensor.strides()});
-  for (Py_ssize_t& stride : geometry->strides) {
-    // Only a stride that is never stepped along can overflow.
-    if (__builtin_mul_overflow(stride, item, &stride)) stride = 0;
-  }
+  auto geometry = std::make_unique<Geometry>(Geometry{tensor.shape(), byte_strides(tensor)});
   buffer = {};
   // NumPy takes a null pointer as a request for memory of its own.
   buffer.buf = first != nullptr ? const_cast<void*>(first) : &exporter;

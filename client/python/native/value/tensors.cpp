@@ -142,6 +142,15 @@ void bind_tensor(nb::module_& module) {
       });
 }
 
+nb::object array_arguments(const PyTensor& leaf) {
+  const Tensor& tensor = leaf.tensor;
+  if (tensor.storage().kind() != StorageKind::cpu || tensor.flags().conjugate || tensor.flags().negative)
+    return nb::none();
+  const auto item = static_cast<std::int64_t>(item_size(tensor.dtype()));
+  return nb::make_tuple(to_string(tensor.dtype()), tensor.storage(), as_tuple(tensor.shape()),
+                        tensor.numel() > 0 ? tensor.offset() * item : 0, as_tuple(byte_strides(tensor)));
+}
+
 }  // namespace
 
 nb::object as_tuple(const Dims& numbers) {
@@ -171,6 +180,7 @@ void bind_tensors(nb::module_& module) {
       return std::nullopt;
     return flags;
   });
+  module.def("array_arguments", array_arguments);
   module.def("all_flags_of", [](const PyTensor& tensor) { return tensor.tensor.flags(); });
   module.def("is_valid", &Storage::is_valid, ReleasesGil());
   module.def("all_bytes", [](const Storage& storage) { return PyTensor{all_bytes(storage)}; });

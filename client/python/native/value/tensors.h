@@ -33,6 +33,16 @@ inline bool runs_backwards(const Tensor& tensor) {
   return std::ranges::any_of(tensor.strides(), [](std::int64_t stride) { return stride < 0; });
 }
 
+inline Dims byte_strides(const Tensor& tensor) {
+  const auto item = static_cast<std::int64_t>(item_size(tensor.dtype()));
+  Dims strides = tensor.strides();
+  for (std::int64_t& stride : strides) {
+    // Only a stride that is never stepped along can overflow.
+    if (__builtin_mul_overflow(stride, item, &stride)) stride = 0;
+  }
+  return strides;
+}
+
 nb::object as_tuple(const Dims& numbers);
 
 // buffer.cpp: the buffer protocol.

@@ -32,6 +32,7 @@ def name_of_dtype_like(dtype: Any) -> str:
     return _name_of(np.dtype(dtype))
 
 
+@functools.cache
 def dtype_named(name: str) -> np.dtype[Any]:
     try:
         return np.dtype(name)
@@ -66,41 +67,40 @@ def check_class(array: Array) -> None:
 
 def to_leaf(array: Array) -> Tensor | PrivateView:
     check_class(array)
-    dtype = _name_of(array.dtype)
-    item = array.itemsize
-    if any(stride % item and size > 1 for size, stride in zip(array.shape, array.strides, strict=True)):
+    dtype, root = _name_of(array.dtype), root_of(array)
+    if storage := _empty_storage_under(root):
+        strides = [stride // array.itemsize for stride in array.strides]
+        return _native.tensor_of(storage, dtype, array.shape, strides, 0, _FLAGS)
+    leaf = _native.leaf_of_array(array, root, dtype, array.shape, array.strides)
+    if leaf is None:
         raise InvalidArgument(
             f"its strides {array.strides} are not whole {dtype} elements. Send a copy of it."
         )
-    strides = [stride // item for stride in array.strides]
-    root = root_of(array)
-    if storage := _empty_storage_under(root):
-        return _native.tensor_of(storage, dtype, array.shape, strides, 0, _FLAGS)
-    begin, end = byte_bounds(root) if root.size else (0, 0)
-    return _native.leaf_at(
-        array, begin, end - begin, array.ctypes.data, dtype, array.shape, strides, _FLAGS, _native.CPU
-    )
+    return leaf
+
+
+def _why_no_array(tensor: Tensor) -> str:
+    if tensor.storage.device == "meta":
+        return "NumPy has no meta arrays. Materialize it first."
+    if tensor.device != "cpu":
+        return f"it is on {tensor.device}, and NumPy has no arrays on a GPU"
+    return "NumPy has no conjugate or negative bit. The sender can resolve it first."
 
 
 def to_array(tensor: Tensor, bases: dict[Storage, Tensor] | None = None) -> Array:
     """Arrays that are made with the same `bases` have one base object for each storage."""
-    flags = _native.flags_of(tensor)
-    if tensor.storage.device == "meta":
-        raise InvalidArgument("NumPy has no meta arrays. Materialize it first.")
-    if tensor.device != "cpu":
-        raise InvalidArgument(f"it is on {tensor.device}, and NumPy has no arrays on a GPU")
-    if flags and (flags.conjugate or flags.negative):
-        raise InvalidArgument("NumPy has no conjugate or negative bit. The sender can resolve it first.")
-    dtype = dtype_named(tensor.dtype)
-    storage = tensor.storage
+    arguments = _native.array_arguments(tensor)
+    if arguments is None:
+        raise InvalidArgument(_why_no_array(tensor))
+    name, storage, shape, offset, strides = arguments
+    dtype = dtype_named(name)
     base: Any = _native.all_bytes(storage)
     if bases is not None:
         base = bases.setdefault(storage, base)
-    strides = [stride * dtype.itemsize for stride in tensor.strides]
-    if tensor.nbytes == 0:
+    if 0 in shape:
         # NumPy checks an empty view's reach against the buffer, so the strides come afterwards.
-        return np.lib.stride_tricks.as_strided(np.ndarray(0, dtype, base), tensor.shape, strides)
-    return np.ndarray(tensor.shape, dtype, base, tensor.offset * dtype.itemsize, strides)
+        return np.lib.stride_tricks.as_strided(np.ndarray(0, dtype, base), shape, strides)
+    return np.ndarray(shape, dtype, base, offset, strides)
 
 
 def as_array(tensor: Tensor, dtype: Any, copy: bool | None) -> Array:
