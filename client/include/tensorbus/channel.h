@@ -76,7 +76,7 @@ class TENSORBUS_API Receiver::Iterator {
 /// A bounded first-in first-out queue. Each value goes to one receiver, at most once.
 class TENSORBUS_API Channel : public Receiver {
  public:
-  /// Waits for room, and returns once the kernel has the whole value: then this process may exit or be
+  /// Waits for room, and returns once the value no longer depends on this process: then that may exit or be
   /// killed. Throws timeout, out_of_memory for a copy, or invalid_argument for a value past a limit. If the
   /// channel ended meanwhile, this handle's next call throws LateRefusal. After a timeout the value was not
   /// sent. If a stopped broker takes part of it and no more, this throws unavailable, and it may yet arrive.
