@@ -34,7 +34,8 @@ std::uint64_t lowest_limit(const fs::path& mount, fs::path group, ReadLimit read
   }
 }
 
-std::uint64_t cgroup_limit(const fs::path& root, const std::string& controller, ReadLimit in_v1, ReadLimit in_v2) {
+std::uint64_t cgroup_limit(const fs::path& root, const std::string& controller, ReadLimit in_v1,
+                           ReadLimit in_v2) {
   std::ifstream memberships(root / "proc/self/cgroup");
   std::uint64_t lowest = unlimited;
   std::string hierarchy;
@@ -84,7 +85,8 @@ std::uint64_t cgroup_memory_limit(const fs::path& root) {
 std::uint64_t cgroup_core_limit(const fs::path& root) {
   const auto in_v1 = [](const fs::path& folder) {
     const std::uint64_t quota = number_in(folder / "cpu.cfs_quota_us");
-    return quota == unlimited ? quota : quota / std::max<std::uint64_t>(number_in(folder / "cpu.cfs_period_us"), 1);
+    return quota == unlimited ? quota
+                              : quota / std::max<std::uint64_t>(number_in(folder / "cpu.cfs_period_us"), 1);
   };
   const auto in_v2 = [](const fs::path& folder) {
     std::uint64_t quota = 0;

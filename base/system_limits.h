@@ -22,8 +22,8 @@ std::uint64_t cgroup_memory_limit(const std::filesystem::path& root = "/");
 // The same for CPU time, in whole cores.
 std::uint64_t cgroup_core_limit(const std::filesystem::path& root = "/");
 
-// How many more threads this one could start now, within its affinity and cgroup, and have a core for each. It
-// takes every thread that runs on the host to be on those cores.
+// How many more threads this one could start now, within its affinity and cgroup, and have a core for each.
+// It takes every thread that runs on the host to be on those cores.
 std::size_t free_cores();
 
 }  // namespace tensorbus::base

@@ -17,8 +17,8 @@ std::string describe(Duration time) {
 
 void print_cells(std::string_view work, std::string_view median, std::string_view p99, std::string_view cpu,
                  std::string_view median_ratio, std::string_view p99_ratio, std::string_view target) {
-  fmt::print("| {:58} | {:>10} | {:>9} | {:>9} | {:>6} | {:>6} | {:18} |\n", work, median, p99, cpu, median_ratio,
-             p99_ratio, target);
+  fmt::print("| {:58} | {:>10} | {:>9} | {:>9} | {:>6} | {:>6} | {:18} |\n", work, median, p99, cpu,
+             median_ratio, p99_ratio, target);
   std::ignore = std::fflush(stdout);
 }
 
@@ -87,8 +87,8 @@ void print_baseline(const Contender& baseline) {
 
 void print_row(const Contender& contender, const Contender& baseline, std::optional<double> most) {
   const double at_median = ratio(contender.median(), baseline.median());
-  print_cells(contender.name, describe(contender.median()), describe(contender.percentile(0.99)), describe_cpu(contender),
-              fmt::format("{:.2f}", at_median),
+  print_cells(contender.name, describe(contender.median()), describe(contender.percentile(0.99)),
+              describe_cpu(contender), fmt::format("{:.2f}", at_median),
               fmt::format("{:.2f}", ratio(contender.percentile(0.99), baseline.percentile(0.99))),
               most ? verdict(fmt::format("≤ {}", *most), at_median <= *most) : "");
 }

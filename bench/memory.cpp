@@ -118,7 +118,7 @@ void copies() {
   interleave({&warm, &steady}, 40);
   touch_each_page(target.data(), copy_bytes);
   print_baseline(warm);
-  print_row(steady, warm, 1.3);
+  print_row(steady, warm, 0.6);
 
   Contender fresh{"Fill a plain fresh memfd with 64 MiB", in_new_process(fill_fresh_memfd)};
   Contender first{"The same copy, send and touch, a process's first", in_new_process(copy_in_once)};

@@ -67,11 +67,12 @@ void by_size() {
   Channel pong = bus.channel("pong");
   std::vector<Contender> sizes;
   for (const std::int64_t bytes : {4 << 10, 1 << 20, 64 << 20, 1 << 30}) {
-    sizes.push_back({"Round trip of one shared tensor, " + base::describe_bytes(static_cast<std::uint64_t>(bytes)),
-                     repeat(1000, [&, value = Value(bus.empty({bytes}, DType::uint8))] {
-                       ping.send(value);
-                       pong.recv();
-                     })});
+    sizes.push_back(
+        {"Round trip of one shared tensor, " + base::describe_bytes(static_cast<std::uint64_t>(bytes)),
+         repeat(1000, [&, value = Value(bus.empty({bytes}, DType::uint8))] {
+           ping.send(value);
+           pong.recv();
+         })});
   }
   std::vector<Contender*> all(sizes.size());
   std::ranges::transform(sizes, all.begin(), [](Contender& size) { return &size; });

@@ -44,7 +44,8 @@ class FutexPort final : public Port {
 
   Message receive(bool /*polling*/) override {
     const auto has_come = [this] { return in_.number != last_; };
-    while (!has_come()) in_.bell.sleep(in_.bell.rings(), std::chrono::steady_clock::time_point::max(), has_come);
+    while (!has_come())
+      in_.bell.sleep(in_.bell.rings(), std::chrono::steady_clock::time_point::max(), has_come);
     return {last_ = in_.number, false};
   }
 
@@ -136,7 +137,8 @@ Contender Driver::contender(std::string name, Way way) const {
 
 void drive_futex(Link& parent) {
   using Boxes = std::array<FutexPort::Box, 2>;
-  void* const shared = mmap(nullptr, sizeof(Boxes), PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+  void* const shared =
+      mmap(nullptr, sizeof(Boxes), PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
   if (shared == MAP_FAILED) throw base::system_failure("map a page");
   Boxes& boxes = *static_cast<Boxes*>(shared);
   const Child partner = Child::fork([&](Link& /*driver*/) {

@@ -5,8 +5,8 @@
 
 #include "bench/measure.h"
 
-// Round trips between a driver process and its partner, timed in the same way for every transport. Each message
-// is a new 4 KiB buffer with a number, which its receiver checks.
+// Round trips between a driver process and its partner, timed in the same way for every transport. Each
+// message is a new 4 KiB buffer with a number, which its receiver checks.
 namespace tensorbus::bench {
 
 enum class Way : std::uint8_t { blocking, paced, polling, on_one_core };
@@ -31,7 +31,8 @@ class Port {
 class Driver {
  public:
   // The body says why it cannot run, or else calls drive_turns().
-  explicit Driver(testing::Child::Body body) : child_(testing::Child::spawn(body)), obstacle_(child_.hear()) {}
+  explicit Driver(testing::Child::Body body)
+      : child_(testing::Child::spawn(body)), obstacle_(child_.hear()) {}
 
   // Empty if it runs.
   [[nodiscard]] const std::string& obstacle() const { return obstacle_; }

@@ -53,7 +53,7 @@ void Lane::write(std::uint16_t line, std::uint64_t number, const wire::Bundle& b
   std::ranges::copy(bundle.nodes(), std::ranges::copy(bundle.storages(), start + sizeof header).out);
 }
 
-bool Lane::read(std::uint16_t line, std::uint64_t number, wire::Bundle& bundle) const {
+bool Lane::read(std::uint16_t line, std::uint64_t number, LaneEntry& copy) const {
   const std::size_t start = line * lane_line_bytes;
   if (start >= lane_bytes) return false;
   EntryHeader header{};
@@ -61,16 +61,17 @@ bool Lane::read(std::uint16_t line, std::uint64_t number, wire::Bundle& bundle) 
   // Without this, the compiler could read the lengths again after they have been checked.
   std::atomic_signal_fence(std::memory_order_seq_cst);
   const std::size_t entry_bytes = sizeof header + header.storages_bytes + header.nodes_bytes;
-  if (header.number != number || entry_bytes > std::min(max_lane_entry_bytes, lane_bytes - start)) return false;
+  if (header.number != number || entry_bytes > std::min(max_lane_entry_bytes, lane_bytes - start))
+    return false;
   const char* const tables = bytes.data() + start + sizeof header;
-  bundle.mutable_storages()->assign(tables, header.storages_bytes);
-  bundle.mutable_nodes()->assign(tables + header.storages_bytes, header.nodes_bytes);
+  copy.storages.assign(tables, header.storages_bytes);
+  copy.nodes.assign(tables + header.storages_bytes, header.nodes_bytes);
   return true;
 }
 
-base::Fd create_board_file() { return create_segment_file(sizeof(Board), SegmentState::writable); }
+base::Fd create_board_file() { return create_segment_file(sizeof(Board), SegmentState::writable, "board"); }
 
-base::Fd create_lane_file() { return create_segment_file(lane_bytes, SegmentState::staged); }
+base::Fd create_lane_file() { return create_segment_file(lane_bytes, SegmentState::staged, "lane"); }
 
 void seal_lane_file(const base::Fd& file) {
   if (fcntl(file.get(), F_ADD_SEALS, lane_seals) != 0) throw base::system_failure("seal a lane");

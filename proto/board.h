@@ -5,14 +5,15 @@
 #include <chrono>
 #include <cstdint>
 #include <limits>
+#include <string>
 
 #include "base/fd.h"
 #include "proto/ids.h"
 #include "proto/tensorbus.pb.h"
 
-// The shared memory through which a busy channel's values pass without waking the broker. docs/protocol.md has
-// the rules, and tests/spin/board.pml checks them. Any process with a seat can write anything to a board, so
-// no reader trusts what it finds there.
+// The shared memory through which a busy channel's values pass without waking the broker. docs/protocol.md
+// has the rules, and tests/spin/board.pml checks them. Any process with a seat can write anything to a board,
+// so no reader trusts what it finds there.
 namespace tensorbus::proto {
 
 inline constexpr std::uint64_t board_slots = 2048;
@@ -23,7 +24,8 @@ inline constexpr std::size_t max_lane_entry_bytes = lane_bytes / 8;
 
 using SeatNumber = std::uint8_t;
 
-// Values are numbered in the order of their sending. Value n has slot n % board_slots, in lap n / board_slots.
+// Values are numbered in the order of their sending. Value n has slot n % board_slots, in lap n /
+// board_slots.
 //
 //   free --sender--> ready --receiver--> taken  --broker--> free, in the next lap
 //     |                `------broker---> pulled --broker--> free, in the next lap
@@ -43,7 +45,9 @@ struct alignas(8) Slot {
     return with(static_cast<std::uint8_t>(taken_by_first_seat + seat));
   }
   [[nodiscard]] constexpr bool is_taken() const { return state >= taken_by_first_seat; }
-  [[nodiscard]] constexpr SeatNumber taker() const { return static_cast<SeatNumber>(state - taken_by_first_seat); }
+  [[nodiscard]] constexpr SeatNumber taker() const {
+    return static_cast<SeatNumber>(state - taken_by_first_seat);
+  }
   bool operator==(const Slot&) const = default;
 
   std::uint32_t lap = 0;
@@ -55,10 +59,10 @@ struct alignas(8) Slot {
 // What the broker tells the seats. It never reads this back.
 struct alignas(8) BoardStatus {
   enum Flag : std::uint32_t {
-    pulling = 1,         // `queued` may be too low.
-    broker_waits = 2,    // A receiver waits at the broker, which must be told of each value.
-    socket_in_use = 4,   // A value may be in some client's socket.
-    recalled = 8,        // For good.
+    pulling = 1,        // `queued` may be too low.
+    broker_waits = 2,   // A receiver waits at the broker, which must be told of each value.
+    socket_in_use = 4,  // A value may be in some client's socket.
+    recalled = 8,       // For good.
   };
 
   [[nodiscard]] constexpr bool has(Flag flag) const { return (flags & flag) != 0; }
@@ -113,18 +117,25 @@ struct Board {
 };
 static_assert(std::atomic<Slot>::is_always_lock_free && std::atomic<BoardStatus>::is_always_lock_free);
 
+// A private copy of a bundle's two tables.
+struct LaneEntry {
+  std::string storages;
+  std::string nodes;
+};
+
 // The entries of one seat, which alone can write them: each a header, and a bundle's two tables.
 struct Lane {
   static std::size_t lines_for(const wire::Bundle& bundle);
   void write(std::uint16_t line, std::uint64_t number, const wire::Bundle& bundle);
-  // False unless the entry of this number starts there. The copy is whole if its slot has not been freed since.
-  [[nodiscard]] bool read(std::uint16_t line, std::uint64_t number, wire::Bundle& bundle) const;
+  // False unless the entry of this number starts there. The copy is whole if its slot has not been freed
+  // since.
+  [[nodiscard]] bool read(std::uint16_t line, std::uint64_t number, LaneEntry& copy) const;
 
   std::array<char, lane_bytes> bytes;
 };
 
-// The broker alone can decide about a GPU's storages and the size of a meta one. And it could not tell whether a
-// storage with no segment is new, or was taken from a board that it has yet to audit.
+// The broker alone can decide about a GPU's storages and the size of a meta one. And it could not tell
+// whether a storage with no segment is new, or was taken from a board that it has yet to audit.
 inline bool may_take_lane(const StorageSpec& storage) {
   return storage.kind == StorageKind::cpu && storage.segment != no_segment;
 }

@@ -28,7 +28,7 @@ void add_seals(const base::Fd& file, SegmentState state) {
 
 }  // namespace
 
-base::Fd create_segment_file(std::uint64_t bytes, SegmentState state) {
+base::Fd create_segment_file(std::uint64_t bytes, SegmentState state, const char* name) {
   // Past the limit, the kernel would send a signal that ends the program.
   if (const std::uint64_t limit = base::file_size_limit(); bytes > limit) {
     throw base::error(
@@ -36,7 +36,7 @@ base::Fd create_segment_file(std::uint64_t bytes, SegmentState state) {
         "cannot make {} of shared memory, because that counts as a file, and `ulimit -f` allows {}",
         base::describe_bytes(bytes), base::describe_bytes(limit));
   }
-  base::Fd file(memfd_create("tensorbus", MFD_CLOEXEC | MFD_ALLOW_SEALING));
+  base::Fd file(memfd_create(name, MFD_CLOEXEC | MFD_ALLOW_SEALING));
   if (!file || ftruncate(file.get(), static_cast<off_t>(bytes)) != 0) {
     throw base::system_failure("create shared memory");
   }

@@ -13,7 +13,7 @@ enum class SegmentState : std::uint8_t {
   sealed,    // Nobody can write to it.
 };
 
-base::Fd create_segment_file(std::uint64_t bytes, SegmentState state);
+base::Fd create_segment_file(std::uint64_t bytes, SegmentState state, const char* name = "tensorbus");
 
 // Turns a staged file into a sealed one. No writable mapping of it may be left.
 void seal_segment_file(const base::Fd& file);

@@ -9,8 +9,8 @@ import torch.distributed as dist
 
 import tensorbus
 from hosts import can_make_networks, on_hosts
-from tensorbus.distributed import broadcast
 from reports import at_most, print_head
+from tensorbus.distributed import broadcast
 from turns import medians_of
 
 BYTES = 1 << 30

@@ -17,8 +17,8 @@ import transformers
 
 import tensorbus
 import tensorbus.torch
-from support import MIB, Child, command_line, memory_of
 from reports import at_least, at_most, print_head
+from support import MIB, Child, command_line, memory_of
 from turns import medians_of
 
 GPT2 = "openai-community/gpt2"

@@ -160,7 +160,9 @@ def main() -> None:
         contenders = {name: stack.enter_context(contender(name, broker)) for name in PORTS}
         print_head("Work (CPU time)", *contenders, "Over the best peer")
         for work, count, pause, target in (("Round trip", 500, 0, 0.33), ("Paced", 50, 0.001, 1)):
-            turns = {name: functools.partial(each.take_turn, count, pause) for name, each in contenders.items()}
+            turns = {
+                name: functools.partial(each.take_turn, count, pause) for name, each in contenders.items()
+            }
             print_row(work, turns, target)
 
 

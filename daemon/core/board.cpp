@@ -110,7 +110,7 @@ Board::Admission Board::admit(Slot slot) {
   const Seat* const sender = slot.sender < state_.seats.size() ? &state_.seats[slot.sender] : nullptr;
   if (sender == nullptr || !sender->lane || !sender->lane->as<proto::Lane>().read(slot.line, next, entry_))
     throw proto::ProtocolError("a slot names no entry");
-  const std::vector<proto::StorageSpec> specs = proto::read_storages(entry_.storages());
+  const std::vector<proto::StorageSpec> specs = proto::read_storages(entry_.storages);
   if (!std::ranges::all_of(specs, proto::may_take_lane))
     throw proto::ProtocolError("a storage cannot take a lane");
   if (!parts_.storages.can_admit(sender->peer, specs)) {
@@ -124,8 +124,8 @@ Board::Admission Board::admit(Slot slot) {
     ++state_.first;
     return Admission::done;
   }
-  proto::check_tree(entry_.nodes(), specs);
-  state_.admitted.push(std::make_shared<Bundle>(Bundle{std::move(holds), entry_.storages(), entry_.nodes(), {}}),
+  proto::check_tree(entry_.nodes, specs);
+  state_.admitted.push(std::make_shared<Bundle>(Bundle{std::move(holds), entry_.storages, entry_.nodes, {}}),
                        sender->queued);
   return Admission::done;
 }
@@ -225,8 +225,8 @@ bool Board::must_end() const {
 
 void Board::record(Recorder& recorder) const {
   // The queue records itself. A successor recalls the board, and needs nothing after `is_damaged` for that.
-  const auto& [file, pages, admitted, seats, first, is_damaged, freed, blocked_at, blocked_sender, quiet, status] =
-      state_;
+  const auto& [file, pages, admitted, seats, first, is_damaged, freed, blocked_at, blocked_sender, quiet,
+               status] = state_;
   journal::Board& saved = *recorder.add().add_boards();
   saved.set_number(admitted.number());
   saved.set_route(channel_.route);

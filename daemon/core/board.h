@@ -20,8 +20,8 @@ struct BoardsChannel {
   std::function<void(std::uint64_t values_sent, bool is_damaged)> on_recall;
 };
 
-// The broker's side of one channel's board. It reads the slots in order, late, and does for each what Send and
-// Receive would have done.
+// The broker's side of one channel's board. It reads the slots in order, late, and does for each what Send
+// and Receive would have done.
 //
 // A value is *admitted* once its storages have holds, and *retired* once it is with its taker or in the
 // channel's queue. Whatever the slots say, every call here ends soon and changes only what that channel's
@@ -64,7 +64,9 @@ class Board {
   bool pull();
   // Call it before the audit that looks for a waiting receiver's value. Senders report all later ones.
   void announce_waiter() { raise(proto::BoardStatus::broker_waits); }
-  [[nodiscard]] bool has_announced_waiter() const { return state_.status.has(proto::BoardStatus::broker_waits); }
+  [[nodiscard]] bool has_announced_waiter() const {
+    return state_.status.has(proto::BoardStatus::broker_waits);
+  }
   // Stops all sending, unless there is a value that has not been admitted. Then it returns false.
   bool close();
   // For a board that has been closed and emptied.
@@ -121,7 +123,7 @@ class Board {
   BoardsChannel channel_;
   Parts parts_;
   State state_;
-  wire::Bundle entry_;  // Its memory is reused.
+  proto::LaneEntry entry_;  // Its memory is reused.
 };
 
 }  // namespace tensorbus::core

@@ -80,8 +80,9 @@ void Boards::audit_all() {
   for (const auto& [queue, entry] : boards_) catch_up({entry.board.get()});
 }
 
-// P takes a storage from board A and sends it on at board B, which is audited first. B then waits for P's other
-// boards. A value can wait only for what happened before it, so this ends with all that was there at the start.
+// P takes a storage from board A and sends it on at board B, which is audited first. B then waits for P's
+// other boards. A value can wait only for what happened before it, so this ends with all that was there at
+// the start.
 void Boards::catch_up(std::vector<Board*> boards) {
   for (Board* blocked = boards.front(); blocked != nullptr;) {
     blocked = nullptr;

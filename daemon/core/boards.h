@@ -22,9 +22,9 @@ struct LaneOptions {
 
 // The boards of all busy channels, each known by its channel's queue.
 //
-// Holds are counted late, and that is safe because of one rule: a peer's boards are audited after its requests
-// have been read, and before they are handled or it is dropped. So a hold goes only once all that its peer had
-// sent and taken by then has holds too.
+// Holds are counted late, and that is safe because of one rule: a peer's boards are audited after its
+// requests have been read, and before they are handled or it is dropped. So a hold goes only once all that
+// its peer had sent and taken by then has holds too.
 //
 // A board lasts only while nothing unusual happens. A *recall* puts its values in the channel's queue and its
 // clients back on the socket, and waits for none of them.

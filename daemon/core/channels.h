@@ -114,7 +114,9 @@ class Channels {
     bool has_untold_loss = false;
     bool had_damaged_board = false;
 
-    [[nodiscard]] std::size_t handle_count() const { return senders.size() + (kind == Kind::topic ? queues.size() : 0); }
+    [[nodiscard]] std::size_t handle_count() const {
+      return senders.size() + (kind == Kind::topic ? queues.size() : 0);
+    }
     [[nodiscard]] std::string describe() const;
     [[nodiscard]] Error ended() const;
     [[nodiscard]] Error loss() const;

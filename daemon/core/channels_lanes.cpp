@@ -31,7 +31,8 @@ BoardsChannel Channels::for_board(Route& route) {
     record_tally(recorder_, route);
     if (is_damaged) note_damaged_board(route);
   };
-  return {route.queues.front(), route.number, route.serial, [&route] { return route.handle_count(); }, on_recall};
+  return {route.queues.front(), route.number, route.serial, [&route] { return route.handle_count(); },
+          on_recall};
 }
 
 void Channels::note_damaged_board(Route& route) {
@@ -55,8 +56,9 @@ void Channels::leave_board(const Handle& handle) {
 void Channels::restore_board(Restorer& restorer, const journal::Board& saved, Route* route) {
   check_record(route != nullptr && route->kind == Kind::channel, "board");
   for (const PeerId peer : saved.peers()) {
-    check_record(std::ranges::count(route->senders, peer, [](const Handle* handle) { return handle->key.first; }) > 0,
-                 "seat");
+    check_record(
+        std::ranges::count(route->senders, peer, [](const Handle* handle) { return handle->key.first; }) > 0,
+        "seat");
   }
   if (!boards_.restore(restorer, saved, for_board(*route))) note_damaged_board(*route);
 }

@@ -107,7 +107,7 @@ std::shared_ptr<Channels::Route> Channels::restore_route(Restorer& restorer, std
             .dropped = restorer.saved.tallies[number].dropped(),
             .end_charge = {restorer.limit_of(saved.finisher(), Resource::kept_bytes), Bundle().weight()},
             .has_untold_loss = saved.has_untold_loss(),
- .had_damaged_board = saved.had_damaged_board()});
+            .had_damaged_board = saved.had_damaged_board()});
   if (!saved.is_topic()) restore_queue(restorer, *route, saved.queue(), nullptr);
   if (saved.is_listed())
     check_record(state_.routes.emplace(std::pair(route->kind, route->name), route).second, "channel");

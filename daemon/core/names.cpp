@@ -197,7 +197,7 @@ void Names::restore(Restorer& restorer) {
     }
     entry.charge = {restorer.limit_of(saved.payer(), Resource::kept_bytes), bundle->weight()};
     set_value(named, {std::move(bundle), saved.readonly(),
-                    saved.has_tag() ? std::optional(saved.tag()) : std::nullopt});
+                      saved.has_tag() ? std::optional(saved.tag()) : std::nullopt});
     entry.version = saved.version();
   }
 }

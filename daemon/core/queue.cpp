@@ -69,7 +69,8 @@ void Queue::serve() {
     while (!state_.values.empty() && batch.size() < receiver.most) {
       const SharedBundle& next = state_.values.front().bundle;
       bytes += next->encoded_bytes();
-      if (!batch.empty() && (bytes > proto::most_batch_bytes || !storages_.can_take(receiver.call.peer, *next)))
+      if (!batch.empty() &&
+          (bytes > proto::most_batch_bytes || !storages_.can_take(receiver.call.peer, *next)))
         break;
       batch.push_back(pop(Move::TAKE));
     }

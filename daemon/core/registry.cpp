@@ -96,7 +96,8 @@ bool Registry::keeps_nothing() const {
 }
 
 // Shows a storage once for each name, channel, topic or grace hold that keeps it, and once for all tickets.
-std::set<std::string> Registry::visit_kept_storages(const HoldVisitor& visitor, std::size_t most_values) const {
+std::set<std::string> Registry::visit_kept_storages(const HoldVisitor& visitor,
+                                                    std::size_t most_values) const {
   std::set<std::string> cut_short;
   std::string current_keeper;
   std::size_t values = 0;
@@ -123,7 +124,8 @@ std::set<std::string> Registry::visit_kept_storages(const HoldVisitor& visitor, 
   return cut_short;
 }
 
-std::vector<Registry::Holder> Registry::largest_holders(DeviceId device, std::size_t most, std::size_t most_values) const {
+std::vector<Registry::Holder> Registry::largest_holders(DeviceId device, std::size_t most,
+                                                        std::size_t most_values) const {
   std::vector<Holder> holders;
   const auto count = [&](const std::string& keeper, const proto::StorageSpec& storage) {
     if (holders.empty() || holders.back().description != keeper) holders.push_back({keeper});
@@ -184,7 +186,8 @@ std::string Registry::describe_largest_holders(DeviceId device) const {
   constexpr std::size_t most_values = 256;
   std::vector<std::string> parts;
   for (const Holder& holder : largest_holders(device, most_in_a_message, most_values)) {
-    parts.push_back(fmt::format("{}: {}{}", holder.description, holder.has_more ? "at least " : "", base::describe_bytes(holder.bytes)));
+    parts.push_back(fmt::format("{}: {}{}", holder.description, holder.has_more ? "at least " : "",
+                                base::describe_bytes(holder.bytes)));
   }
   return fmt::format("{}", fmt::join(parts, "; "));
 }

@@ -53,7 +53,8 @@ class Registry {
   [[nodiscard]] bool keeps_nothing() const;
   // Of one device's memory, largest first. A storage counts once for each of its holders. It looks at no
   // more than `most_values` of the names, of the tickets, and of each channel's values.
-  [[nodiscard]] std::vector<Holder> largest_holders(DeviceId device, std::size_t most, std::size_t most_values = SIZE_MAX) const;
+  [[nodiscard]] std::vector<Holder> largest_holders(DeviceId device, std::size_t most,
+                                                    std::size_t most_values = SIZE_MAX) const;
   // By what they hold on all devices, largest first.
   [[nodiscard]] std::vector<Holder> largest_peers(std::size_t most) const;
   // Who else holds these storages. Holder::storages has indexes into `specs`.
@@ -68,7 +69,8 @@ class Registry {
   using HoldVisitor = std::function<void(const std::string& keeper, const proto::StorageSpec& storage)>;
 
   // Returns the keepers of which it has passed over some values.
-  std::set<std::string> visit_kept_storages(const HoldVisitor& visitor, std::size_t most_values = SIZE_MAX) const;
+  std::set<std::string> visit_kept_storages(const HoldVisitor& visitor,
+                                            std::size_t most_values = SIZE_MAX) const;
   [[nodiscard]] std::uint64_t bytes_of(PeerId peer, DeviceId device) const;
   [[nodiscard]] std::string describe_largest_holders(DeviceId device) const;
 

@@ -76,7 +76,8 @@ class UncountedStorage : public Error {
  public:
   UncountedStorage()
       : Error(ErrorCode::unavailable,
-              "a tensor came from a channel whose shared memory some process has overwritten, and may be wrong") {}
+              "a tensor came from a channel whose shared memory some process has overwritten, and may be "
+              "wrong") {}
 };
 
 // All storages, and the holds that connections have on them.

@@ -65,7 +65,8 @@ void handle_call(const RequestContext& context, Request& request) {
       return receive(context, request.receive());
     case Request::kOpenLane:
       context.check_has_descriptor("a lane");
-      return context.answer(registry.channels().open_lane(context.key(request.open_lane()), context.descriptor));
+      return context.answer(
+          registry.channels().open_lane(context.key(request.open_lane()), context.descriptor));
     case Request::kAwaitRoom:
       if (request.await_room().wait()) context.check_may_wait();
       return registry.channels().await_room(context.call, request.await_room().handle(),
@@ -175,7 +176,8 @@ void dispatch(const RequestContext& context, Request& request) {
   } catch (const core::UncountedStorage& damage) {
     context.broker.events.report_damage(fmt::format("client {}: {}", context.call.peer, damage.what()));
     if (request.id() != 0) context.broker.events.refuse(context.call, damage);
-    if (request.has_send()) context.registry().channels().refuse_send(context.key(request.send().handle()), damage);
+    if (request.has_send())
+      context.registry().channels().refuse_send(context.key(request.send().handle()), damage);
   } catch (const Error& refusal) {
     if (request.id() == 0) throw ProtocolError(refusal.what());
     context.broker.events.refuse(context.call, refusal);

@@ -10,8 +10,8 @@
 
 namespace tensorbus::server {
 
-// Tells which clients' sockets have input now, at a cost that does not grow with the idle ones. The event loop
-// cannot be asked that in the middle of a turn.
+// Tells which clients' sockets have input now, at a cost that does not grow with the idle ones. The event
+// loop cannot be asked that in the middle of a turn.
 class ReadySet {
  public:
   struct Ready {

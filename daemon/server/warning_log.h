@@ -8,10 +8,18 @@
 
 namespace tensorbus::server {
 
-enum class WarningKind : std::uint8_t { turned_away, expelled, lost_fork, out_of_memory, journal, damaged_board };
+enum class WarningKind : std::uint8_t {
+  turned_away,
+  expelled,
+  lost_fork,
+  out_of_memory,
+  journal,
+  damaged_board
+};
 
 // In the order of WarningKind.
-inline constexpr std::array warning_names{"turned_away", "expelled", "lost_fork", "out_of_memory", "journal", "damaged_board"};
+inline constexpr std::array warning_names{"turned_away",   "expelled", "lost_fork",
+                                          "out_of_memory", "journal",  "damaged_board"};
 
 // The warnings that clients can cause. Of each kind only the first few in a period are logged, and then a
 // count.

@@ -54,8 +54,10 @@ struct RecordingOutbox final : core::Outbox {
   void refuse_unseen(core::Call call, std::span<const proto::DeviceId> /*devices*/) override {
     outcomes.emplace(call, false);
   }
-  void share_board(core::PeerId /*peer*/, core::SeatAtBoard /*seat*/, const base::SharedFd& /*file*/) override {}
-  void share_lane(core::PeerId /*peer*/, core::SeatAtBoard /*seat*/, const base::SharedFd& /*file*/) override {}
+  void share_board(core::PeerId /*peer*/, core::SeatAtBoard /*seat*/,
+                   const base::SharedFd& /*file*/) override {}
+  void share_lane(core::PeerId /*peer*/, core::SeatAtBoard /*seat*/,
+                  const base::SharedFd& /*file*/) override {}
   void board_gone(core::PeerId /*peer*/, core::SeatAtBoard /*board*/) override {}
   void report_damage(std::string_view /*what*/) override {}
   void owner_gone(core::PeerId /*peer*/, proto::SegmentId /*segment*/) override {}

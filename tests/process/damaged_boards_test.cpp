@@ -1,32 +1,12 @@
-// A process writes at random to a board and to its own lane, while it and another use that channel and a second.
-#include <fstream>
+// A process writes at random to a board and to its own lane, while it and another use that channel and a
+// second.
 #include <random>
-#include <sstream>
 
 #include "proto/board.h"
-#include "proto/limits.h"
 #include "tests/support/fixture.h"
 
 namespace tensorbus::testing {
 namespace {
-
-// This process's writable mappings of the bus's files that have this size.
-std::vector<std::span<std::uint8_t>> writable_mappings(std::size_t bytes) {
-  std::vector<std::span<std::uint8_t>> found;
-  std::ifstream maps("/proc/self/maps");
-  for (std::string line; getline(maps, line);) {
-    void* begin = nullptr;
-    void* end = nullptr;
-    char dash = 0;
-    std::istringstream(line) >> begin >> dash >> end;
-    const std::span mapping(static_cast<std::uint8_t*>(begin), static_cast<std::uint8_t*>(end));
-    if (line.find("rw-s") != std::string::npos && line.find("memfd:tensorbus") != std::string::npos &&
-        mapping.size() == proto::round_up(bytes, static_cast<std::size_t>(getpagesize()))) {
-      found.push_back(mapping);
-    }
-  }
-  return found;
-}
 
 // Most changes are to slots in use, and leave them plausible.
 void damage(proto::Board& board, std::span<std::uint8_t> lane, std::mt19937& random) {
@@ -41,7 +21,11 @@ void damage(proto::Board& board, std::span<std::uint8_t> lane, std::mt19937& ran
         [&] { slot.line = static_cast<std::uint16_t>(byte(2) == 0 ? byte(40) : random()); },
         [&] { slot.lap = static_cast<std::uint32_t>(byte(2) == 0 ? byte(3) : random()); },
         [&] { lane[random() % 1024] = byte(256); },
-        [&] { std::ranges::generate(std::span(reinterpret_cast<std::uint8_t*>(&board), byte(8) == 0 ? sizeof board : 200), [&] { return byte(256); }); }};
+        [&] {
+          std::ranges::generate(
+              std::span(reinterpret_cast<std::uint8_t*>(&board), byte(8) == 0 ? sizeof board : 200),
+              [&] { return byte(256); });
+        }};
     ways.at(random() % ways.size())();
     word = slot;
   }
@@ -62,8 +46,8 @@ void damage_boards(Link& parent) {
     parent.hear();
     for (int sent = 0; sent < 8; ++sent) channel.send(counting(bus, 64));
     const std::vector<Value> taken = channel.recv_many(6, patience);
-    const auto boards = writable_mappings(sizeof(proto::Board));
-    const auto lanes = writable_mappings(proto::lane_bytes);
+    const auto boards = mappings_of(getpid(), "board");
+    const auto lanes = mappings_of(getpid(), "lane", true);
     const bool has_board = boards.size() == 1 && lanes.size() == 1;
     if (has_board) damage(*reinterpret_cast<proto::Board*>(boards[0].data()), lanes[0], random);
     parent.say(has_board ? 1 : 0);
@@ -115,7 +99,8 @@ TEST_F(DamagedBoards, HarmNeitherTheBrokerNorAnotherChannel) {
     bus.delete_channel(name);
   }
   EXPECT_GT(damaged, rounds / 2);
-  EXPECT_THAT(broker.log(), AllOf(HasSubstr("overwritten the shared memory"), Not(HasSubstr("ended the connection"))));
+  EXPECT_THAT(broker.log(),
+              AllOf(HasSubstr("overwritten the shared memory"), Not(HasSubstr("ended the connection"))));
 }
 
 }  // namespace

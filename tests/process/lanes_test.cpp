@@ -89,7 +89,8 @@ TEST_F(Lanes, ATensorThatIsPassedOnUnseenKeepsItsBytesThoughAllItsHoldersGo) {
   for (Child& relay : relays) relay.kill();
   broker.resume();
   scribble(bus, 64);
-  for (std::int64_t number = 0; number < 20; ++number) EXPECT_TRUE(counts_from(kept.recv(no_wait).tensor(), number));
+  for (std::int64_t number = 0; number < 20; ++number)
+    EXPECT_TRUE(counts_from(kept.recv(no_wait).tensor(), number));
   EXPECT_TRUE(storages_become(0));
   EXPECT_EQ(broker.log(), "");
 }
@@ -128,8 +129,9 @@ TEST_F(Lanes, ValuesKeepTheirOrderAmongThoseThatNeedTheSocket) {
     std::array handles{own.channel("jobs"), own.channel("jobs")};
     std::mt19937 random(1);
     for (std::int64_t number = 0; number < count; ++number) {
-      const std::array<Value, 4> loads{own.empty({4}, DType::int8, Device::meta()), own.empty({0}, DType::int8),
-                                       std::string(random() % 50'000, 'x'), counting(own, 64, number)};
+      const std::array<Value, 4> loads{own.empty({4}, DType::int8, Device::meta()),
+                                       own.empty({0}, DType::int8), std::string(random() % 50'000, 'x'),
+                                       counting(own, 64, number)};
       handles.at(random() % 2).send(List{number, loads.at(std::min<std::size_t>(random() % 200, 3))});
     }
   });
@@ -158,7 +160,8 @@ TEST_F(Lanes, ABacklogMayOutgrowTheBoard) {
   for (std::int64_t number = 0; number < 10'000; ++number)
     jobs.send(List{number, std::string(static_cast<std::size_t>(number % 300), 'x')}, no_wait);
   EXPECT_FAILS(jobs.send(0, no_wait), timeout, "is full");
-  for (std::int64_t number = 0; number < 10'000; ++number) ASSERT_EQ(jobs.recv(no_wait).at(0).integer(), number);
+  for (std::int64_t number = 0; number < 10'000; ++number)
+    ASSERT_EQ(jobs.recv(no_wait).at(0).integer(), number);
 }
 
 TEST_F(Lanes, TryRecvFindsWhatCameByTheSocket) {
@@ -218,7 +221,8 @@ TEST_F(Lanes, AReceiverThatWaitsAtTheBrokerOrInPollGetsALanesValue) {
 }
 
 TEST_F(Lanes, AWaitEndsWithItsHandleItsChannelOrItsBroker) {
-  const auto expect_end = [&](const std::string& name, ErrorCode code, const std::function<void(Channel&)>& end) {
+  const auto expect_end = [&](const std::string& name, ErrorCode code,
+                              const std::function<void(Channel&)>& end) {
     Channel empty = bus.channel(name + " empty");
     Channel full = bus.channel(name + " full", 1);
     warm_up(empty);
@@ -250,7 +254,8 @@ TEST_F(Lanes, ValuesOnABoardOutliveACrashAndAnUpgrade) {
     scribble(bus, 64);
     while (std::optional<Value> value = jobs.try_recv()) received.push_back(*value);
     ASSERT_EQ(received.size(), 20);
-    for (std::int64_t number = 0; const Value& value : received) EXPECT_TRUE(counts_from(value.tensor(), number++));
+    for (std::int64_t number = 0; const Value& value : received)
+      EXPECT_TRUE(counts_from(value.tensor(), number++));
   }
   EXPECT_TRUE(storages_become(0));
 }
@@ -268,7 +273,8 @@ TEST_F(Lanes, AForkedChildHasWhatItsParentTookAndASeatOfItsOwn) {
   taken = {};
   scribble(bus, 64);
   child.say();
-  for (int number = 0; number < 1000; ++number) ASSERT_TRUE(counts_from(jobs.recv(patience).tensor(), number));
+  for (int number = 0; number < 1000; ++number)
+    ASSERT_TRUE(counts_from(jobs.recv(patience).tensor(), number));
   EXPECT_EQ(child.wait(), 0);
   EXPECT_TRUE(storages_become(0));
   EXPECT_EQ(broker.log(), "");
@@ -283,7 +289,8 @@ TEST_F(Lanes, ManySendersAndReceiversShareTheValuesOut) {
       Bus own = connect();
       Channel channel = own.channel("jobs");
       const std::int64_t first = parent.hear_number();
-      for (std::int64_t number = first; number < first + each; ++number) channel.send(counting(own, 64, number));
+      for (std::int64_t number = first; number < first + each; ++number)
+        channel.send(counting(own, 64, number));
     }));
     senders.back().say(sender * each);
   }
@@ -310,13 +317,13 @@ TEST_F(Lanes, ManySendersAndReceiversShareTheValuesOut) {
 
 TEST_F(Lanes, AnIdleBoardGoesAndItsValuesStay) {
   Channel jobs = bus.channel("jobs");
-  const Tensor keeps_segment = counting(bus, 64);
-  const std::size_t mappings = mapped_segments(getpid());
+  const auto mappings = [](pid_t pid) {
+    return mappings_of(pid, "board").size() + mappings_of(pid, "lane").size();
+  };
   warm_up(jobs);
   jobs.send(1);
-  EXPECT_GT(mapped_segments(getpid()), mappings);
-  EXPECT_GT(mapped_segments(broker.pid()), 0);
-  EXPECT_TRUE(eventually([&] { return mapped_segments(getpid()) == mappings && mapped_segments(broker.pid()) == 0; }));
+  EXPECT_EQ(std::pair(mappings(getpid()), mappings(broker.pid())), std::pair(3UL, 2UL));
+  EXPECT_TRUE(eventually([&] { return mappings(getpid()) + mappings(broker.pid()) == 0; }));
   EXPECT_EQ(jobs.recv(no_wait).integer(), 1);
 }
 

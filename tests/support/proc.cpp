@@ -35,13 +35,21 @@ void await_rest(pid_t pid) {
   }
 }
 
-std::size_t mapped_segments(pid_t pid) {
+std::size_t mapped_segments(pid_t pid) { return mappings_of(pid, "tensorbus").size(); }
+
+std::vector<std::span<std::uint8_t>> mappings_of(pid_t pid, std::string_view name, bool only_writable) {
   std::istringstream maps(read_file(proc(pid) / "maps"));
-  std::size_t count = 0;
+  std::vector<std::span<std::uint8_t>> found;
   for (std::string line; getline(maps, line);) {
-    if (line.find(segment_name) != std::string::npos) ++count;
+    void* begin = nullptr;
+    void* end = nullptr;
+    char dash = 0;
+    std::string access;
+    std::istringstream(line) >> begin >> dash >> end >> access;
+    if (line.find("/memfd:" + std::string(name)) != std::string::npos && (!only_writable || access == "rw-s"))
+      found.emplace_back(static_cast<std::uint8_t*>(begin), static_cast<std::uint8_t*>(end));
   }
-  return count;
+  return found;
 }
 
 std::uint64_t segment_memory_bytes(pid_t pid) {

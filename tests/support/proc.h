@@ -4,6 +4,9 @@
 
 #include <chrono>
 #include <cstdint>
+#include <span>
+#include <string_view>
+#include <vector>
 
 // What the kernel says of a process.
 namespace tensorbus::testing {
@@ -14,6 +17,9 @@ std::size_t open_descriptors(pid_t pid);
 void await_rest(pid_t pid);
 // Mappings of segments.
 std::size_t mapped_segments(pid_t pid);
+// Its mappings of the memfds that have this name, such as "board".
+std::vector<std::span<std::uint8_t>> mappings_of(pid_t pid, std::string_view name,
+                                                 bool only_writable = false);
 // The memory behind the segments that it has open. For a broker, that is all of them.
 std::uint64_t segment_memory_bytes(pid_t pid);
 // Heap and stacks.

@@ -1,3 +1,4 @@
+#include <cstring>
 #include <numeric>
 
 #include "client/src/memory/bulk_copy.h"

@@ -65,7 +65,8 @@ class OutgoingValue {
  public:
   OutgoingValue(const BusState& bus, const Value& value, const SendOptions& options)
       : bus_(bus),
-        storages_(detail::pack(bus.memory, value, {.copy = options.copy, .stream = options.stream}, bundle_)) {}
+        storages_(
+            detail::pack(bus.memory, value, {.copy = options.copy, .stream = options.stream}, bundle_)) {}
 
   void send(Handle& sender, Timeout timeout) REQUIRES(connection_lock) {
     detail::Wait wait = wait_on(sender, timeout);
@@ -98,7 +99,8 @@ void receive_by_socket(const BusState& bus, Handle& handle, std::size_t most, de
   request.mutable_receive()->set_handle(handle.id);
   request.mutable_receive()->set_most(most);
   request.mutable_receive()->set_wait(wait.blocks);
-  if (BoardUser* board = board_user_of(bus, handle)) board->note_socket_receive(handle, *request.mutable_receive());
+  if (BoardUser* board = board_user_of(bus, handle))
+    board->note_socket_receive(handle, *request.mutable_receive());
   // The broker says "readable" again after this request, if there is still something to take.
   if (handle.readable) handle.readable->clear();
   const std::uint64_t earlier_returns = handle.returns;
@@ -112,8 +114,8 @@ void receive_by_socket(const BusState& bus, Handle& handle, std::size_t most, de
 std::vector<Value> receive(const BusState& bus, Handle& handle, std::size_t most, Timeout timeout) {
   detail::Wait wait = wait_on(handle, timeout);
   detail::IncomingValues incoming(bus.memory, handle.id);
-  const auto take = [&](wire::Bundle& bundle, const std::function<bool()>& take_slot)
-                        REQUIRES(connection_lock) { return incoming.take(bundle, take_slot); };
+  const auto take = [&](const proto::LaneEntry& copy, const std::function<bool()>& take_slot)
+                        REQUIRES(connection_lock) { return incoming.take(copy, take_slot); };
   std::vector<Value> values;
   const CallLock lock(bus.link);
   call_on(bus, handle, [&]() REQUIRES(connection_lock) {
@@ -126,7 +128,7 @@ std::vector<Value> receive(const BusState& bus, Handle& handle, std::size_t most
       ++handle.returns;
       throw;
     }
-    if (std::cmp_less(values.size(), incoming.reply().bundles_size())) ++handle.returns;
+    if (values.size() < incoming.count()) ++handle.returns;
   });
   return values;
 }
@@ -227,7 +229,8 @@ void Channel::wait_for_room(Timeout timeout) {
   const CallLock lock(bus.link);
   call_on(bus, *state().handle, [&]() REQUIRES(connection_lock) {
     BoardUser* const board = board_user_of(bus, *state().handle);
-    if (board == nullptr || !board->await_room(*state().handle, wait)) await_credit(bus, *state().handle, wait);
+    if (board == nullptr || !board->await_room(*state().handle, wait))
+      await_credit(bus, *state().handle, wait);
   });
 }
 

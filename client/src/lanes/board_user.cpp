@@ -70,7 +70,6 @@ bool BoardUser::await_room(Handle& handle, Wait& wait, std::size_t lines) {
 bool BoardUser::receive(Handle& handle, std::size_t most, Wait& wait, const Taker& taker) {
   using Finding = Seat::Sight::Finding;
   std::size_t taken = 0;
-  wire::Bundle bundle;
   if (seat_) keep_in_touch();
   while (seat_ && may_take_from_board(handle) && !handle.has_unconfirmed_returns() && taken < most) {
     throw_if_ended(handle);
@@ -78,7 +77,7 @@ bool BoardUser::receive(Handle& handle, std::size_t most, Wait& wait, const Take
     const Seat::Sight sight = seat_->look_for_value();
     if (sight.finding == Finding::go) {
       const auto take = [&] { return seat_->take(sight); };
-      if (seat_->copy_value(sight, bundle) && taker(bundle, std::cref(take))) {
+      if (seat_->copy_value(sight, copy_) && taker(copy_, std::cref(take))) {
         ++taken;
       } else if (!sight.has_changed()) {
         break;
@@ -98,8 +97,8 @@ bool BoardUser::receive(Handle& handle, std::size_t most, Wait& wait, const Take
   return taken > 0;
 }
 
-// The reply shows that the broker has handled all that this process sent before. A broker that is slow to give
-// it, or stopped, must not hold up a sender that has credit.
+// The reply shows that the broker has handled all that this process sent before. A broker that is slow to
+// give it, or stopped, must not hold up a sender that has credit.
 void BoardUser::ask_for_lane(const Handle& handle, const Wait& wait) {
   constexpr auto patience = 5ms;
   sends_until_asking_ = values_until_next_try;
@@ -187,8 +186,8 @@ void BoardUser::wake_waits() {
   seat_->board().room.ring_anyway();
 }
 
-// With credit, the handle could send more than the channel takes. And while any handle has some, an empty board
-// does not show that the channel is empty.
+// With credit, the handle could send more than the channel takes. And while any handle has some, an empty
+// board does not show that the channel is empty.
 void BoardUser::give_up_credit(Handle& handle) {
   if (handle.gave_up_credit_at == seat_->board_number() || handle.waits_for_room > 0) return;
   handle.gave_up_credit_at = seat_->board_number();

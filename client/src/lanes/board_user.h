@@ -17,7 +17,7 @@ class BoardUser : public std::enable_shared_from_this<BoardUser> {
  public:
   // It is offered a copy of the next value, and `take`, which it calls once it knows that it can use that.
   // Returns whether it has the value.
-  using Taker = std::function<bool(wire::Bundle& bundle, const std::function<bool()>& take)>;
+  using Taker = std::function<bool(const proto::LaneEntry& copy, const std::function<bool()>& take)>;
 
   // It asks for a lane or a seat after so many values.
   BoardUser(Memory& memory, std::uint32_t after_values)
@@ -56,6 +56,7 @@ class BoardUser : public std::enable_shared_from_this<BoardUser> {
   Link& link_;
   const std::uint32_t after_values_;
   std::shared_ptr<Seat> seat_;  // A waiting thread has it too.
+  proto::LaneEntry copy_;       // Its memory is reused.
   std::size_t waits_ = 0;
   BoardWaiter for_values_;
   BoardWaiter for_room_;

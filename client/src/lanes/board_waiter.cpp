@@ -9,7 +9,7 @@ namespace tensorbus::detail {
 void BoardWaiter::wait(ConnectionMutex& mutex, const Seat::Sight& sight, proto::Bell& bell, Wait& wait,
                        Clock::time_point until) {
   using namespace std::chrono_literals;
-  constexpr auto longest_yielding = 50us;
+  constexpr auto longest_yielding = 100us;
   // It is longer than a round trip in which both sides sleep, or they would never stop sleeping.
   constexpr auto longest_short_wait = 250us;
   // A thread that yields to a busy one waits out that one's time slice, which one that sleeps does not.
@@ -35,7 +35,8 @@ void BoardWaiter::wait(ConnectionMutex& mutex, const Seat::Sight& sight, proto::
     }
   }
   was_last_wait_short_ = now - start < longest_short_wait || (yields && now - start == yielded);
-  if (yielded > time_slice) no_yield_before_ = now + rest_for_a_lost_slice * std::min<Clock::duration>(yielded, 10ms);
+  if (yielded > time_slice)
+    no_yield_before_ = now + rest_for_a_lost_slice * std::min<Clock::duration>(yielded, 10ms);
   wait.note_wake_up(signalled, now);
 }
 

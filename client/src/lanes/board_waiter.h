@@ -6,8 +6,9 @@
 
 namespace tensorbus::detail {
 
-// Waits for a change on a board, without the lock. A wake-up costs far more than a message, so it first yields
-// for about that long, while that has lately paid. A plain spin would keep a peer on the same core from running.
+// Waits for a change on a board, without the lock. A wake-up costs far more than a message, so it first
+// yields for about that long, while that has lately paid. A plain spin would keep a peer on the same core
+// from running.
 class BoardWaiter {
  public:
   // It returns by `until`, and may return early. A signal may bring the wait's deadline forward.

@@ -34,7 +34,8 @@ Slot Seat::skip_to(Slot::State last, std::uint64_t& number) const {
   while (true) {
     const Slot slot = board().slot(number);
     const std::uint32_t lap = Slot::lap_of(number);
-    if (slot.lap < lap || (slot.lap == lap && (slot.state <= last || slot.state == Slot::closed))) return slot;
+    if (slot.lap < lap || (slot.lap == lap && (slot.state <= last || slot.state == Slot::closed)))
+      return slot;
     // The broker frees slots in order, so all is over up to this slot's last value.
     if (slot.lap > lap) number += (slot.lap - lap - 1) * proto::board_slots;
     ++number;
@@ -57,21 +58,22 @@ Seat::Sight Seat::look_for_value() {
   return sight;
 }
 
-bool Seat::copy_value(const Sight& sight, wire::Bundle& bundle) const {
+bool Seat::copy_value(const Sight& sight, proto::LaneEntry& copy) const {
   const proto::SeatNumber sender = sight.slot.sender;
   return sender < proto::board_seats && lanes_[sender] &&
-         lanes_[sender]->as<proto::Lane>().read(sight.slot.line, sight.number, bundle);
+         lanes_[sender]->as<proto::Lane>().read(sight.slot.line, sight.number, copy);
 }
 
 bool Seat::take(const Sight& sight) {
   Slot expected = sight.slot;
-  if (!board().slot(sight.number).compare_exchange_strong(expected, sight.slot.taken_by(number_))) return false;
+  if (!board().slot(sight.number).compare_exchange_strong(expected, sight.slot.taken_by(number_)))
+    return false;
   next_to_take_ = sight.number + 1;
   return true;
 }
 
-// Sender A is stopped between its commit and its ring. B's ring then wakes one receiver, which takes A's value.
-// So a receiver that leaves a value behind rings too.
+// Sender A is stopped between its commit and its ring. B's ring then wakes one receiver, which takes A's
+// value. So a receiver that leaves a value behind rings too.
 void Seat::wake_others() {
   board().room.ring(1);
   if (!board().arrivals.has_sleepers()) return;
@@ -119,7 +121,8 @@ std::uint64_t Seat::start_for(std::size_t lines) const {
 std::optional<std::uint64_t> Seat::value_in_the_way(Slot next_slot, std::size_t lines) {
   if (next_slot.lap < Slot::lap_of(next_to_send_)) return next_to_send_ - proto::board_slots;
   const std::uint64_t end = start_for(lines) + lines;
-  for (; !own_entries_.empty() && end - own_entries_.front().first_line > lane_lines; own_entries_.pop_front()) {
+  for (; !own_entries_.empty() && end - own_entries_.front().first_line > lane_lines;
+       own_entries_.pop_front()) {
     const std::uint64_t oldest = own_entries_.front().number;
     if (board().slot(oldest).load().lap <= Slot::lap_of(oldest)) return oldest;
   }
@@ -132,7 +135,9 @@ bool Seat::commit(const wire::Bundle& bundle) {
   const auto line = static_cast<std::uint16_t>(start % lane_lines);
   own_lane_->as<proto::Lane>().write(line, next_to_send_, bundle);
   Slot expected = Slot::free_for(next_to_send_);
-  if (!board().slot(next_to_send_).compare_exchange_strong(expected, {expected.lap, line, number_, Slot::ready}))
+  if (!board()
+           .slot(next_to_send_)
+           .compare_exchange_strong(expected, {expected.lap, line, number_, Slot::ready}))
     return false;
   own_entries_.push_back({next_to_send_++, start});
   next_line_ = start + lines;
@@ -142,7 +147,8 @@ bool Seat::commit(const wire::Bundle& bundle) {
 
 // The broker should free slots and lines well before they run out.
 bool Seat::must_nudge() {
-  const bool is_due = next_to_send_ % (proto::board_slots / 4) == 0 || next_line_ - nudged_at_line_ >= lane_lines / 4;
+  const bool is_due =
+      next_to_send_ % (proto::board_slots / 4) == 0 || next_line_ - nudged_at_line_ >= lane_lines / 4;
   if (is_due) nudged_at_line_ = next_line_;
   return is_due || board().status.load().has(BoardStatus::broker_waits);
 }

@@ -16,15 +16,17 @@ class Seat {
   // What one look at the board found.
   struct Sight {
     enum class Finding : std::uint8_t {
-      go,             // There is a value, or room for one.
-      wait,           // The channel is empty, or full.
-      wait_or_ask,    // The same, unless the broker knows better. It acts by itself, in time.
+      go,              // There is a value, or room for one.
+      wait,            // The channel is empty, or full.
+      wait_or_ask,     // The same, unless the broker knows better. It acts by itself, in time.
       wait_for_audit,  // The same, but the broker may need a nudge.
       ask_the_broker,
     };
 
     // It needs no lock.
-    [[nodiscard]] bool has_changed() const { return board->slot(number).load() != slot || board->status.load() != status; }
+    [[nodiscard]] bool has_changed() const {
+      return board->slot(number).load() != slot || board->status.load() != status;
+    }
 
     proto::Board* board;
     std::uint64_t number;  // Of the value whose slot decided it.
@@ -46,7 +48,7 @@ class Seat {
   [[nodiscard]] std::uint64_t known_lanes() const { return known_lanes_; }
   Sight look_for_value();
   // These two are for a sight that says `go`. The copy counts only if take() then succeeds.
-  bool copy_value(const Sight& sight, wire::Bundle& bundle) const;
+  bool copy_value(const Sight& sight, proto::LaneEntry& copy) const;
   bool take(const Sight& sight);
   // Call it after the last take() of a receive.
   void wake_others();
@@ -72,7 +74,8 @@ class Seat {
   // Moves the number past the slots that are in none of the states up to `last`.
   proto::Slot skip_to(proto::Slot::State last, std::uint64_t& number) const;
   [[nodiscard]] std::uint64_t start_for(std::size_t lines) const;
-  // The value whose slot the broker must free before there is room for the next one. Nothing if there is room.
+  // The value whose slot the broker must free before there is room for the next one. Nothing if there is
+  // room.
   std::optional<std::uint64_t> value_in_the_way(proto::Slot next_slot, std::size_t lines);
 
   std::uint64_t board_number_;

@@ -57,7 +57,8 @@ class Link final : public Notifier {
   // The first call. It takes this process's mark along.
   wire::Reply greet(wire::Request& hello, Wait& wait) REQUIRES(connection_lock);
   // For a call that no thread waits for. `on_reply` never runs if the connection is lost first.
-  void call_unattended(wire::Request& request, Calls::ReplyHandler on_reply, base::SharedFd descriptor = nullptr) REQUIRES(connection_lock);
+  void call_unattended(wire::Request& request, Calls::ReplyHandler on_reply,
+                       base::SharedFd descriptor = nullptr) REQUIRES(connection_lock);
   // Waits while other threads have much in the queue. Throws timeout.
   void await_short_queue(Wait& wait) REQUIRES(connection_lock);
   // Returns once the kernel has the whole request.

@@ -22,8 +22,8 @@ struct Wait {
   }
 
   [[nodiscard]] bool is_over() const { return !blocks || (deadline != never && Clock::now() >= deadline); }
-  // A signal that comes while the thread is awake, between two sleeps, interrupts nothing. So after any wake-up
-  // the wait ends soon, and its caller looks for itself.
+  // A signal that comes while the thread is awake, between two sleeps, interrupts nothing. So after any
+  // wake-up the wait ends soon, and its caller looks for itself.
   void note_wake_up(bool by_signal, Clock::time_point now) {
     if (ends_on_signal) deadline = std::min(deadline, now + std::chrono::milliseconds(by_signal ? 0 : 50));
   }

@@ -12,8 +12,8 @@
 namespace tensorbus::detail {
 
 // Puts a connection's threads to sleep, without its lock. Of the callers that wait, one polls the socket and
-// then handles the events of all. Each of the others sleeps until what it waits for has come, or it has to take
-// over the polling. A reader thread would add a wake-up to every message.
+// then handles the events of all. Each of the others sleeps until what it waits for has come, or it has to
+// take over the polling. A reader thread would add a wake-up to every message.
 //
 // Each call that waits returns whether a signal handler ended the wait.
 class Waiter {

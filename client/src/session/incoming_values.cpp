@@ -3,7 +3,6 @@
 #include <algorithm>
 
 #include "client/src/codec/decode.h"
-#include "proto/board.h"
 #include "proto/bundle.h"
 
 namespace tensorbus::detail {
@@ -15,12 +14,14 @@ void IncomingValues::fetch(const std::function<wire::Reply()>& call, Gpus gpus) 
   if (gpus == Gpus::open && cuda::is_started()) prepare();
 }
 
-bool IncomingValues::take(wire::Bundle& bundle, const std::function<bool()>& take_slot) {
+bool IncomingValues::take(const proto::LaneEntry& copy, const std::function<bool()>& take_slot) {
   // They must fit a frame, in case they are given back.
   if (taken_bytes_ >= proto::most_batch_bytes) return false;
   Table table;
   try {
-    table.specs = proto::read_storages(bundle.storages());
+    table.specs = proto::read_storages(copy.storages);
+    // Any value but the first may be given back, and the broker ends a connection that sends it a bad tree.
+    if (!tables_.empty()) proto::check_tree(copy.nodes, table.specs);
     for (const proto::StorageSpec& spec : table.specs) {
       if (!proto::may_take_lane(spec) || !memory_.segments.is_mapped(spec.segment)) return false;
       memory_.storages.check(spec);
@@ -32,8 +33,8 @@ bool IncomingValues::take(wire::Bundle& bundle, const std::function<bool()>& tak
   if (!take_slot()) return false;
   table.storages.reserve(table.specs.size());
   for (const proto::StorageSpec& spec : table.specs) table.storages.push_back(memory_.obtain(spec, 1));
-  taken_bytes_ += bundle.storages().size() + bundle.nodes().size();
-  reply_.add_bundles()->Swap(&bundle);
+  taken_bytes_ += copy.storages.size() + copy.nodes.size();
+  table.nodes = copy.nodes;
   tables_.push_back(std::move(table));
   usable_ = tables_.size();
   return true;
@@ -88,7 +89,8 @@ void IncomingValues::adopt() {
     memory_.link.lose(violation);
     memory_.link.throw_if_lost();
   }
-  for (Table& table : tables_) {
+  for (int at = 0; Table & table : tables_) {
+    table.nodes = std::move(*reply_.mutable_bundles(at++)->mutable_nodes());
     table.storages.reserve(table.specs.size());
     for (const proto::StorageSpec& spec : table.specs) table.storages.push_back(memory_.obtain(spec, 1));
   }
@@ -120,10 +122,8 @@ std::vector<Value> IncomingValues::decode() {
   values.reserve(usable_);
   try {
     const Unlocked unlocked(memory_.link.mutex());
-    for (const Table& table : std::span(tables_).first(usable_)) {
-      const std::string& nodes = reply_.bundles(static_cast<int>(values.size())).nodes();
-      values.push_back(detail::decode(nodes, table.specs, table.storages));
-    }
+    for (const Table& table : std::span(tables_).first(usable_))
+      values.push_back(detail::decode(table.nodes, table.specs, table.storages));
   } catch (const Error&) {
     // The value at fault is consumed only if it is the first, and so the one that this call reports.
     give_back(std::max<std::size_t>(values.size(), 1), usable_);
@@ -136,8 +136,12 @@ void IncomingValues::give_back(std::size_t first, std::size_t end) {
   if (source_ == 0 || first == end) return;
   wire::Request request;
   request.mutable_give_back()->set_handle(source_);
-  request.mutable_give_back()->mutable_bundles()->Add(reply_.bundles().begin() + static_cast<int>(first),
-                                                      reply_.bundles().begin() + static_cast<int>(end));
+  for (const Table& table : std::span(tables_).subspan(first, end - first)) {
+    wire::Bundle& bundle = *request.mutable_give_back()->add_bundles();
+    for (const proto::StorageSpec& spec : table.specs)
+      proto::append_storage(*bundle.mutable_storages(), spec);
+    bundle.set_nodes(table.nodes);
+  }
   memory_.link.notify(request);
 }
 

@@ -6,6 +6,7 @@
 #include <tensorbus/value.h>
 
 #include "client/src/memory/memory.h"
+#include "proto/board.h"
 
 namespace tensorbus::detail {
 
@@ -22,10 +23,12 @@ class IncomingValues {
   // that this process sees a GPU.
   void fetch(const std::function<wire::Reply()>& call, Gpus gpus = Gpus::open) REQUIRES(connection_lock);
   // For a value on a board, as BoardUser::Taker. It leaves the value unless all its segments are mapped.
-  bool take(wire::Bundle& bundle, const std::function<bool()>& take_slot) REQUIRES(connection_lock);
+  bool take(const proto::LaneEntry& copy, const std::function<bool()>& take_slot) REQUIRES(connection_lock);
   // Builds the trees, which takes time, and so releases the lock meanwhile.
   std::vector<Value> decode() REQUIRES(connection_lock);
 
+  [[nodiscard]] std::size_t count() const { return tables_.size(); }
+  // Its bundles have lost their nodes.
   [[nodiscard]] const wire::Reply& reply() const { return reply_; }
   // Those of the first bundle.
   [[nodiscard]] const std::vector<SharedStorage>& storages() const { return tables_.at(0).storages; }
@@ -34,6 +37,7 @@ class IncomingValues {
   struct Table {
     std::vector<proto::StorageSpec> specs;
     std::vector<SharedStorage> storages{};
+    std::string nodes{};
   };
 
   void see_devices() REQUIRES(connection_lock);

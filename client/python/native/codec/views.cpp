@@ -14,9 +14,11 @@
 namespace tensorbus::python {
 namespace {
 
-Span covered_by(Address first, std::size_t item, std::span<const std::int64_t> shape, std::span<const std::int64_t> strides) {
+Span covered_by(Address first, std::size_t item, std::span<const std::int64_t> shape,
+                std::span<const std::int64_t> strides) {
   if (std::ranges::find(shape, 0) != shape.end()) return {first, first};
-  if (strides.size() != shape.size()) throw Error(ErrorCode::invalid_argument, "it needs a stride for each size");
+  if (strides.size() != shape.size())
+    throw Error(ErrorCode::invalid_argument, "it needs a stride for each size");
   Span covered{first, first + item};
   for (std::size_t dim = 0; dim < shape.size(); ++dim) {
     // Unsigned sums wrap, so a negative stride moves the start down.
@@ -107,8 +109,8 @@ struct ArrayPlace {
   Span covered;
 };
 
-// NumPy gives an array's address far sooner as a buffer than through its attributes. It may tidy the strides of
-// that, but never changes which bytes they reach.
+// NumPy gives an array's address far sooner as a buffer than through its attributes. It may tidy the strides
+// of that, but never changes which bytes they reach.
 ArrayPlace place_of(nb::handle array) {
   Py_buffer buffer{};
   if (PyObject_GetBuffer(array.ptr(), &buffer, PyBUF_STRIDES) != 0) throw nb::python_error();
@@ -121,7 +123,8 @@ ArrayPlace place_of(nb::handle array) {
   return {first, covered};
 }
 
-nb::object leaf_of_array(nb::object array, nb::handle root, std::string_view dtype_name, Dims shape, Dims strides) {
+nb::object leaf_of_array(nb::object array, nb::handle root, std::string_view dtype_name, Dims shape,
+                         Dims strides) {
   const DType dtype = dtype_named(dtype_name);
   const auto item = static_cast<std::int64_t>(item_size(dtype));
   for (std::size_t dim = 0; dim < shape.size(); ++dim) {
@@ -131,7 +134,13 @@ nb::object leaf_of_array(nb::object array, nb::handle root, std::string_view dty
   }
   const ArrayPlace place = place_of(array);
   const Span base = root.is(array) ? place.covered : place_of(root).covered;
-  return leaf_for({std::move(array), base, {}, place.first, dtype, std::move(shape), std::move(strides),
+  return leaf_for({std::move(array),
+                   base,
+                   {},
+                   place.first,
+                   dtype,
+                   std::move(shape),
+                   std::move(strides),
                    {.framework = Framework::numpy}});
 }
 
