@@ -63,6 +63,16 @@ target_compile_definitions(process_tests PRIVATE EXAMPLES_FOLDER="$<TARGET_FILE_
 target_link_libraries(process_tests PRIVATE nlohmann_json::nlohmann_json)
 add_dependencies(process_tests tensorbus_cli example_consumer example_demo example_model_worker example_producer)
 
+# docs/development.md has these ways.
+foreach(way never always recalled)
+  gtest_discover_tests(process_tests DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60 NO_PRETTY_VALUES
+    TEST_PREFIX Lanes.${way}.
+    TEST_FILTER "Channels.*:CrashPoints.*:DaemonChild.*:Fork.*:Lifetime.*:Restart.*:Threads.*:Upgrade.*-Upgrade.WhatWasIssued*"
+    PROPERTIES ENVIRONMENT TENSORBUS_TEST_LANES=${way})
+  add_test(NAME Lanes.${way}.Soak.AShortRun COMMAND soak 100 4 1)
+  set_tests_properties(Lanes.${way}.Soak.AShortRun PROPERTIES ENVIRONMENT TENSORBUS_TEST_LANES=${way})
+endforeach()
+
 add_executable(replay_views python/replay_views.cpp)
 target_link_libraries(replay_views PRIVATE tensorbus::client nlohmann_json::nlohmann_json)
 

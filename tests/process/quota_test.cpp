@@ -52,6 +52,16 @@ TEST_F(Quota, FullIsAnErrorThatNamesTheHoldersAndPasses) {
   EXPECT_TRUE(counts_from(counting(bus, 156 * mib)));
 }
 
+TEST_F(Quota, ARefusalFindsTheLargestOfManyNamesAndSaysWhatItHasNotCounted) {
+  Channel jobs = bus.channel("jobs", 1000);
+  for (int index = 0; index < 1000; ++index) {
+    bus.put(std::to_string(index), bus.empty({index == 500 ? 100 * mib : 64}, DType::uint8));
+    jobs.send(bus.empty({4096}, DType::uint8));
+  }
+  EXPECT_FAILS(bus.empty({200 * mib}, DType::uint8), out_of_memory, R"((name "500": 100 MiB; )");
+  EXPECT_FAILS(bus.empty({200 * mib}, DType::uint8), out_of_memory, R"(channel "jobs": at least 1 MiB)");
+}
+
 TEST_F(Quota, IdleMemoryIsGivenUpWhenAnotherClientNeedsIt) {
   const Child holder = start_holder(200);
   holder.say();

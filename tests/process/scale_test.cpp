@@ -1,3 +1,4 @@
+#include <deque>
 #include <fcntl.h>
 
 #include "tests/support/fixture.h"
@@ -47,6 +48,7 @@ class FewDescriptors : public BusTest {
     EXPECT_EQ(bus.stats().storages, count);
     for (const pid_t pid : {maker.pid(), keeper.pid()}) EXPECT_LE(open_descriptors(pid), 24);
     // The broker has each client's mark too.
+    await_rest(broker.pid());
     EXPECT_LE(open_descriptors(broker.pid()), 24 + bus.stats().clients);
     // The maker's first three segments have 8, 32 and 128 MiB.
     EXPECT_EQ(mapped_segments(keeper.pid()), count * bytes <= 8 * mib ? 1 : 3);
@@ -171,6 +173,18 @@ TEST_F(Scale, TheHundredthLargeSendTakesNoFreshMemory) {
   for (int send = 2; send < 99; ++send) faults_of_a_send();
   EXPECT_LT(std::min(faults_of_a_send(), faults_of_a_send()), pieces);
   EXPECT_EQ(bus.stats().reserved_bytes, 64 * mib);
+}
+
+TEST_F(Scale, AReplyDoesNotWakeTheThreadsThatWaitForOthers) {
+  constexpr std::size_t threads = 50;
+  constexpr std::uint64_t calls = 500;
+  Channel idle = bus.channel("idle");
+  std::deque<WaitingThread> waiting;
+  while (waiting.size() < threads) waiting.emplace_back(bus, [&] { idle.recv(); });
+  const std::uint64_t before = cpu_use(getpid()).wake_ups;
+  for (std::uint64_t call = 0; call < calls; ++call) bus.stats();
+  EXPECT_LT(cpu_use(getpid()).wake_ups - before, 10 * calls);
+  for (std::size_t thread = 0; thread < threads; ++thread) idle.send(0);
 }
 
 TEST_F(Scale, WaitingReadersNeverWakeUntilThereIsAValue) {

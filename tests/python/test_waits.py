@@ -10,6 +10,8 @@ from support import PATIENCE, await_sleep, start_python
 
 WAITS = {
     "recv": "bus.channel('empty').recv()",
+    "recv on a lane": "busy = bus.channel(str(threading.get_native_id())); "
+    "[(busy.send(n), busy.recv()) for n in range(100)]; busy.recv()",
     "iteration": "list(bus.subscribe('quiet', overflow='block'))",
     "send": "full = bus.channel('full', 1); full.send(0); full.send(1)",
     "publish": "slow = bus.subscribe('slow', 1, 'block'); [bus.publish('slow', n) for n in range(3)]",

@@ -111,7 +111,7 @@ def capsule(tensor: Tensor, /) -> Any:
     """An unversioned DLPack capsule that leaves the flags out."""
 
 def array_arguments(tensor: Tensor, /) -> tuple[str, Storage, tuple[int, ...], int, tuple[int, ...]] | None:
-    """Its dtype, storage and shape, and its offset and strides in bytes. None unless it is plain, and on the cpu."""
+    """Its dtype, storage and shape, and its offset and strides in bytes. None if NumPy cannot view it."""
 
 def storage_at(address: int, nbytes: int, /) -> Storage | None:
     """The storage around bytes that a buffer or a capsule gave out."""
