@@ -39,7 +39,8 @@ StorageSpec read_storage(const wire::StorageRecord& record) {
                          record.bytes(),
                          record.segment(),
                          record.offset(),
-                         {record.device_high(), record.device_low()}};
+                         {record.device_high(), record.device_low()},
+                         record.was_received()};
   constexpr std::uint64_t largest = std::numeric_limits<std::int64_t>::max();
   if (spec.bytes > largest || spec.offset > largest - spec.bytes) {
     throw ProtocolError("a storage's size overflows");
@@ -94,6 +95,7 @@ void write_storage(wire::StorageRecord& record, const StorageSpec& storage) {
   record.set_offset(storage.offset);
   record.set_device_high(storage.device.high);
   record.set_device_low(storage.device.low);
+  record.set_was_received(storage.was_received);
 }
 
 void append_storage(std::string& table, const StorageSpec& storage) {

@@ -60,11 +60,13 @@ struct StorageSpec {
   SegmentId segment = no_segment;
   std::uint64_t offset = 0;
   DeviceId device = host;
+  bool was_received = false;  // By whoever mentions it, who so cannot be the first to.
 
   bool operator==(const StorageSpec&) const = default;
 
   [[nodiscard]] bool is_same_storage(StorageSpec other) const {
     if (kind == StorageKind::meta) other.bytes = bytes;
+    other.was_received = was_received;
     return *this == other;
   }
 

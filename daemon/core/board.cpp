@@ -37,11 +37,6 @@ std::vector<PeerId> Board::peers() const {
   return all;
 }
 
-std::size_t Board::file_count() const {
-  const auto has_lane = [](const Seat& seat) { return seat.lane.has_value(); };
-  return 1 + static_cast<std::size_t>(std::ranges::count_if(state_.seats, has_lane));
-}
-
 void Board::seat(PeerId peer) {
   if (!seat_of(peer)) {
     state_.seats.push_back({peer, parts_.accounts.limit(peer, Resource::queued_bytes)});
@@ -114,6 +109,7 @@ Board::Admission Board::admit(Slot slot) {
   if (!std::ranges::all_of(specs, proto::may_take_lane))
     throw proto::ProtocolError("a storage cannot take a lane");
   if (!parts_.storages.can_admit(sender->peer, specs)) {
+    if (state_.is_damaged) throw proto::ProtocolError("a sender does not hold a storage");
     state_.blocked_sender = sender->peer;
     return Admission::blocked;
   }

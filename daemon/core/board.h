@@ -47,7 +47,6 @@ class Board {
   [[nodiscard]] bool has_free_seat() const { return state_.seats.size() < proto::board_seats; }
   [[nodiscard]] bool has_lane_of(PeerId peer) const;
   [[nodiscard]] std::vector<PeerId> peers() const;
-  [[nodiscard]] std::size_t file_count() const;
   // Gives the peer a seat unless it has one, and tells it which.
   void seat(PeerId peer);
   // For a peer with a seat. Throws Error.

@@ -17,21 +17,20 @@ constexpr std::chrono::seconds idle_period{1};
 std::uint64_t Boards::open_lane(PeerId peer, const BoardsChannel& channel, base::SharedFd file) {
   if (const Board* old = find(channel.queue); old != nullptr && old->has_lane_of(peer)) recall(channel.queue);
   Board* board = touch(channel.queue);
-  if (files_ + 2 > options_.most_files || !may_sit(peer, board) ||
+  if (*files_ + 2 > options_.most_files || !may_sit(peer, board) ||
       parts_.accounts.limit(peer, Resource::queued_bytes)->is_spent()) {
     throw base::error(ErrorCode::unavailable, "there is no room for another lane");
   }
   proto::check_lane_file(*file);
   if (board == nullptr) {
-    auto made = std::make_unique<Board>(parts_.recorder.new_number(), channel, options_.make_file(), parts_);
+    auto made =
+        std::make_unique<Board>(parts_.recorder.new_number(), channel, counted(options_.make_file()), parts_);
     boards_.emplace(&channel.queue, Entry{std::move(made)});
-    ++files_;
     board = touch(channel.queue);
   }
   seat(peer, *board);
   serve(*board);
-  board->add_lane(peer, std::move(file));
-  ++files_;
+  board->add_lane(peer, counted(std::move(file)));
   return board->number();
 }
 
@@ -84,8 +83,9 @@ void Boards::audit_all() {
 // other boards. A value can wait only for what happened before it, so this ends with all that was there at
 // the start.
 void Boards::catch_up(std::vector<Board*> boards) {
-  for (Board* blocked = boards.front(); blocked != nullptr;) {
-    blocked = nullptr;
+  Blocked blocked;
+  do {
+    blocked.clear();
     bool has_news = false;
     for (std::size_t at = 0; at < boards.size(); ++at) {
       Board& board = *boards[at];
@@ -94,13 +94,34 @@ void Boards::catch_up(std::vector<Board*> boards) {
       if (audit.has_news) unpublished_.insert(&board.queue());
       if (board.must_end()) troubled_.insert(&board.queue());
       if (!audit.waits_for) continue;
-      blocked = &board;
+      blocked.emplace(&board, *audit.waits_for);
       for (Board* other : seats_.at(*audit.waits_for)) {
         if (std::ranges::find(boards, other) == boards.end()) boards.push_back(other);
       }
     }
-    if (blocked != nullptr && !has_news) blocked->skip();
+    if (!blocked.empty() && !has_news) cause_of(blocked).skip();
+  } while (!blocked.empty());
+}
+
+// A false entry holds up its board, and so the sound values that were taken after it and sent on elsewhere.
+Board& Boards::cause_of(const Blocked& blocked) const {
+  Board* board = blocked.begin()->first;
+  for (std::set<Board*> seen; seen.insert(board).second;) {
+    const std::vector<Board*>& senders_boards = seats_.at(blocked.at(board));
+    const auto earlier = std::ranges::find_if(
+        senders_boards, [&](Board* other) { return other != board && blocked.contains(other); });
+    if (earlier != senders_boards.end()) board = *earlier;
   }
+  return *board;
+}
+
+base::SharedFd Boards::counted(base::SharedFd file) const {
+  const base::Fd* const descriptor = file.get();
+  ++*files_;
+  return {descriptor, [kept = std::move(file), files = files_](const base::Fd* /*last*/) mutable {
+            kept.reset();
+            --*files;
+          }};
 }
 
 void Boards::pull(const Queue& queue, std::uint64_t depth) {
@@ -135,7 +156,6 @@ void Boards::recall(const Queue& queue) {
     std::erase(seats_.at(peer), board);
     if (seats_.at(peer).empty()) seats_.erase(peer);
   }
-  files_ -= board->file_count();
   unpublished_.erase(&queue);
   troubled_.erase(&queue);
   boards_.extract(&queue).mapped().board->end();
@@ -146,6 +166,7 @@ void Boards::recall_troubled() {
 }
 
 void Boards::recall_all() {
+  for (const auto& [peer, seat] : std::exchange(lost_seats_, {})) parts_.outbox.board_gone(peer, seat);
   while (!boards_.empty()) recall(*boards_.begin()->first);
 }
 
@@ -194,12 +215,14 @@ void Boards::save(Recorder& recorder) const {
 
 bool Boards::restore(Restorer& restorer, const journal::Board& saved, const BoardsChannel& channel) {
   const base::SharedFd file = restorer.file_named(saved.file());
-  if (!file) return false;
+  if (!file) {
+    for (const PeerId peer : saved.peers()) lost_seats_.push_back({peer, {channel.serial, saved.number()}});
+    return false;
+  }
   auto board = std::make_unique<Board>(saved.number(), channel, file, parts_);
   board->restore(restorer, saved);
   check_record(!boards_.contains(&channel.queue), "second board");
   for (const PeerId peer : board->peers()) seats_[peer].push_back(board.get());
-  files_ += board->file_count();
   boards_.emplace(&channel.queue, Entry{std::move(board)});
   return true;
 }

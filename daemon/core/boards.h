@@ -75,11 +75,16 @@ class Boards {
     std::optional<std::uint64_t> sent_by_last_look{};
   };
 
+  using Blocked = std::map<Board*, PeerId>;  // With the sender of the value that each waits at.
+
   // Also notes that the board may have to be published.
   Board* touch(const Queue& queue);
   [[nodiscard]] bool may_sit(PeerId peer, const Board* board) const;
   void seat(PeerId peer, Board& board);
   void catch_up(std::vector<Board*> boards);
+  [[nodiscard]] Board& cause_of(const Blocked& blocked) const;
+  // A file counts for as long as it is open, and an event that a client never reads can keep it so.
+  [[nodiscard]] base::SharedFd counted(base::SharedFd file) const;
   void serve(Board& board);
   void recall_troubled();
 
@@ -89,7 +94,8 @@ class Boards {
   std::map<PeerId, std::vector<Board*>> seats_;
   std::set<const Queue*> unpublished_;
   std::set<const Queue*> troubled_;
-  std::size_t files_ = 0;
+  std::vector<std::pair<PeerId, SeatAtBoard>> lost_seats_;
+  std::shared_ptr<std::size_t> files_ = std::make_shared<std::size_t>(0);
   Time next_look_{};
   std::minstd_rand random_{static_cast<std::uint32_t>(proto::random_word())};
 };

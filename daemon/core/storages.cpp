@@ -13,6 +13,7 @@ using proto::ProtocolError;
 
 Storage::Storage(const proto::StorageSpec& spec, std::shared_ptr<Segment> segment, Storages& registry)
     : registry_(registry), state_{spec, std::move(segment)} {
+  state_.spec.was_received = false;
   if (state_.segment) state_.segment->occupy(state_.spec);
   registry_.state_.all.emplace(state_.spec.id, this);
   if (state_.segment) registry_.total_for(*this) += state_.spec.bytes;
@@ -89,7 +90,7 @@ Hold Storages::admit(PeerId peer, const proto::StorageSpec& spec) {
     return storage;
   }
   check_may_hold_more(peer);
-  if (state_.all.contains(spec.id))
+  if (spec.was_received || state_.all.contains(spec.id))
     throw ProtocolError("a request names a storage that its sender does not hold");
   auto segment = spec.segment == proto::no_segment ? nullptr : segments_.owned(peer, spec.segment);
   if (segment) segment->check_has_room_for(spec);
@@ -100,8 +101,10 @@ Hold Storages::admit(PeerId peer, const proto::StorageSpec& spec) {
 
 bool Storages::can_admit(PeerId peer, std::span<const proto::StorageSpec> specs) const {
   return std::ranges::all_of(specs, [&](const proto::StorageSpec& spec) {
-    if (state_.all.contains(spec.id)) return is_held_by(peer, spec.id);
-    return spec.segment == proto::no_segment || segments_.is_owned_by(peer, spec.segment);
+    if (const auto known = state_.all.find(spec.id); known != state_.all.end())
+      return is_held_by(peer, spec.id) && known->second->spec().is_same_storage(spec);
+    return !spec.was_received &&
+           (spec.segment == proto::no_segment || segments_.is_owned_by(peer, spec.segment));
   });
 }
 

@@ -3,7 +3,9 @@
 #include <random>
 
 #include "proto/board.h"
+#include "proto/bundle.h"
 #include "tests/support/fixture.h"
+#include "tests/support/raw_client.h"
 
 namespace tensorbus::testing {
 namespace {
@@ -14,12 +16,16 @@ void damage(proto::Board& board, std::span<std::uint8_t> lane, std::mt19937& ran
   for (int changes = 1 + byte(4); changes > 0; --changes) {
     std::atomic<proto::Slot>& word = board.slot(byte(40));
     proto::Slot slot = word;
-    const std::array<std::function<void()>, 7> ways{
+    const std::array<std::function<void()>, 8> ways{
         [&] { slot.state = byte(8); },
         [&] { slot.state = byte(8); },
         [&] { slot.sender = byte(3); },
         [&] { slot.line = static_cast<std::uint16_t>(byte(2) == 0 ? byte(40) : random()); },
         [&] { slot.lap = static_cast<std::uint32_t>(byte(2) == 0 ? byte(3) : random()); },
+        [&] {
+          if (byte(4) == 0)
+            std::ranges::fill(board.slots, slot = {UINT32_MAX, UINT16_MAX, UINT8_MAX, UINT8_MAX});
+        },
         [&] { lane[random() % 1024] = byte(256); },
         [&] {
           std::ranges::generate(
@@ -101,6 +107,61 @@ TEST_F(DamagedBoards, HarmNeitherTheBrokerNorAnotherChannel) {
   EXPECT_GT(damaged, rounds / 2);
   EXPECT_THAT(broker.log(),
               AllOf(HasSubstr("overwritten the shared memory"), Not(HasSubstr("ended the connection"))));
+}
+
+// The entry has a new id for bytes of its receiver's own, which are in use.
+TEST_F(DamagedBoards, AFalseEntryCannotHaveItsReceiverFreeItsOwnMemory) {
+  Channel jobs = bus.channel("jobs");
+  const Tensor first_in_segment = counting(bus, 64);
+  bus.put("second", counting(bus, 64));
+  const Child forger = Child::spawn([](Link& parent) {
+    Bus own = connect();
+    Channel channel = own.channel("jobs");
+    const Value second = own.get("second");
+    for (; parent.hear() == "send"; parent.say()) channel.send(second);
+    auto& lane = *reinterpret_cast<proto::Lane*>(mappings_of(getpid(), "lane", true).at(0).data());
+    auto& board = *reinterpret_cast<proto::Board*>(mappings_of(getpid(), "board").at(0).data());
+    const auto ready =
+        std::ranges::find_if(board.slots, [](proto::Slot slot) { return slot.state == proto::Slot::ready; });
+    const auto number = static_cast<std::uint64_t>(ready - board.slots.begin());
+    proto::LaneEntry entry;
+    EXPECT_TRUE(lane.read(ready->load().line, number, entry));
+    const proto::StorageSpec real = proto::read_storages(entry.storages).at(0);
+    lane.write(ready->load().line, number,
+               bundle_of({{1, 1}, StorageKind::cpu, 64, real.segment, 0}, {16}, {1}));
+    parent.say_and_hang();
+  });
+  const auto ask_forger = [&](std::string_view step) {
+    forger.say(step);
+    forger.hear();
+  };
+  for (int sent = 0; sent < 4; ++sent, jobs.recv(patience)) ask_forger("send");
+  broker.stop();
+  ask_forger("send");
+  ask_forger("forge");
+  Value forged = jobs.recv(patience);
+  broker.resume();
+  ASSERT_EQ(forged.tensor().data<const void>(), first_in_segment.data<const void>());
+  EXPECT_FAILS(bus.put("passed on", forged), unavailable, "overwritten");
+  EXPECT_EQ(Child::fork([&](Link& /*parent*/) { bus.stats(); }).wait(), 0);
+  forged = {};
+  scribble(bus, 64);
+  EXPECT_TRUE(counts_from(first_in_segment));
+}
+
+TEST_F(DamagedBoards, AClientThatNeverReadsCannotKeepMoreThanTheLanesShareOfDescriptors) {
+  RawClient hoarder(broker.socket());
+  hoarder.open_channel("jobs");
+  wire::Request request;
+  request.set_open_lane(1);
+  for (int lane = 0; lane < 1500; ++lane) {
+    const auto file = std::make_shared<base::Fd>(proto::create_lane_file());
+    proto::seal_lane_file(*file);
+    ASSERT_TRUE(hoarder.try_post(request, file));
+    bus.stats();
+  }
+  await_rest(broker.pid());
+  EXPECT_LT(open_descriptors(broker.pid()), 1100);
 }
 
 }  // namespace

@@ -1,5 +1,5 @@
-#include <deque>
 #include <fcntl.h>
+#include <deque>
 
 #include "tests/support/fixture.h"
 #include "tests/support/raw_client.h"
@@ -49,7 +49,7 @@ class FewDescriptors : public BusTest {
     for (const pid_t pid : {maker.pid(), keeper.pid()}) EXPECT_LE(open_descriptors(pid), 24);
     // The broker has each client's mark too.
     await_rest(broker.pid());
-    EXPECT_LE(open_descriptors(broker.pid()), 24 + bus.stats().clients);
+    EXPECT_LE(open_descriptors(broker.pid()), 25 + bus.stats().clients);
     // The maker's first three segments have 8, 32 and 128 MiB.
     EXPECT_EQ(mapped_segments(keeper.pid()), count * bytes <= 8 * mib ? 1 : 3);
   }

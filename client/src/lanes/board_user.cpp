@@ -176,6 +176,7 @@ void BoardUser::on_board_gone(std::uint64_t board) {
 }
 
 void BoardUser::leave_seat() {
+  wake_waits();
   seat_.reset();
   is_on_lane_ = false;
 }
@@ -216,10 +217,10 @@ void BoardUser::throw_if_ended(const Handle& handle) const {
 void BoardUser::after_fork_in_child() {
   if (seat_) seat_->after_fork_in_child();
   if (offered_lane_) offered_lane_->after_fork_in_child();
+  waits_ = 0;
   leave_seat();
   offered_lane_.reset();
   is_asking_ = false;
-  waits_ = 0;
   sends_until_asking_ = receives_until_asking_ = after_values_;
 }
 

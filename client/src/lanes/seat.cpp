@@ -31,15 +31,15 @@ void Seat::add_senders_lane(std::uint32_t sender, const base::Fd& file) try {
 }
 
 Slot Seat::skip_to(Slot::State last, std::uint64_t& number) const {
-  while (true) {
+  for (std::uint64_t steps = 0; steps < 2 * proto::board_slots; ++steps, ++number) {
     const Slot slot = board().slot(number);
     const std::uint32_t lap = Slot::lap_of(number);
     if (slot.lap < lap || (slot.lap == lap && (slot.state <= last || slot.state == Slot::closed)))
       return slot;
     // The broker frees slots in order, so all is over up to this slot's last value.
     if (slot.lap > lap) number += (slot.lap - lap - 1) * proto::board_slots;
-    ++number;
   }
+  return Slot().with(Slot::closed);
 }
 
 Seat::Sight Seat::look_for_value() {
@@ -47,7 +47,7 @@ Seat::Sight Seat::look_for_value() {
   // Board::pull() says why the status is read last.
   Sight sight{&board(), next_to_take_, slot, board().status};
   if (sight.status.queued > 0 || sight.status.has(BoardStatus::pulling) ||
-      sight.status.has(BoardStatus::recalled) || board().has_returns != 0) {
+      sight.status.has(BoardStatus::recalled) || slot.state == Slot::closed || board().has_returns != 0) {
     return sight;
   }
   if (is_ready(slot, next_to_take_)) {
@@ -89,7 +89,9 @@ Seat::Sight Seat::look_for_room(std::uint64_t capacity, std::size_t lines) {
     const BoardStatus status = board().status;
     const Slot next = skip_to(Slot::free, next_to_send_);
     sight = {&board(), next_to_send_, next, status};
-    if (status.has(BoardStatus::recalled) || next.state == Slot::closed) return sight;
+    const bool is_open = next == Slot::free_for(next_to_send_) ||
+                         (next.lap + 1 == Slot::lap_of(next_to_send_) && next.state != Slot::closed);
+    if (status.has(BoardStatus::recalled) || !is_open) return sight;
     const std::uint64_t room = capacity - std::min<std::uint64_t>(capacity, status.queued);
     // Values are taken in order, so there is room unless the one that many places back is still there.
     if (room > 0 && room <= next_to_send_) {

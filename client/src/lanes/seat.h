@@ -71,7 +71,8 @@ class Seat {
     std::uint64_t first_line;  // Counted over all laps of the lane.
   };
 
-  // Moves the number past the slots that are in none of the states up to `last`.
+  // Moves the number past the slots that are in none of the states up to `last`. A board that has been
+  // overwritten may have no such slot, and then it gives a closed one.
   proto::Slot skip_to(proto::Slot::State last, std::uint64_t& number) const;
   [[nodiscard]] std::uint64_t start_for(std::size_t lines) const;
   // The value whose slot the broker must free before there is room for the next one. Nothing if there is

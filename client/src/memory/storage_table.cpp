@@ -3,14 +3,13 @@
 #include <algorithm>
 
 #include "proto/bundle.h"
-#include "proto/protocol_error.h"
 
 namespace tensorbus::detail {
 
-void StorageTable::check(const proto::StorageSpec& spec) const {
+bool StorageTable::agrees_with(const proto::StorageSpec& spec) const {
   const auto known = entries_.find(spec.id);
-  if (known != entries_.end() && !known->second.spec.is_same_storage(spec))
-    throw proto::ProtocolError("a storage has changed since it was first seen");
+  if (known != entries_.end()) return known->second.spec.is_same_storage(spec);
+  return spec.id.high != id_prefix_ || spec.id.low <= last_id_;
 }
 
 StorageTable::Object StorageTable::find(proto::StorageId id) const {

@@ -26,8 +26,8 @@ class StorageTable {
 
   proto::StorageId mint_id() { return {id_prefix_, ++last_id_}; }
 
-  // Throws ProtocolError if its id is known as another storage's.
-  void check(const proto::StorageSpec& spec) const;
+  // False if its id is known as another storage's, or is one that this process has yet to mint.
+  [[nodiscard]] bool agrees_with(const proto::StorageSpec& spec) const;
   // Null if there is none.
   [[nodiscard]] Object find(proto::StorageId id) const;
 

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "base/errors.h"
 #include "client/src/codec/decode.h"
 #include "proto/bundle.h"
 
@@ -23,16 +24,17 @@ bool IncomingValues::take(const proto::LaneEntry& copy, const std::function<bool
     // Any value but the first may be given back, and the broker ends a connection that sends it a bad tree.
     if (!tables_.empty()) proto::check_tree(copy.nodes, table.specs);
     for (const proto::StorageSpec& spec : table.specs) {
-      if (!proto::may_take_lane(spec) || !memory_.segments.is_mapped(spec.segment)) return false;
-      memory_.storages.check(spec);
+      if (!proto::may_take_lane(spec) || !memory_.segments.is_mapped(spec.segment) ||
+          !memory_.storages.agrees_with(spec)) {
+        return false;
+      }
       memory_.segments.check_contains(spec);
     }
   } catch (const proto::ProtocolError&) {
     return false;
   }
   if (!take_slot()) return false;
-  table.storages.reserve(table.specs.size());
-  for (const proto::StorageSpec& spec : table.specs) table.storages.push_back(memory_.obtain(spec, 1));
+  obtain_storages(table);
   taken_bytes_ += copy.storages.size() + copy.nodes.size();
   table.nodes = copy.nodes;
   tables_.push_back(std::move(table));
@@ -78,7 +80,12 @@ void IncomingValues::adopt() {
     map_missing_segments();
     for (const Table& table : tables_) {
       for (const proto::StorageSpec& spec : table.specs) {
-        memory_.storages.check(spec);
+        if (!memory_.storages.agrees_with(spec)) {
+          throw base::error(
+              ErrorCode::unavailable,
+              "a storage differs from the one of its id that this process has, which may be from a "
+              "channel whose shared memory some process has overwritten");
+        }
         memory_.segments.check_contains(spec);
       }
     }
@@ -91,10 +98,17 @@ void IncomingValues::adopt() {
   }
   for (int at = 0; Table & table : tables_) {
     table.nodes = std::move(*reply_.mutable_bundles(at++)->mutable_nodes());
-    table.storages.reserve(table.specs.size());
-    for (const proto::StorageSpec& spec : table.specs) table.storages.push_back(memory_.obtain(spec, 1));
+    obtain_storages(table);
   }
   usable_ = tables_.size();
+}
+
+void IncomingValues::obtain_storages(Table& table) {
+  table.storages.reserve(table.specs.size());
+  for (proto::StorageSpec& spec : table.specs) {
+    spec.was_received = true;
+    table.storages.push_back(memory_.obtain(spec, 1));
+  }
 }
 
 // A first value that fails goes back to its queue, for a receiver that can open it. But if its lender has

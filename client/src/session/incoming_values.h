@@ -43,6 +43,7 @@ class IncomingValues {
   void see_devices() REQUIRES(connection_lock);
   void map_missing_segments() REQUIRES(connection_lock);
   void adopt() REQUIRES(connection_lock);
+  void obtain_storages(Table& table) REQUIRES(connection_lock);
   void prepare() REQUIRES(connection_lock);
   // Those values go to the front of their queue.
   void give_back(std::size_t first, std::size_t end) REQUIRES(connection_lock);
