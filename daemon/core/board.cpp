@@ -113,7 +113,8 @@ Board::Admission Board::admit(Slot slot) {
     state_.blocked_sender = sender->peer;
     return Admission::blocked;
   }
-  std::vector<Hold> holds = parts_.storages.admit(sender->peer, specs);
+  std::vector<Hold> holds;
+  for (const proto::StorageSpec& spec : specs) holds.push_back(parts_.storages.admit(sender->peer, spec));
   // Most values have been taken by now, and the broker need not keep those.
   if (const Seat* taker = state_.admitted.values().empty() ? taker_of(slot, next) : nullptr) {
     parts_.storages.add_holds(taker->peer, holds);

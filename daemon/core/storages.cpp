@@ -237,7 +237,9 @@ void Storages::record(Recorder& recorder, PeerId peer, const CountedHold& hold) 
   const auto& [storage, count] = hold;
   journal::Hold& saved = *recorder.add().add_holds();
   saved.set_peer(peer);
-  proto::write_storage(*saved.mutable_storage(), storage->spec());
+  // The id is enough to end a hold.
+  proto::write_storage(*saved.mutable_storage(),
+                       count > 0 ? storage->spec() : proto::StorageSpec{storage->spec().id});
   saved.set_count(count);
 }
 

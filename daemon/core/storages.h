@@ -96,6 +96,8 @@ class Storages {
   // Holds on the storages that a peer mentions. One that is new is registered, and the peer holds it too.
   // Throws ProtocolError or UncountedStorage for one that is known but not held by this peer.
   std::vector<Hold> admit(PeerId peer, std::span<const proto::StorageSpec> specs);
+  // The same for one that can_admit() has passed.
+  Hold admit(PeerId peer, const proto::StorageSpec& spec);
   // Whether the peer holds each, or could have made it.
   [[nodiscard]] bool can_admit(PeerId peer, std::span<const proto::StorageSpec> specs) const;
   // Any process at a board can falsify who took what there. So from now on this peer is not to blame if its
@@ -142,7 +144,6 @@ class Storages {
     bool was_seated = false;
   };
 
-  Hold admit(PeerId peer, const proto::StorageSpec& spec);
   void check_may_hold_more(PeerId peer);
   CountedHold& add_hold(PeerId peer, const Hold& storage);
   [[nodiscard]] std::vector<DeviceId> unseen(PeerId peer, const Bundle& bundle) const;

@@ -56,6 +56,23 @@ def test_arrays_and_tensors_pass_while_the_broker_is_stopped(broker, bus, relaye
     assert becomes_empty(bus)
 
 
+@pytest.mark.parametrize("dtype", ["float32", "int64", "longlong", "bool", "float16", "complex64", "uint8"])
+@pytest.mark.parametrize("shape", [(), (0,), (5,), (3, 4), (3, 1), (1, 3), (2, 3, 4)])
+@pytest.mark.parametrize("order", "CF")
+def test_an_array_alone_arrives_as_it_does_inside_a_list(bus, dtype, shape, order):
+    array = np.array(np.random.default_rng(0).integers(0, 100, shape), dtype, order=order)
+    jobs = bus.channel("jobs")
+    jobs.send(array)
+    jobs.send([array])
+    alone, (inside,) = jobs.recv(), jobs.recv()
+    for arrived in (alone, inside):
+        assert (arrived.dtype, arrived.shape, arrived.strides) == (array.dtype, shape, array.strides)
+        assert np.array_equal(arrived, array)
+        assert arrived.flags.writeable
+    jobs.send(alone)
+    assert tensorbus.storage_id(jobs.recv()) == tensorbus.storage_id(alone) is not None
+
+
 def test_a_value_that_cannot_be_converted_takes_no_other_with_it(bus):
     jobs = bus.channel("jobs")
     for _ in range(WARM_UP):

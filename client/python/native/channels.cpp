@@ -2,6 +2,7 @@
 #include <nanobind/stl/vector.h>
 #include <tensorbus/channel.h>
 
+#include "client/python/native/codec/lone_arrays.h"
 #include "client/python/native/codec/values.h"
 #include "client/python/native/waits.h"
 
@@ -34,6 +35,18 @@ void send(Channel& self, const PyValue& value, double seconds, std::optional<boo
   });
 }
 
+// False unless it is a plain array. Its owner is the caller's argument, and so cannot be resized meanwhile.
+bool send_if_plain(Channel& self, nb::handle array, double seconds) {
+  std::optional<Tensor> tensor = tensor_of_lone_array(array);
+  if (!tensor) return false;
+  const Value value = *std::move(tensor);
+  wait_for(seconds, [&](Timeout timeout) {
+    self.wait_for_room(timeout);
+    self.send(value, timeout);
+  });
+  return true;
+}
+
 }  // namespace
 
 void bind_channels(nb::module_& module) {
@@ -45,6 +58,7 @@ void bind_channels(nb::module_& module) {
       .def("close", &Receiver::close);
   nb::class_<Channel, Receiver>(module, "Channel")
       .def("send", send, "value"_a, "seconds"_a, "copy"_a.none())
+      .def("send_if_plain", send_if_plain)
       .def("wait_for_room",
            [](Channel& self, double seconds) {
              wait_for(seconds, [&](Timeout timeout) { self.wait_for_room(timeout); });

@@ -7,6 +7,8 @@ import time
 from collections.abc import AsyncIterator, Iterator
 from typing import Any, Protocol, TypeVar
 
+import numpy as np
+
 from tensorbus import _arguments, _native
 from tensorbus._arguments import FrameworkName
 from tensorbus._codec._decode import decode
@@ -91,13 +93,14 @@ class Receiver:
         return f"<tensorbus.{type(self).__name__} {self._name!r}>"
 
     def _receive(self, most: int, timeout: float | None, framework_name: FrameworkName | None) -> list[Any]:
-        framework = _arguments.framework(framework_name)
+        framework = None if framework_name is None else _arguments.framework(framework_name)
         arrived: list[_native.Value] = []
         values: list[Any] = []
         try:
             self._receiver.recv_into(arrived, most, _arguments.seconds(timeout))
             for value in arrived:
-                values.append(decode(value, framework))  # noqa: PERF401
+                array = value.lone_array() if framework is None else None
+                values.append(decode(value, framework) if array is None else array)
             return values
         except BaseException as error:
             if not isinstance(error, Error) or error.value is None:
@@ -143,8 +146,10 @@ class Channel(Receiver):
 
         After Timeout it was not sent. If the channel ended meanwhile, this handle's next call raises Closed.
         """
-        seconds, policy = _arguments.seconds(timeout), checked_copy(copy)
-        deadline = time.monotonic() + seconds
+        seconds = _arguments.seconds(timeout)
+        if type(value) is np.ndarray and copy is None and self._sender.send_if_plain(value, seconds):
+            return
+        deadline, policy = time.monotonic() + seconds, checked_copy(copy)
         # An encoded value has addresses, and torch may move a storage during a wait.
         self._sender.wait_for_room(seconds)
         self._sender.send(encode(self._bus._native, value, policy), deadline - time.monotonic(), policy)

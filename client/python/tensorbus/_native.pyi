@@ -188,6 +188,8 @@ class Value:
     @property
     def gpus(self) -> list[int]:
         """Of an encoded value: the indexes of those that it lies on."""
+    def lone_array(self) -> Any:
+        """What `decode` would give, if the value is just a plain NumPy array. Otherwise None."""
     def pin_items(self, device: Device, /) -> None:
         """For a list of tensors."""
     def decode(
@@ -244,6 +246,8 @@ class Receiver:
 class Channel(Receiver):
     def serial(self) -> int: ...
     def send(self, value: Value, seconds: float, copy: bool | None) -> None: ...
+    def send_if_plain(self, array: object, seconds: float, /) -> bool:
+        """For a `numpy.ndarray`. False if it has to be encoded."""
     def wait_for_room(self, seconds: float, /) -> None: ...
     def flush(self) -> None: ...
     def finish(self) -> None: ...

@@ -59,9 +59,7 @@ bool BoardUser::await_room(Handle& handle, Wait& wait, std::size_t lines) {
       throw base::error(ErrorCode::timeout, "channel {} is full", base::quote(handle.name));
     }
     if (sight.finding == Finding::wait_for_audit && !std::exchange(has_nudged, true)) nudge();
-    const std::shared_ptr<Seat> kept = seat_;
-    const Counted waiting(waits_);
-    for_room_.wait(link_.mutex(), sight, kept->board().room, wait, Clock::now() + longest_sleep);
+    await_change(sight, seat_->board().room, for_room_, wait, Clock::now() + longest_sleep);
   }
   throw_if_ended(handle);
   return false;
@@ -87,14 +85,25 @@ bool BoardUser::receive(Handle& handle, std::size_t most, Wait& wait, const Take
     } else if (wait.is_over()) {
       return sight.finding == Finding::wait;
     } else {
-      const std::shared_ptr<Seat> kept = seat_;
-      const Counted waiting(waits_);
-      for_values_.wait(link_.mutex(), sight, kept->board().arrivals, wait);
+      await_change(sight, seat_->board().arrivals, for_values_, wait);
     }
   }
   if (taken == 0) throw_if_ended(handle);
   if (seat_) seat_->wake_others();
   return taken > 0;
+}
+
+void BoardUser::await_change(const Seat::Sight& sight, proto::Bell& bell, Yielder& yielder, Wait& wait,
+                             Clock::time_point until) {
+  const std::shared_ptr<Seat> stays_mapped = seat_;
+  const Counted waiting(waits_);
+  until = std::min(until, wait.deadline);
+  const std::uint32_t rings = bell.rings();
+  const auto has_changed = [&] { return sight.has_changed() || bell.rings() != rings; };
+  bool signalled = false;
+  const Clock::time_point now = yielder.wait(link_.mutex(), until, has_changed,
+                                             [&] { signalled = bell.sleep(rings, until, has_changed); });
+  wait.note_wake_up(signalled, now);
 }
 
 // The reply shows that the broker has handled all that this process sent before. A broker that is slow to

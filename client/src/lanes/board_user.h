@@ -5,7 +5,8 @@
 #include <optional>
 #include <span>
 
-#include "client/src/lanes/board_waiter.h"
+#include "client/src/lanes/seat.h"
+#include "client/src/link/yielder.h"
 #include "client/src/memory/memory.h"
 #include "client/src/routes/handles.h"
 
@@ -46,6 +47,9 @@ class BoardUser : public std::enable_shared_from_this<BoardUser> {
   void ask_for_lane(const Handle& handle, const Wait& wait) REQUIRES(connection_lock);
   void on_barrier(const wire::Reply& reply, std::uint64_t board, std::uint64_t socket_sends)
       REQUIRES(connection_lock);
+  // It returns by `until`, and may return early. A signal may bring the wait's deadline forward.
+  void await_change(const Seat::Sight& sight, proto::Bell& bell, Yielder& yielder, Wait& wait,
+                    Clock::time_point until = never) REQUIRES(connection_lock);
   void leave_seat() REQUIRES(connection_lock);
   void give_up_credit(Handle& handle) REQUIRES(connection_lock);
   void keep_in_touch() REQUIRES(connection_lock);
@@ -58,8 +62,8 @@ class BoardUser : public std::enable_shared_from_this<BoardUser> {
   std::shared_ptr<Seat> seat_;  // A waiting thread has it too.
   proto::LaneEntry copy_;       // Its memory is reused.
   std::size_t waits_ = 0;
-  BoardWaiter for_values_;
-  BoardWaiter for_room_;
+  Yielder for_values_;
+  Yielder for_room_;
 
   // All that this process has sent by the socket is in the broker's queue, so the lane cannot overtake it.
   bool is_on_lane_ = false;

@@ -33,7 +33,8 @@ wire::Reply Link::call(wire::Request& request, base::SharedFd descriptor) {
   throw_if_lost();
   calls_.start(request);
   post(request, std::move(descriptor));
-  wait_until(never, [&]() REQUIRES(connection_lock) { return calls_.is_over(request.id()); });
+  wait_until(
+      never, [&]() REQUIRES(connection_lock) { return calls_.is_over(request.id()); }, true);
   return take_reply(request.id());
 }
 
@@ -202,17 +203,18 @@ void Link::rest(const EventFlag& flag, bool listens, Clock::time_point deadline)
   waiter_.poll_beside(flag, needs_socket ? &*transport_ : nullptr, deadline);
 }
 
-bool Link::wait_once(Clock::time_point deadline, const Condition& done) {
+bool Link::wait_once(Clock::time_point deadline, const Condition& done, bool is_due_soon) {
   if (waiter_.has_poller()) return waiter_.sleep(deadline, done);
-  const bool signalled = waiter_.poll(*transport_, deadline);
+  const bool signalled = waiter_.poll(*transport_, deadline, is_due_soon);
   write_queued();
   read_once();
   waiter_.wake_finished();
   return signalled;
 }
 
-bool Link::wait_until(Clock::time_point deadline, const Condition& done) {
-  while (!done() && !lost_ && (deadline == never || Clock::now() < deadline)) wait_once(deadline, done);
+bool Link::wait_until(Clock::time_point deadline, const Condition& done, bool is_due_soon) {
+  while (!done() && !lost_ && (deadline == never || Clock::now() < deadline))
+    wait_once(deadline, done, is_due_soon);
   waiter_.pass_polling_on();
   return done();
 }

@@ -73,7 +73,8 @@ class Link final : public Notifier {
   // The same, unless it has just done so. It is for calls that make no other system call.
   void read_events_now_and_then() REQUIRES(connection_lock);
   // Handles events until `done`. False at the deadline, and once the connection is lost.
-  bool wait_until(Clock::time_point deadline, const Condition& done) REQUIRES(connection_lock);
+  bool wait_until(Clock::time_point deadline, const Condition& done, bool is_due_soon = false)
+      REQUIRES(connection_lock);
   // Returns once this process has heard of every client that had gone by now.
   void sync() REQUIRES(connection_lock);
   void end_closed_waits() REQUIRES(connection_lock);
@@ -111,7 +112,8 @@ class Link final : public Notifier {
   wire::Reply take_reply(proto::RequestId id) REQUIRES(connection_lock);
 
   // Sleeps until `done` may hold. Returns whether a signal handler ended that.
-  bool wait_once(Clock::time_point deadline, const Condition& done) REQUIRES(connection_lock);
+  bool wait_once(Clock::time_point deadline, const Condition& done, bool is_due_soon = false)
+      REQUIRES(connection_lock);
   // It also ends if the wait's handle is closed, and a signal may bring its deadline forward.
   void wait_until(Wait& wait, const Condition& done) REQUIRES(connection_lock);
   // False once the broker has neither read nor written for that long, or the connection is lost.

@@ -7,15 +7,16 @@
 
 namespace tensorbus::detail {
 
-bool Waiter::poll(const Transport& transport, Clock::time_point deadline) {
+bool Waiter::poll(const Transport& transport, Clock::time_point deadline, bool is_due_soon) {
   has_poller_ = true;
-  const bool signalled = poll_beside(poller_flag_, &transport, deadline);
+  const bool signalled = poll_beside(poller_flag_, &transport, deadline, is_due_soon);
   poller_flag_.clear();
   has_poller_ = false;
   return signalled;
 }
 
-bool Waiter::poll_beside(const EventFlag& flag, const Transport* transport, Clock::time_point deadline) {
+bool Waiter::poll_beside(const EventFlag& flag, const Transport* transport, Clock::time_point deadline,
+                         bool is_due_soon) {
   constexpr std::chrono::milliseconds retry_period{2};
   std::array<pollfd, 2> watched{{{flag.descriptor(), POLLIN, 0}, {-1, 0, 0}}};
   if (transport != nullptr) watched[1] = transport->interest();
@@ -24,8 +25,18 @@ bool Waiter::poll_beside(const EventFlag& flag, const Transport* transport, Cloc
   if (transport != nullptr && watched[1].fd < 0) deadline = Clock::now();
   timespec left{};
   if (deadline != never) left = base::to_timespec(std::max(deadline - Clock::now(), Clock::duration::zero()));
-  const Unlocked unlocked(mutex_);
-  return ppoll(watched.data(), watched.size(), deadline == never ? nullptr : &left, nullptr) < 0;
+  bool signalled = false;
+  const auto sleep = [&] {
+    signalled = ppoll(watched.data(), watched.size(), deadline == never ? nullptr : &left, nullptr) < 0;
+  };
+  if (is_due_soon) {
+    yielder_.wait(
+        mutex_, deadline, [&] { return ::poll(watched.data(), watched.size(), 0) > 0; }, sleep);
+  } else {
+    const Unlocked unlocked(mutex_);
+    sleep();
+  }
+  return signalled;
 }
 
 bool Waiter::sleep(Clock::time_point deadline, const Condition& done) {

@@ -8,6 +8,7 @@
 #include "client/src/link/lock.h"
 #include "client/src/link/transport.h"
 #include "client/src/link/wait.h"
+#include "client/src/link/yielder.h"
 
 namespace tensorbus::detail {
 
@@ -24,14 +25,15 @@ class Waiter {
 
   [[nodiscard]] bool has_poller() const { return has_poller_; }
   // For the first caller. Once it has read the socket, it must call wake_finished().
-  bool poll(const Transport& transport, Clock::time_point deadline) REQUIRES(connection_lock);
+  bool poll(const Transport& transport, Clock::time_point deadline, bool is_due_soon)
+      REQUIRES(connection_lock);
   // For the others.
   bool sleep(Clock::time_point deadline, const Condition& done) REQUIRES(connection_lock);
   // For a caller that waits no longer.
   void pass_polling_on();
   // For the housekeeper, which has a flag of its own. With no transport it waits only for that.
-  bool poll_beside(const EventFlag& flag, const Transport* transport, Clock::time_point deadline)
-      REQUIRES(connection_lock);
+  bool poll_beside(const EventFlag& flag, const Transport* transport, Clock::time_point deadline,
+                   bool is_due_soon = false) REQUIRES(connection_lock);
 
   // The sleepers whose conditions hold.
   void wake_finished();
@@ -52,6 +54,7 @@ class Waiter {
 
   ConnectionMutex& mutex_;
   bool has_poller_ = false;
+  Yielder yielder_;
   EventFlag poller_flag_;
   std::list<Sleeper> sleepers_;
 };

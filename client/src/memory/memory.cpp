@@ -72,8 +72,9 @@ void Memory::queue_releases() {
 }
 
 void Memory::send_releases_if_many() {
-  constexpr int many = 256;
-  if (releases.count() < many && releases.bytes() < StorageHome::urgent_bytes) return;
+  constexpr int many = 1024;
+  constexpr std::uint64_t many_bytes = 4 << 20;
+  if (releases.count() < many && releases.bytes() < many_bytes) return;
   queue_releases();
   link.read_events();
 }

@@ -5,6 +5,7 @@
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/vector.h>
 
+#include "client/python/native/codec/lone_arrays.h"
 #include "client/python/native/codec/values.h"
 #include "client/python/native/support/gil.h"
 #include "client/python/native/value/tensors.h"
@@ -128,6 +129,11 @@ void pin_items(const PyValue& self, Device device) {
 void bind_decoding(nb::module_& module) {
   nb::class_<PyValue>(module, "Value")
       .def_ro("gpus", &PyValue::gpus)
+      .def("lone_array",
+           [](const PyValue& self) {
+             return self.value.kind() == Value::Kind::tensor ? lone_array_of(self.value.tensor())
+                                                             : nb::none();
+           })
       .def("pin_items", pin_items, ReleasesGil())
       .def("decode", decode, nb::arg().none(), nb::arg(), nb::arg(), nb::arg(), nb::arg());
 }

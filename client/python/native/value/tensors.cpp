@@ -33,10 +33,6 @@ std::string name_of(Device device) {
 
 std::string device_of(const Storage& storage) { return name_of(storage.device()); }
 
-Tensor all_bytes(const Storage& storage) {
-  return {storage, DType::uint8, {static_cast<std::int64_t>(storage.size_bytes())}, {1}};
-}
-
 nb::object export_dlpack(PyTensor& self, nb::handle stream, std::optional<IntPair> max_version,
                          std::optional<IntPair> device, std::optional<bool> copy) try {
   // The bus leaves no work queued on a tensor, so a consumer's stream has nothing to wait for.

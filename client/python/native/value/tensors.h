@@ -33,6 +33,10 @@ inline bool runs_backwards(const Tensor& tensor) {
   return std::ranges::any_of(tensor.strides(), [](std::int64_t stride) { return stride < 0; });
 }
 
+inline Tensor all_bytes(const Storage& storage) {
+  return {storage, DType::uint8, {static_cast<std::int64_t>(storage.size_bytes())}, {1}};
+}
+
 inline Dims byte_strides(const Tensor& tensor) {
   const auto item = static_cast<std::int64_t>(item_size(tensor.dtype()));
   Dims strides = tensor.strides();
