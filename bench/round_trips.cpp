@@ -129,7 +129,7 @@ Contender Driver::contender(std::string name, Way way) const {
     const Duration used(child_.hear_number());
     Samples samples(static_cast<std::size_t>(child_.hear_number()));
     for (Duration& sample : samples) sample = Duration(child_.hear_number());
-    cpu->push_back(used / samples.size());
+    cpu->push_back(used / std::ssize(samples));
     return samples;
   };
   return {.name = std::move(name), .take_turn = take_turn, .cpu_by_turn = cpu};

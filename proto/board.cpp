@@ -9,6 +9,7 @@
 
 #include <algorithm>
 #include <cstring>
+#include <utility>
 
 #include "base/errors.h"
 #include "base/times.h"
@@ -83,7 +84,8 @@ void check_lane_file(const base::Fd& file) {
   struct statfs filesystem {};
   struct stat status {};
   if (seals < 0 || (seals & lane_seals) != lane_seals || fstatfs(file.get(), &filesystem) != 0 ||
-      filesystem.f_type != TMPFS_MAGIC || fstat(file.get(), &status) != 0 || status.st_size != lane_bytes) {
+      filesystem.f_type != TMPFS_MAGIC || fstat(file.get(), &status) != 0 ||
+      std::cmp_not_equal(status.st_size, lane_bytes)) {
     throw base::invalid("a lane must be an ordinary memfd of {} bytes with the seals {:#x}", lane_bytes,
                         lane_seals);
   }

@@ -58,7 +58,7 @@ struct alignas(8) Slot {
 
 // What the broker tells the seats. It never reads this back.
 struct alignas(8) BoardStatus {
-  enum Flag : std::uint32_t {
+  enum Flag : std::uint8_t {
     pulling = 1,        // `queued` may be too low.
     broker_waits = 2,   // A receiver waits at the broker, which must be told of each value.
     socket_in_use = 4,  // A value may be in some client's socket.

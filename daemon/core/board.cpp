@@ -11,7 +11,7 @@ namespace tensorbus::core {
 using proto::BoardStatus;
 using proto::Slot;
 
-Board::Board(std::uint64_t number, BoardsChannel channel, base::SharedFd file, Parts parts)
+Board::Board(std::uint64_t number, BoardsChannel channel, const base::SharedFd& file, Parts parts)
     : channel_(std::move(channel)),
       parts_(parts),
       state_{file,
@@ -114,6 +114,7 @@ Board::Admission Board::admit(Slot slot) {
     return Admission::blocked;
   }
   std::vector<Hold> holds;
+  holds.reserve(specs.size());
   for (const proto::StorageSpec& spec : specs) holds.push_back(parts_.storages.admit(sender->peer, spec));
   // Most values have been taken by now, and the broker need not keep those.
   if (const Seat* taker = state_.admitted.values().empty() ? taker_of(slot, next) : nullptr) {

@@ -41,7 +41,7 @@ class Board {
   };
 
   // `number` is the journal's name for the board, and for its queue of admitted values. Throws Error.
-  Board(std::uint64_t number, BoardsChannel channel, base::SharedFd file, Parts parts);
+  Board(std::uint64_t number, BoardsChannel channel, const base::SharedFd& file, Parts parts);
 
   [[nodiscard]] std::optional<proto::SeatNumber> seat_of(PeerId peer) const;
   [[nodiscard]] bool has_free_seat() const { return state_.seats.size() < proto::board_seats; }

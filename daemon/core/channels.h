@@ -182,7 +182,7 @@ class Channels {
   std::shared_ptr<Route> restore_route(Restorer& restorer, std::uint64_t number);
   Queue& restore_queue(Restorer& restorer, Route& route, std::uint64_t number, SharedLimit subscriber);
   void restore_handle(Restorer& restorer, const journal::Handle& saved, const std::shared_ptr<Route>& route);
-  void restore_board(Restorer& restorer, const journal::Board& saved, Route* route);
+  void restore_board(Restorer& restorer, const journal::Board& saved, Route& route);
 
   struct State {
     std::map<std::pair<Kind, std::string>, std::shared_ptr<Route>> routes;

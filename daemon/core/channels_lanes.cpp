@@ -53,14 +53,14 @@ void Channels::leave_board(const Handle& handle) {
   }
 }
 
-void Channels::restore_board(Restorer& restorer, const journal::Board& saved, Route* route) {
-  check_record(route != nullptr && route->kind == Kind::channel, "board");
+void Channels::restore_board(Restorer& restorer, const journal::Board& saved, Route& route) {
+  check_record(route.kind == Kind::channel, "board");
   for (const PeerId peer : saved.peers()) {
     check_record(
-        std::ranges::count(route->senders, peer, [](const Handle* handle) { return handle->key.first; }) > 0,
+        std::ranges::count(route.senders, peer, [](const Handle* handle) { return handle->key.first; }) > 0,
         "seat");
   }
-  if (!boards_.restore(restorer, saved, for_board(*route))) note_damaged_board(*route);
+  if (!boards_.restore(restorer, saved, for_board(route))) note_damaged_board(route);
 }
 
 }  // namespace tensorbus::core

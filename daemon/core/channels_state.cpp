@@ -87,8 +87,10 @@ void Channels::restore(Restorer& restorer) {
     if (!route) route = restore_route(restorer, saved.route());
     restore_handle(restorer, saved, route);
   }
-  for (const auto& [number, saved] : restorer.saved.boards)
-    restore_board(restorer, saved, routes[saved.route()].get());
+  for (const auto& [number, saved] : restorer.saved.boards) {
+    check_record(routes.contains(saved.route()), "board");
+    restore_board(restorer, saved, *routes.at(saved.route()));
+  }
 }
 
 std::shared_ptr<Channels::Route> Channels::restore_route(Restorer& restorer, std::uint64_t number) {

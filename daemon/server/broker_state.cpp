@@ -59,8 +59,8 @@ std::unique_ptr<core::Restorer> BrokerState::restore(core::Snapshot snapshot, co
   marks.restore(*restorer);
   pipes.restore(*restorer);
   for (auto& [peer, saved] : restorer->saved.sessions) {
-    if (base::SharedFd socket = restorer->file_named(saved.socket()))
-      sessions.add(peer, std::move(socket)).restore(*restorer, saved);
+    if (const base::SharedFd socket = restorer->file_named(saved.socket()))
+      sessions.add(peer, socket).restore(*restorer, saved);
   }
   for (auto& [peer, session] : sessions.all()) events.add(session);
   return restorer;

@@ -93,7 +93,7 @@ TEST_F(CudaGraceHold, TheEndOfItsParentDoesNotCountForAForkedHolderEvenAfterAnUp
 }
 
 TEST_F(CudaGraceHold, ACrashDuringTheWaitDoesNotEndIt) {
-  Child holder = Child::spawn(hold_and_exec);
+  const Child holder = Child::spawn(hold_and_exec);
   hand_over(holder, [&] { return make(bus, Sort::borrowed, 2 * mib, 1); });
   hang_up(holder);
   broker.crash();

@@ -73,7 +73,7 @@ class DamagedBoards : public BusTest {
 
 TEST_F(DamagedBoards, HarmNeitherTheBrokerNorAnotherChannel) {
   constexpr int rounds = 400;
-  Child vandal = Child::spawn(damage_boards);
+  const Child vandal = Child::spawn(damage_boards);
   Channel sound = bus.channel("sound");
   std::int64_t damaged = 0;
   for (int round = 0; round < rounds; ++round) {
@@ -121,7 +121,7 @@ TEST_F(DamagedBoards, AFalseEntryCannotHaveItsReceiverFreeItsOwnMemory) {
     for (; parent.hear() == "send"; parent.say()) channel.send(second);
     auto& lane = *reinterpret_cast<proto::Lane*>(mappings_of(getpid(), "lane", true).at(0).data());
     auto& board = *reinterpret_cast<proto::Board*>(mappings_of(getpid(), "board").at(0).data());
-    const auto ready =
+    const auto* const ready =
         std::ranges::find_if(board.slots, [](proto::Slot slot) { return slot.state == proto::Slot::ready; });
     const auto number = static_cast<std::uint64_t>(ready - board.slots.begin());
     proto::LaneEntry entry;

@@ -29,9 +29,9 @@ class Lanes : public BusTest {
   static Child start_relay(const std::string& from, const std::string& to) {
     Child relay = Child::spawn([](Link& parent) {
       Bus own = connect();
-      Channel source = own.channel(parent.hear());
+      const std::string source = parent.hear();
       Channel target = own.channel(parent.hear());
-      for (const Value& value : source) target.send(value);
+      for (const Value& value : own.channel(source)) target.send(value);
     });
     relay.say(from);
     relay.say(to);
@@ -166,7 +166,7 @@ TEST_F(Lanes, ABacklogMayOutgrowTheBoard) {
 
 TEST_F(Lanes, TryRecvFindsWhatCameByTheSocket) {
   Channel jobs = bus.channel("jobs");
-  Child newcomer = Child::spawn([](Link& parent) {
+  const Child newcomer = Child::spawn([](Link& parent) {
     Bus own = connect();
     for (std::int64_t number = parent.hear_number();; number = parent.hear_number()) {
       Channel channel = own.channel("jobs");
@@ -201,7 +201,7 @@ TEST_F(Lanes, WhatIsPutBackComesFirst) {
 TEST_F(Lanes, AReceiverThatWaitsAtTheBrokerOrInPollGetsALanesValue) {
   Channel jobs = bus.channel("jobs");
   warm_up(jobs);
-  Child newcomer = Child::spawn([](Link& parent) {
+  const Child newcomer = Child::spawn([](Link& parent) {
     Channel channel = connect().channel("jobs");
     parent.say();
     parent.say(channel.recv().integer());

@@ -13,7 +13,7 @@ BoardUser* BoardUsers::of(Handle& handle) {
     users_.erase(serial);
     delete user;
   };
-  handle.board_user.reset(new BoardUser(memory_, after_values_), remove);
+  handle.board_user = {new BoardUser(memory_, after_values_), remove};
   return users_[handle.serial] = handle.board_user.get();
 }
 

@@ -25,10 +25,11 @@ constexpr std::size_t most_helpers = 3;
 #ifdef __x86_64__
 // An ordinary store first reads the line that it replaces. Returns how many bytes it has copied.
 [[gnu::target("avx2")]] std::size_t stream_lines(std::byte* target, std::span<const std::byte> source) {
-  const std::size_t bytes = proto::round_down(source.size(), 2 * sizeof(__m256i));
+  constexpr std::size_t line_bytes = 64;
+  const std::size_t bytes = proto::round_down(source.size(), line_bytes);
   auto* to = reinterpret_cast<__m256i*>(target);
   const auto* from = reinterpret_cast<const __m256i*>(source.data());
-  for (const __m256i* const end = to + bytes / sizeof(__m256i); to != end; to += 2, from += 2) {
+  for (std::size_t left = bytes; left > 0; left -= line_bytes, to += 2, from += 2) {
     _mm256_stream_si256(to, _mm256_loadu_si256(from));
     _mm256_stream_si256(to + 1, _mm256_loadu_si256(from + 1));
   }
