@@ -13,7 +13,9 @@ constexpr int rounds = 40;
 
 void against_peers(const Driver& iceoryx) {
   const Driver futex(drive_futex);
-  const Driver channels(drive_channels);
+  const testing::Broker channels_broker;
+  channels_broker.make_current();
+  const Driver channels(drive_channels, channels_broker.pid());
   const testing::Broker broker;
   const Stream shallow(broker, 64);
   const Stream deep(broker, 1024);

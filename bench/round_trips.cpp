@@ -12,7 +12,6 @@
 
 #include "base/errors.h"
 #include "proto/board.h"
-#include "tests/support/broker.h"
 
 namespace tensorbus::bench {
 namespace {
@@ -122,6 +121,11 @@ void drive_turns(Link& parent, Port& port, std::vector<pid_t> others) {
   }
 }
 
+Driver::Driver(Child::Body body, std::optional<pid_t> broker) : child_(Child::spawn(body)) {
+  if (broker) child_.say(*broker);
+  obstacle_ = child_.hear();
+}
+
 Contender Driver::contender(std::string name, Way way) const {
   const auto cpu = std::make_shared<Samples>();
   const auto take_turn = [this, way, cpu] {
@@ -150,11 +154,10 @@ void drive_futex(Link& parent) {
 }
 
 void drive_channels(Link& parent) {
-  const testing::Broker broker;
-  broker.make_current();
+  const auto broker = static_cast<pid_t>(parent.hear_number());
   const Child partner = Child::spawn(answer_on_channels);
   ChannelPort port("there", "back");
-  drive_turns(parent, port, {partner.pid(), broker.pid()});
+  drive_turns(parent, port, {partner.pid(), broker});
 }
 
 }  // namespace tensorbus::bench

@@ -31,8 +31,7 @@ class Port {
 class Driver {
  public:
   // The body says why it cannot run, or else calls drive_turns().
-  explicit Driver(testing::Child::Body body)
-      : child_(testing::Child::spawn(body)), obstacle_(child_.hear()) {}
+  explicit Driver(testing::Child::Body body, std::optional<pid_t> broker = std::nullopt);
 
   // Empty if it runs.
   [[nodiscard]] const std::string& obstacle() const { return obstacle_; }
@@ -45,6 +44,7 @@ class Driver {
 
 // The bodies.
 void drive_futex(testing::Link& parent);
+// It uses the current broker, and hears its pid.
 void drive_channels(testing::Link& parent);
 // Its daemon has fixed paths, so it runs in a mount namespace of its own.
 void drive_iceoryx(testing::Link& parent);

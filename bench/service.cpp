@@ -57,12 +57,15 @@ void ask_and_never_read(Link& parent) {
 // A broker of its own, with a partner that echoes.
 class Pair {
  public:
-  Pair() : partner_((broker_.make_current(), Child::spawn(echo))) {}
+  explicit Pair(bool has_lanes)
+      : round_trips_(has_lanes ? 3000 : 300),
+        broker_({.lanes = has_lanes ? "as by default" : "never"}),
+        partner_((broker_.make_current(), Child::spawn(echo))) {}
 
   [[nodiscard]] std::filesystem::path socket() const { return broker_.socket(); }
 
   Samples take_turn() {
-    return repeat(300, [this] {
+    return repeat(round_trips_, [this] {
       ping_.send(value_);
       pong_.recv();
     })();
@@ -84,6 +87,7 @@ class Pair {
   }
 
  private:
+  int round_trips_;
   testing::Broker broker_;
   Child partner_;
   Bus bus_ = broker_.connect();
@@ -106,16 +110,15 @@ void time_restarts(testing::Broker& broker, Bus& bus, std::string_view contents)
   }
 }
 
-}  // namespace
-
-void neighbours() {
-  base::raise_descriptor_limit();
-  std::array<Pair, 6> pairs;
+void compare_neighbours(bool has_lanes) {
+  std::deque<Pair> pairs;
+  while (pairs.size() < 6) pairs.emplace_back(has_lanes);
   std::deque<testing::RawClient> crowd;
   while (crowd.size() < 1000) crowd.emplace_back(pairs[1].socket()).open_channel("crowd");
 
-  Contender alone{"Round trip through two channels, with no other client",
-                  [&] { return pairs[0].take_turn(); }};
+  Contender alone{
+      fmt::format("Round trip {}, with no other client", has_lanes ? "on lanes" : "through the broker"),
+      [&] { return pairs[0].take_turn(); }};
   Contender crowded{"With 1,000 more connected", [&] { return pairs[1].take_turn(); }};
   std::array others{
       pairs[2].beside("With one that publishes as fast as it can", flood_with_values, true),
@@ -131,6 +134,14 @@ void neighbours() {
   for (const Contender& other : others)
     worst = std::max(worst, ratio(other.percentile(0.99), alone.percentile(0.99)));
   print_figure("The worst of those three at p99", fmt::format("{:.2f}", worst), "≤ 3", worst <= 3);
+}
+
+}  // namespace
+
+void neighbours() {
+  base::raise_descriptor_limit();
+  compare_neighbours(true);
+  compare_neighbours(false);
 }
 
 void restarts() {

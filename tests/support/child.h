@@ -27,7 +27,8 @@ class Link {
   base::Fd socket_;
 };
 
-class Child : public Process, public Link {
+// The process goes before its link, so that it does not report that as a failure.
+class Child : public Link, public Process {
  public:
   using Body = void (*)(Link& parent);
 
@@ -41,7 +42,7 @@ class Child : public Process, public Link {
   static std::optional<int> run_if_spawned(int argc, char** argv, bool (*has_failed)() = nullptr);
 
  private:
-  Child(Process process, base::Fd socket) : Process(std::move(process)), Link(std::move(socket)) {}
+  Child(Process process, base::Fd socket) : Link(std::move(socket)), Process(std::move(process)) {}
 };
 
 // Makes this process that user, with these groups, the first of them its own. Needs root.
