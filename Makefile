@@ -5,6 +5,8 @@
 JOBS ?= $(shell nproc)
 # Tests spend much of their time waiting.
 TEST_JOBS ?= $(shell expr 2 '*' $(JOBS))
+# Each has torch and its own children in memory, so there are few.
+PYTEST_JOBS ?= 3
 SOURCES = $(shell find base bench client daemon examples proto tests -name '*.cpp' -o -name '*.h' -o -name '*.proto')
 VENV = $(CURDIR)/build/venv/bin
 WITH_PYTHON = -DTENSORBUS_BUILD_PYTHON=ON -DPython_EXECUTABLE="$(VENV)/python"
@@ -44,7 +46,7 @@ test:
 	@deploy/make-venv test
 	@$(call compile,dev,$(WITH_PYTHON))
 	@ctest --preset dev --parallel $(TEST_JOBS)
-	@$(DEV_PYTHON) -m pytest
+	@$(DEV_PYTHON) -m pytest --numprocesses $(PYTEST_JOBS) --dist worksteal
 	@tests/cuda/stand_in/run build/dev/stand_in env $(DEV_PYTHON) -m pytest tests/python/cuda
 
 test-wheel: wheel

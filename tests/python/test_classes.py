@@ -184,7 +184,6 @@ def test_an_unregistered_namedtuple_keeps_its_field_names_wherever_it_goes_next(
         Access.READ | Access.WRITE,
         Access(0),
     ],
-    ids=ascii,
 )
 def test_enums_sets_paths_and_dtypes_arrive_as_they_are(carry, value):
     got = carry([value])[0]

@@ -23,6 +23,7 @@ def relayed(bus):
     def relay():
         for value in there:
             back.send(value)
+            del value
 
     child = Child(relay)
     for _ in range(WARM_UP):

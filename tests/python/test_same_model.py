@@ -127,7 +127,6 @@ def test_a_pool_gets_trained_weights_and_keeps_a_policy_apart_from_its_reference
         [1j, range(3), slice(None, 2), fractions.Fraction(1, 3), decimal.Decimal("0.1")],
         collections.deque([1, 2], maxlen=3),
     ],
-    ids=ascii,
 )
 @pytest.mark.parametrize("in_the_skeleton", [{}, {"setting": 1}])
 def test_plain_attributes_come_along(value, in_the_skeleton):

@@ -83,7 +83,6 @@ def test_a_state_dict_keeps_its_metadata(from_child):
         (np.ma.zeros(2), TypeError, "MaskedArray"),
         (np.datetime64("2000"), TypeError, "datetime64"),
     ],
-    ids=ascii,
 )
 def test_an_unsupported_value_is_refused_with_its_path_and_nothing_is_sent(bus, bad, error, cause):
     jobs = bus.channel("jobs")

@@ -84,18 +84,19 @@ def fail_once(monkeypatch, owner, name, error):
 @pytest.mark.parametrize("error", [KeyboardInterrupt, Alarm])
 def test_an_interrupt_while_values_are_converted_consumes_nothing(bus, monkeypatch, error):
     jobs = bus.channel("jobs")
-    for value in (0, np.arange(2), 2):
+    # No Python code converts an array alone, so only the one in a list can be interrupted.
+    for value in (0, np.arange(1), [np.arange(2)], 2):
         jobs.send(value)
-    fail_once(monkeypatch, np, "dtype", error)
+    fail_once(monkeypatch, tensorbus._codec._numpy, "to_array", error)
     with pytest.raises(error):
-        jobs.recv_many(2)
-    assert repr(jobs.recv_many(9)) == "[0, array([0, 1]), 2]"
+        jobs.recv_many(3)
+    assert repr(jobs.recv_many(9)) == "[0, array([0]), [array([0, 1])], 2]"
 
 
 def test_a_handlers_exception_comes_out_of_send_unchanged(bus, monkeypatch):
     fail_once(monkeypatch, tensorbus._codec._numpy, "to_leaf", Alarm)
     with pytest.raises(Alarm):
-        bus.channel("jobs").send(np.arange(2))
+        bus.channel("jobs").send([np.arange(2)])
 
 
 def test_other_threads_run_while_one_waits_and_close_ends_its_wait(bus):
