@@ -41,10 +41,22 @@ def shell(command):
     subprocess.run(command, shell=True, check=True)
 
 
+def _network_counter(column):
+    lines = Path("/proc/self/net/dev").read_text().splitlines()
+    return next(int(line.partition(":")[2].split()[column]) for line in lines if "eth0:" in line)
+
+
 def received_bytes():
     """From other hosts."""
-    lines = Path("/proc/self/net/dev").read_text().splitlines()
-    return next(int(line.partition(":")[2].split()[0]) for line in lines if "eth0:" in line)
+    return _network_counter(0)
+
+
+def sent_bytes():
+    return _network_counter(8)
+
+
+def slow_down_this_host():
+    shell("tc qdisc add dev eth0 root tbf rate 100mbit burst 256kb latency 50ms")
 
 
 def end_this_host(*, silently):

@@ -1,6 +1,7 @@
 import datetime
 import runpy
 import sys
+import threading
 
 import numpy as np
 import pytest
@@ -9,7 +10,15 @@ import torch.distributed as dist
 
 import tensorbus
 import tensorbus.torch
-from hosts import DIED, can_make_networks, end_this_host, on_hosts, received_bytes
+from hosts import (
+    DIED,
+    can_make_networks,
+    end_this_host,
+    on_hosts,
+    received_bytes,
+    sent_bytes,
+    slow_down_this_host,
+)
 from models import Knotty, assert_same_module, knotty_skeleton
 from support import EXAMPLES, MIB, PATIENCE, becomes_empty, eventually
 from tensorbus.distributed import broadcast
@@ -159,6 +168,23 @@ def test_when_a_host_dies_halfway_the_others_raise_and_keep_what_they_had(victim
         return bus.get("weights") == "old" and eventually(lambda: bus.stats()["reserved_bytes"] == 0)
 
     assert on_hosts(program) == [DIED if rank // 2 == victim else True for rank in range(6)]
+
+
+def test_a_death_in_the_middle_of_a_chunk_is_noticed_without_the_groups_timeout():
+    def die_while_sending():
+        assert eventually(lambda: sent_bytes() > 2 * MIB)
+        end_this_host(silently=False)
+
+    def program(rank):
+        bus = join()
+        if rank == 0:
+            bus.put("weights", noise(16))
+            slow_down_this_host()
+            threading.Thread(target=die_while_sending).start()
+        error = error_of(lambda: broadcast("weights", 0))
+        return "has lost rank 0" in error and "Timed out" not in error
+
+    assert on_hosts(program) == [DIED, DIED, True, True, True, True]
 
 
 def test_one_ranks_fault_is_raised_in_all_and_the_group_goes_on():

@@ -84,7 +84,7 @@ class Ranks:
         self.gather()
         place = chain.index(self.own)
         is_first, is_last = place == 0, place == len(chain) - 1
-        sending: Any = None
+        sending: list[Any] = []
         fault: str | None = None
         for chunk in (chunk for buffer in buffers for chunk in buffer.split(_CHUNK_BYTES)):
             carried = next(stages[chunk.device])[: len(chunk)] if chunk.device in stages else chunk
@@ -150,17 +150,22 @@ class Ranks:
     def _receive(self, tensor: torch.Tensor, rank: int) -> None:
         self._finish(self._start(dist.irecv, tensor, rank), rank)
 
-    def _start(self, call: Any, tensor: torch.Tensor, rank: int, tag: int = _MESSAGE_TAG) -> Any:
-        """None if the rank is lost."""
+    def _start(self, call: Any, tensor: torch.Tensor, rank: int, tag: int = _MESSAGE_TAG) -> list[Any]:
+        """The transfers to wait for, which are none if the rank is lost.
+
+        Gloo reports a closed connection only to receives that have not begun. So one more byte follows the
+        tensor, and is waited for first.
+        """
         if rank not in self._lost:
             with self._noting_the_loss_of(rank):
-                return call(tensor, rank, self._group, tag)
-        return None
+                whole = call(tensor, rank, self._group, tag)
+                return [call(tensor.new_zeros(1, dtype=torch.uint8), rank, self._group, tag), whole]
+        return []
 
-    def _finish(self, work: Any, rank: int) -> None:
-        if work is not None:
-            with self._noting_the_loss_of(rank):
-                work.wait()
+    def _finish(self, transfers: list[Any], rank: int) -> None:
+        with self._noting_the_loss_of(rank):
+            for transfer in transfers:
+                transfer.wait()
 
     @contextlib.contextmanager
     def _noting_the_loss_of(self, rank: int) -> Iterator[None]:
