@@ -1,5 +1,7 @@
 // A process writes at random to a board and to its own lane, while it and another use that channel and a
 // second.
+#include <sys/mman.h>
+
 #include <random>
 
 #include "proto/board.h"
@@ -37,6 +39,24 @@ void damage(proto::Board& board, std::span<std::uint8_t> lane, std::mt19937& ran
   }
 }
 
+// A second mapping of this process's one writable file of that name, or null. A recall may unmap the first at
+// any moment.
+std::shared_ptr<void> map_again(std::string_view name, std::size_t bytes) {
+  const auto found = mappings_of(getpid(), name, true);
+  void* const address = found.size() == 1 ? mremap(found[0].data(), 0, bytes, MREMAP_MAYMOVE) : MAP_FAILED;
+  if (address == MAP_FAILED) return nullptr;
+  return {address, [bytes](void* mapped) { munmap(mapped, bytes); }};
+}
+
+bool damage_own_board(std::mt19937& random) {
+  const std::shared_ptr<void> board = map_again("board", sizeof(proto::Board));
+  const std::shared_ptr<void> lane = map_again("lane", proto::lane_bytes);
+  if (!board || !lane) return false;
+  damage(*static_cast<proto::Board*>(board.get()),
+         {static_cast<std::uint8_t*>(lane.get()), proto::lane_bytes}, random);
+  return true;
+}
+
 // Whatever comes of it, the connection must stay.
 void use_damaged(const std::function<void()>& call) try { call(); } catch (const Error& failure) {
   EXPECT_NE(failure.code(), ErrorCode::broker_lost) << failure.what();
@@ -52,11 +72,7 @@ void damage_boards(Link& parent) {
     parent.hear();
     for (int sent = 0; sent < 8; ++sent) channel.send(counting(bus, 64));
     const std::vector<Value> taken = channel.recv_many(6, patience);
-    const auto boards = mappings_of(getpid(), "board");
-    const auto lanes = mappings_of(getpid(), "lane", true);
-    const bool has_board = boards.size() == 1 && lanes.size() == 1;
-    if (has_board) damage(*reinterpret_cast<proto::Board*>(boards[0].data()), lanes[0], random);
-    parent.say(has_board ? 1 : 0);
+    parent.say(damage_own_board(random) ? 1 : 0);
     parent.hear();
     use_damaged([&] { channel.send(taken, no_wait); });
     use_damaged([&] { channel.recv_many(4, no_wait); });

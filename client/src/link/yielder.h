@@ -9,8 +9,8 @@
 
 namespace tensorbus::detail {
 
-// A wake-up costs far more than a message. So a wait first yields for about that long, while that has lately
-// paid. A plain spin would keep a peer on the same core from running.
+// A wake-up costs far more than a message. So a wait first spins and then yields, each while that has lately
+// paid. A spin pays only if the peer is on another core, and a yield only if no busy thread is on this one.
 class Yielder {
  public:
   // Calls `sleep` unless `is_ready` comes to hold, both without the lock. Returns the time at its end.
@@ -18,27 +18,42 @@ class Yielder {
   Clock::time_point wait(ConnectionMutex& mutex, Clock::time_point deadline, const Condition& is_ready,
                          const Sleep& sleep) REQUIRES(connection_lock) {
     const Clock::time_point start = Clock::now();
+    const bool spins = was_last_wait_short_ && waits_until_spin_ == 0;
     const bool yields = was_last_wait_short_ && start >= no_yield_before_;
-    const Clock::time_point until = yields ? std::min(start + longest_yielding, deadline) : start;
     Clock::time_point now = start;
-    Clock::duration yielded{};
-    bool has_come = false;
+    const auto comes_within = [&](Clock::duration longest, const auto& between_looks) {
+      for (; now < std::min(start + longest, deadline); now = Clock::now()) {
+        if (is_ready()) return true;
+        between_looks();
+      }
+      return false;
+    };
+    bool has_come_in_spin = false;
+    Clock::duration awake{};
     {
       const Unlocked unlocked(mutex);
-      for (; now < until && !(has_come = is_ready()); now = Clock::now()) sched_yield();
-      yielded = now - start;
+      has_come_in_spin = spins && comes_within(longest_spin, [] {});
+      const bool has_come = has_come_in_spin || (yields && comes_within(longest_yielding, sched_yield));
+      awake = now - start;
       if (!has_come) {
         sleep();
         now = Clock::now();
       }
     }
-    was_last_wait_short_ = now - start < longest_short_wait || now - start < yielded + longest_yielding;
-    if (yielded > time_slice)
-      no_yield_before_ = now + rest_for_a_lost_slice * std::min(yielded, 10 * time_slice);
+    if (spins) {
+      rest_from_spins_ = has_come_in_spin ? 0 : std::min(2 * rest_from_spins_ + 1, longest_rest_from_spins);
+      waits_until_spin_ = rest_from_spins_;
+    } else if (waits_until_spin_ > 0) {
+      --waits_until_spin_;
+    }
+    was_last_wait_short_ = now - start < longest_short_wait || now - start < awake + longest_yielding;
+    if (awake > time_slice) no_yield_before_ = now + rest_for_a_lost_slice * std::min(awake, 10 * time_slice);
     return now;
   }
 
  private:
+  static constexpr Clock::duration longest_spin = std::chrono::microseconds(25);
+  static constexpr int longest_rest_from_spins = 127;  // In waits.
   static constexpr Clock::duration longest_yielding = std::chrono::microseconds(100);
   // It is longer than a round trip in which both sides sleep, or they would never stop sleeping.
   static constexpr Clock::duration longest_short_wait = std::chrono::microseconds(250);
@@ -47,6 +62,8 @@ class Yielder {
   static constexpr int rest_for_a_lost_slice = 20;
 
   bool was_last_wait_short_ = true;
+  int rest_from_spins_ = 0;
+  int waits_until_spin_ = 0;
   Clock::time_point no_yield_before_{};
 };
 
