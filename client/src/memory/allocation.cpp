@@ -51,6 +51,8 @@ SharedStorage make_writable(Memory& memory, Backend& backend, std::uint64_t byte
     storage = memory.obtain(spec);
   }
   if (spec.kind == StorageKind::cpu) storage->prepare();
+  // The next storage most likely starts here, in memory that has left the cache since its last use.
+  if (storage->data != nullptr) __builtin_prefetch(storage->data + bytes, 1);
   if (fill == Fill::zeros && placement.used_bytes > 0) {
     backend.clear(*storage, placement.used_bytes);
     backend.finish(ignore_progress);

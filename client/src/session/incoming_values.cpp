@@ -29,6 +29,8 @@ bool IncomingValues::take(const proto::LaneEntry& copy, const std::function<bool
         return false;
       }
       memory_.segments.check_contains(spec);
+      // Its first bytes then come from the sender's core while the value is built.
+      __builtin_prefetch(memory_.segments.mapping(spec.segment)->data() + spec.offset);
     }
   } catch (const proto::ProtocolError&) {
     return false;
