@@ -67,6 +67,8 @@ bool BoardUser::await_room(Handle& handle, Wait& wait, std::size_t lines) {
 
 bool BoardUser::receive(Handle& handle, std::size_t most, Wait& wait, const Taker& taker) {
   using Finding = Seat::Sight::Finding;
+  // Senders refill the board meanwhile, and a batch is to be no more than the channel holds.
+  most = std::min<std::size_t>(most, handle.capacity);
   std::size_t taken = 0;
   if (seat_) keep_in_touch();
   while (seat_ && may_take_from_board(handle) && !handle.has_unconfirmed_returns() && taken < most) {
