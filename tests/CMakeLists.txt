@@ -21,6 +21,7 @@ add_test_program(unit_tests
   unit/system_limits_test.cpp
   unit/tensor_test.cpp
   unit/text_test.cpp
+  unit/threads_test.cpp
   unit/value_test.cpp
   unit/views_test.cpp
   unit/wire_test.cpp)

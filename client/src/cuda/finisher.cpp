@@ -27,7 +27,7 @@ class Finisher {
   void start() {
     const Lock lock(mutex_);
     if (thread_ != std::thread::id()) return;
-    std::thread thread = base::start_thread("tensorbus cuda", [this] { run(); });
+    std::thread thread = base::start_lasting_thread("tensorbus cuda", [this] { run(); });
     thread_ = thread.get_id();
     thread.detach();
   }

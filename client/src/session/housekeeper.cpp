@@ -84,7 +84,7 @@ void Housekeeper::apply_taken() {
 
 void Housekeeper::start() {
   if (!thread_ && !is_stopped_)
-    thread_ = std::make_unique<std::thread>(base::start_thread("tensorbus", [this] { run(); }));
+    thread_ = std::make_unique<std::thread>(base::start_lasting_thread("tensorbus", [this] { run(); }));
 }
 
 bool Housekeeper::stop() {
