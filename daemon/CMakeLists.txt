@@ -1,4 +1,4 @@
-add_messages(tensorbus_records daemon/core/records)
+add_messages(tensorbus_records daemon/journal/records)
 target_link_libraries(tensorbus_records PUBLIC tensorbus_messages)
 
 add_messages(tensorbus_version1 daemon/journal/version1)
@@ -6,11 +6,11 @@ target_link_libraries(tensorbus_version1 PUBLIC tensorbus_messages)
 
 add_library(tensorbus_core STATIC)
 add_sources(tensorbus_core core)
-target_link_libraries(tensorbus_core PUBLIC tensorbus_proto tensorbus_records)
+target_link_libraries(tensorbus_core PUBLIC tensorbus_proto)
 
 add_library(tensorbus_server STATIC)
 add_sources(tensorbus_server server journal store)
-target_link_libraries(tensorbus_server PUBLIC tensorbus_core spdlog::spdlog PRIVATE tensorbus_version1 prometheus-cpp::pull)
+target_link_libraries(tensorbus_server PUBLIC tensorbus_core tensorbus_records spdlog::spdlog PRIVATE tensorbus_version1 prometheus-cpp::pull)
 
 add_executable(tensorbusd)
 add_sources(tensorbusd .)

@@ -41,17 +41,17 @@ bool Bell::wait(std::uint32_t seen, std::chrono::steady_clock::time_point deadli
          errno == EINTR;
 }
 
-std::size_t Lane::lines_for(const wire::Bundle& bundle) {
-  return round_up(sizeof(EntryHeader) + bundle.storages().size() + bundle.nodes().size(), lane_line_bytes) /
+std::size_t Lane::lines_for(EntryParts parts) {
+  return round_up(sizeof(EntryHeader) + parts.storages.size() + parts.nodes.size(), lane_line_bytes) /
          lane_line_bytes;
 }
 
-void Lane::write(std::uint16_t line, std::uint64_t number, const wire::Bundle& bundle) {
-  const EntryHeader header{number, static_cast<std::uint32_t>(bundle.storages().size()),
-                           static_cast<std::uint32_t>(bundle.nodes().size())};
+void Lane::write(std::uint16_t line, std::uint64_t number, EntryParts parts) {
+  const EntryHeader header{number, static_cast<std::uint32_t>(parts.storages.size()),
+                           static_cast<std::uint32_t>(parts.nodes.size())};
   char* const start = bytes.data() + line * lane_line_bytes;
   std::memcpy(start, &header, sizeof header);
-  std::ranges::copy(bundle.nodes(), std::ranges::copy(bundle.storages(), start + sizeof header).out);
+  std::ranges::copy(parts.nodes, std::ranges::copy(parts.storages, start + sizeof header).out);
 }
 
 bool Lane::read(std::uint16_t line, std::uint64_t number, LaneEntry& copy) const {

@@ -6,10 +6,10 @@
 #include <cstdint>
 #include <limits>
 #include <string>
+#include <string_view>
 
 #include "base/fd.h"
 #include "proto/ids.h"
-#include "proto/tensorbus.pb.h"
 
 // The shared memory through which a busy channel's values pass without waking the broker. docs/protocol.md
 // has the rules, and tests/spin/board.pml checks them. Any process with a seat can write anything to a board,
@@ -123,10 +123,16 @@ struct LaneEntry {
   std::string nodes;
 };
 
+// The same parts, where they lie.
+struct EntryParts {
+  std::string_view storages;
+  std::string_view nodes;
+};
+
 // The entries of one seat, which alone can write them: each a header, and a bundle's two tables.
 struct Lane {
-  static std::size_t lines_for(const wire::Bundle& bundle);
-  void write(std::uint16_t line, std::uint64_t number, const wire::Bundle& bundle);
+  static std::size_t lines_for(EntryParts parts);
+  void write(std::uint16_t line, std::uint64_t number, EntryParts parts);
   // False unless the entry of this number starts there. The copy is whole if its slot has not been freed
   // since.
   [[nodiscard]] bool read(std::uint16_t line, std::uint64_t number, LaneEntry& copy) const;

@@ -8,6 +8,7 @@
 
 #include "proto/ids.h"
 #include "proto/layout.h"
+#include "proto/tables.h"
 #include "proto/tensorbus.pb.h"
 
 // Writes and reads the two tables of a bundle. Readers trust nothing, and throw ProtocolError.
@@ -33,9 +34,6 @@ void write_pages(wire::Pieces& pieces, SegmentId segment, Extent pages);
 Extent read_pages(const wire::Pieces& pieces);
 
 void append_record(std::string& table, const google::protobuf::MessageLite& record);
-void append_storage(std::string& table, const StorageSpec& storage);
-
-std::vector<StorageSpec> read_storages(std::string_view table);
 
 // Gives a tree's nodes, parents first. Each has been checked: its kind, its text, its place in the tree,
 // and its view against its storage.
@@ -66,7 +64,5 @@ class TreeReader {
   std::size_t count_ = 0;
   wire::Node node_;
 };
-
-void check_tree(std::string_view nodes, std::span<const StorageSpec> storages);
 
 }  // namespace tensorbus::proto

@@ -3,8 +3,8 @@
 #include <algorithm>
 
 #include "daemon/core/restorer.h"
-#include "proto/bundle.h"
 #include "proto/protocol_error.h"
+#include "proto/tables.h"
 
 namespace tensorbus::core {
 
@@ -192,7 +192,7 @@ void Board::end() {
   shared().arrivals.ring_anyway();
   shared().room.ring_anyway();
   for (const Seat& seat : state_.seats) parts_.outbox.board_gone(seat.peer, {channel_.serial, number()});
-  parts_.recorder.add().add_gone_boards(number());
+  parts_.recorder.add(records::GoneBoard{number()});
   channel_.on_recall(values_sent(), state_.is_damaged);
 }
 
@@ -225,16 +225,9 @@ void Board::record(Recorder& recorder) const {
   // The queue records itself. A successor recalls the board, and needs nothing after `is_damaged` for that.
   const auto& [file, pages, admitted, seats, first, is_damaged, freed, blocked_at, blocked_sender, quiet,
                status] = state_;
-  journal::Board& saved = *recorder.add().add_boards();
-  saved.set_number(admitted.number());
-  saved.set_route(channel_.route);
-  saved.set_file(recorder.name_of(file));
-  saved.set_first(first);
-  saved.set_is_damaged(is_damaged);
-  for (const Seat& seat : seats) {
-    saved.add_peers(seat.peer);
-    saved.add_lanes(recorder.name_of(seat.lane_file));
-  }
+  records::Board saved{admitted.number(), channel_.route, recorder.name_of(file), first, is_damaged};
+  for (const Seat& seat : seats) saved.seats.push_back({seat.peer, recorder.name_of(seat.lane_file)});
+  recorder.add(saved);
 }
 
 void Board::save(Recorder& recorder) const {
@@ -242,20 +235,18 @@ void Board::save(Recorder& recorder) const {
   record(recorder);
 }
 
-void Board::restore(Restorer& restorer, const journal::Board& saved) {
-  const auto queue = restorer.saved.queues.extract(saved.number());
-  check_record(!queue.empty() && saved.peers_size() > 0 && saved.peers_size() == saved.lanes_size() &&
-                   std::cmp_less_equal(saved.peers_size(), proto::board_seats) &&
+void Board::restore(Restorer& restorer, const records::Board& saved) {
+  const auto queue = restorer.saved.queues.extract(saved.number);
+  check_record(!queue.empty() && !saved.seats.empty() && saved.seats.size() <= proto::board_seats &&
                    queue.mapped().values.size() <= proto::board_slots,
                "board");
   state_.admitted.restore(restorer, queue.mapped());
-  state_.first = state_.freed = saved.first();
-  state_.is_damaged = saved.is_damaged();
-  for (int at = 0; at < saved.peers_size(); ++at) {
-    const PeerId peer = saved.peers(at);
+  state_.first = state_.freed = saved.first;
+  state_.is_damaged = saved.is_damaged;
+  for (const auto& [peer, lanes_name] : saved.seats) {
     check_record(restorer.saved.peers.contains(peer) && !seat_of(peer), "seat");
     state_.seats.push_back({peer, parts_.accounts.limit(peer, Resource::queued_bytes)});
-    if (base::SharedFd lane = restorer.file_named(saved.lanes(at))) add_lane(peer, std::move(lane));
+    if (base::SharedFd lane = restorer.file_named(lanes_name)) add_lane(peer, std::move(lane));
   }
   for (const Queue::Entry& value : state_.admitted.values())
     check_record(value.charge.limit() != nullptr, "value on a board");

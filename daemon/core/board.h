@@ -83,7 +83,7 @@ class Board {
 
   void save(Recorder& recorder) const;
   // Throws Error or ProtocolError.
-  void restore(Restorer& restorer, const journal::Board& saved);
+  void restore(Restorer& restorer, const records::Board& saved);
 
  private:
   struct Seat {

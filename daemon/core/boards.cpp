@@ -34,12 +34,12 @@ std::uint64_t Boards::open_lane(PeerId peer, const BoardsChannel& channel, base:
   return board->number();
 }
 
-void Boards::seat_receiver(PeerId peer, const Queue& queue, const wire::BoardWish& wish) {
+void Boards::seat_receiver(PeerId peer, const Queue& queue, BoardWish wish) {
   Board* const board = touch(queue);
   if (board == nullptr || !may_sit(peer, board)) return;
-  const bool knows_board = wish.board() == board->number() && board->seat_of(peer);
+  const bool knows_board = wish.board == board->number() && board->seat_of(peer);
   if (!knows_board) seat(peer, *board);
-  board->share_lanes(peer, knows_board ? wish.known_lanes() : 0);
+  board->share_lanes(peer, knows_board ? wish.known_lanes : 0);
 }
 
 bool Boards::may_sit(PeerId peer, const Board* board) const {
@@ -213,13 +213,14 @@ void Boards::save(Recorder& recorder) const {
   for (const auto& [queue, entry] : boards_) entry.board->save(recorder);
 }
 
-bool Boards::restore(Restorer& restorer, const journal::Board& saved, const BoardsChannel& channel) {
-  const base::SharedFd file = restorer.file_named(saved.file());
+bool Boards::restore(Restorer& restorer, const records::Board& saved, const BoardsChannel& channel) {
+  const base::SharedFd file = restorer.file_named(saved.file);
   if (!file) {
-    for (const PeerId peer : saved.peers()) lost_seats_.push_back({peer, {channel.serial, saved.number()}});
+    for (const auto& [peer, lane] : saved.seats)
+      lost_seats_.push_back({peer, {channel.serial, saved.number}});
     return false;
   }
-  auto board = std::make_unique<Board>(saved.number(), channel, file, parts_);
+  auto board = std::make_unique<Board>(saved.number, channel, file, parts_);
   board->restore(restorer, saved);
   check_record(!boards_.contains(&channel.queue), "second board");
   for (const PeerId peer : board->peers()) seats_[peer].push_back(board.get());

@@ -20,6 +20,12 @@ struct LaneOptions {
   std::function<base::SharedFd()> make_file{};
 };
 
+// What a receiver that wants a seat has already.
+struct BoardWish {
+  std::uint64_t board = 0;
+  std::uint64_t known_lanes = 0;  // A bit for each seat.
+};
+
 // The boards of all busy channels, each known by its channel's queue.
 //
 // Holds are counted late, and that is safe because of one rule: a peer's boards are audited after its
@@ -38,7 +44,7 @@ class Boards {
   // Makes the board if need be, and returns its number. Throws Error.
   std::uint64_t open_lane(PeerId peer, const BoardsChannel& channel, base::SharedFd file);
   // Sends a receiver what it lacks of the board, if there is one and it has room.
-  void seat_receiver(PeerId peer, const Queue& queue, const wire::BoardWish& wish);
+  void seat_receiver(PeerId peer, const Queue& queue, BoardWish wish);
   // Does nothing unless the peer has a seat at the board of this number.
   void note_quiet(HandleKey key, const Queue& queue, std::uint64_t board);
   // For a handle that is new, has gone, or has asked for room.
@@ -67,7 +73,7 @@ class Boards {
 
   void save(Recorder& recorder) const;
   // False if the store has lost the board's file. Call recall_all() once changes are recorded again.
-  bool restore(Restorer& restorer, const journal::Board& saved, const BoardsChannel& channel);
+  bool restore(Restorer& restorer, const records::Board& saved, const BoardsChannel& channel);
 
  private:
   struct Entry {

@@ -242,7 +242,7 @@ std::shared_ptr<Channels::Route> Channels::route_named(Kind kind, const std::str
   auto& route = state_.routes[{kind, name}];
   if (route) return route;
   route = make_route(kind, name, ++state_.last_serial, capacity);
-  recorder_.add().mutable_counters()->set_last_serial(state_.last_serial);
+  recorder_.add(records::Counters{.last_serial = state_.last_serial});
   record(recorder_, *route);
   return route;
 }

@@ -69,7 +69,7 @@ class Channels {
 
   // Returns the board's number.
   std::uint64_t open_lane(HandleKey key, base::SharedFd file);
-  void seat_receiver(HandleKey key, const wire::BoardWish& wish);
+  void seat_receiver(HandleKey key, BoardWish wish);
   void give_up_credit(HandleKey key, std::uint64_t board);
   Boards& boards() { return boards_; }
   [[nodiscard]] const Boards& boards() const { return boards_; }
@@ -181,8 +181,8 @@ class Channels {
   static void record(Recorder& recorder, const ChannelEnd& end);
   std::shared_ptr<Route> restore_route(Restorer& restorer, std::uint64_t number);
   Queue& restore_queue(Restorer& restorer, Route& route, std::uint64_t number, SharedLimit subscriber);
-  void restore_handle(Restorer& restorer, const journal::Handle& saved, const std::shared_ptr<Route>& route);
-  void restore_board(Restorer& restorer, const journal::Board& saved, Route& route);
+  void restore_handle(Restorer& restorer, const records::Handle& saved, const std::shared_ptr<Route>& route);
+  void restore_board(Restorer& restorer, const records::Board& saved, Route& route);
 
   struct State {
     std::map<std::pair<Kind, std::string>, std::shared_ptr<Route>> routes;

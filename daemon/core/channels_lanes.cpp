@@ -14,7 +14,7 @@ std::uint64_t Channels::open_lane(HandleKey key, base::SharedFd file) {
   return boards_.open_lane(key.first, for_board(route), std::move(file));
 }
 
-void Channels::seat_receiver(HandleKey key, const wire::BoardWish& wish) {
+void Channels::seat_receiver(HandleKey key, BoardWish wish) {
   boards_.seat_receiver(key.first, *receiver_at(key).queue, wish);
 }
 
@@ -53,9 +53,9 @@ void Channels::leave_board(const Handle& handle) {
   }
 }
 
-void Channels::restore_board(Restorer& restorer, const journal::Board& saved, Route& route) {
+void Channels::restore_board(Restorer& restorer, const records::Board& saved, Route& route) {
   check_record(route.kind == Kind::channel, "board");
-  for (const PeerId peer : saved.peers()) {
+  for (const auto& [peer, lane] : saved.seats) {
     check_record(
         std::ranges::count(route.senders, peer, [](const Handle* handle) { return handle->key.first; }) > 0,
         "seat");

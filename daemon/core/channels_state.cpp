@@ -8,53 +8,32 @@ void Channels::record(Recorder& recorder, const Route& route) const {
   // Queues and handles record themselves, and record_tally() has the two counts.
   const auto& [kind, name, serial, number, state, queues, senders, blocked, sent, dropped, end_charge,
                has_untold_loss, had_damaged_board] = route;
-  journal::Route& saved = *recorder.add(name.size()).add_routes();
-  saved.set_number(number);
-  saved.set_name(name);
-  saved.set_is_topic(kind == Kind::topic);
-  saved.set_serial(serial);
-  saved.set_state(static_cast<std::uint32_t>(state));
-  saved.set_is_listed(is_listed(route));
-  if (kind == Kind::channel) saved.set_queue(queues.front().number());
-  saved.set_finisher(end_charge.payer());
-  saved.set_has_untold_loss(has_untold_loss);
-  saved.set_had_damaged_board(had_damaged_board);
+  recorder.add(records::Route{number, name, kind == Kind::topic, serial, static_cast<std::uint32_t>(state),
+                              is_listed(route), kind == Kind::channel ? queues.front().number() : 0,
+                              end_charge.payer(), has_untold_loss, had_damaged_board});
 }
 
 void Channels::record_tally(Recorder& recorder, const Route& route) {
-  journal::Tally& saved = *recorder.add().add_tallies();
-  saved.set_route(route.number);
-  saved.set_sent(route.sent);
-  saved.set_dropped(route.dropped);
+  recorder.add(records::Tally{route.number, route.sent, route.dropped});
 }
 
 void Channels::record(Recorder& recorder, const Handle& handle, bool is_open) {
   // Opening the handle again gives `charge`, `queued` and `own_queue`.
   const auto& [key, route, queue, charge, queued, sent, limit, highest_limit, watched, own_queue] = handle;
-  journal::Handle& saved = *recorder.add().add_handles();
-  saved.set_peer(key.first);
-  saved.set_id(key.second);
-  if (!is_open) return;
-  saved.set_route(route->number);
-  if (queue != nullptr) saved.set_queue(queue->number());
-  saved.set_sent(sent);
-  saved.set_limit(limit);
-  saved.set_highest_limit(highest_limit);
-  saved.set_watched(watched);
+  if (!is_open) return recorder.add(records::Handle{key.first, key.second});
+  recorder.add(records::Handle{key.first, key.second, route->number, queue != nullptr ? queue->number() : 0,
+                               sent, limit, highest_limit, watched});
 }
 
 void Channels::record(Recorder& recorder, const ChannelEnd& end) {
   const auto& [name, serial, state] = end;
-  journal::End& saved = *recorder.add(name.size()).add_ends();
-  saved.set_name(name);
-  saved.set_serial(serial);
-  saved.set_state(static_cast<std::uint32_t>(state));
+  recorder.add(records::End{name, serial, static_cast<std::uint32_t>(state)});
 }
 
 void Channels::save(Recorder& recorder) const {
   // The calls of the blocked senders give `braked` again.
   const auto& [routes, handles, braked, recent_ends, last_serial] = state_;
-  recorder.add().mutable_counters()->set_last_serial(last_serial);
+  recorder.add(records::Counters{.last_serial = last_serial});
   for (const ChannelEnd& end : recent_ends) record(recorder, end);
   // A channel that has been deleted is no longer listed, but its handles still reach it.
   std::set<const Route*> reached;
@@ -72,46 +51,46 @@ void Channels::save(Recorder& recorder) const {
 }
 
 void Channels::restore(Restorer& restorer) {
-  state_.last_serial = restorer.saved.counters.last_serial();
-  for (const journal::End& saved : restorer.saved.ends) {
-    check_record(saved.state() != 0 && saved.state() <= static_cast<std::uint32_t>(ChannelState::deleted),
+  state_.last_serial = restorer.saved.counters.last_serial;
+  for (const records::End& saved : restorer.saved.ends) {
+    check_record(saved.state != 0 && saved.state <= static_cast<std::uint32_t>(ChannelState::deleted),
                  "end of a channel");
-    remember({saved.name(), saved.serial(), static_cast<ChannelState>(saved.state())});
+    remember({saved.name, saved.serial, static_cast<ChannelState>(saved.state)});
   }
   std::map<std::uint64_t, std::shared_ptr<Route>> routes;
   for (const auto& [number, saved] : restorer.saved.routes) {
-    if (saved.is_listed()) routes.emplace(number, restore_route(restorer, number));
+    if (saved.is_listed) routes.emplace(number, restore_route(restorer, number));
   }
   for (const auto& [key, saved] : restorer.saved.handles) {
-    std::shared_ptr<Route>& route = routes[saved.route()];
-    if (!route) route = restore_route(restorer, saved.route());
+    std::shared_ptr<Route>& route = routes[saved.route];
+    if (!route) route = restore_route(restorer, saved.route);
     restore_handle(restorer, saved, route);
   }
   for (const auto& [number, saved] : restorer.saved.boards) {
-    check_record(routes.contains(saved.route()), "board");
-    restore_board(restorer, saved, *routes.at(saved.route()));
+    check_record(routes.contains(saved.route), "board");
+    restore_board(restorer, saved, *routes.at(saved.route));
   }
 }
 
 std::shared_ptr<Channels::Route> Channels::restore_route(Restorer& restorer, std::uint64_t number) {
-  const journal::Route& saved = restorer.saved.routes[number];
-  check_record(saved.number() == number &&
-                   saved.state() <= static_cast<std::uint32_t>(saved.is_topic() ? ChannelState::open
-                                                                                : ChannelState::deleted),
+  const records::Route& saved = restorer.saved.routes[number];
+  check_record(saved.number == number &&
+                   saved.state <= static_cast<std::uint32_t>(saved.is_topic ? ChannelState::open
+                                                                            : ChannelState::deleted),
                "channel");
   auto route = std::make_shared<Route>(
-      Route{.kind = saved.is_topic() ? Kind::topic : Kind::channel,
-            .name = saved.name(),
-            .serial = saved.serial(),
+      Route{.kind = saved.is_topic ? Kind::topic : Kind::channel,
+            .name = saved.name,
+            .serial = saved.serial,
             .number = number,
-            .state = static_cast<ChannelState>(saved.state()),
-            .sent = restorer.saved.tallies[number].sent(),
-            .dropped = restorer.saved.tallies[number].dropped(),
-            .end_charge = {restorer.limit_of(saved.finisher(), Resource::kept_bytes), Bundle().weight()},
-            .has_untold_loss = saved.has_untold_loss(),
-            .had_damaged_board = saved.had_damaged_board()});
-  if (!saved.is_topic()) restore_queue(restorer, *route, saved.queue(), nullptr);
-  if (saved.is_listed())
+            .state = static_cast<ChannelState>(saved.state),
+            .sent = restorer.saved.tallies[number].sent,
+            .dropped = restorer.saved.tallies[number].dropped,
+            .end_charge = {restorer.limit_of(saved.finisher, Resource::kept_bytes), Bundle().weight()},
+            .has_untold_loss = saved.has_untold_loss,
+            .had_damaged_board = saved.had_damaged_board});
+  if (!saved.is_topic) restore_queue(restorer, *route, saved.queue, nullptr);
+  if (saved.is_listed)
     check_record(state_.routes.emplace(std::pair(route->kind, route->name), route).second, "channel");
   return route;
 }
@@ -119,27 +98,26 @@ std::shared_ptr<Channels::Route> Channels::restore_route(Restorer& restorer, std
 Queue& Channels::restore_queue(Restorer& restorer, Route& route, std::uint64_t number,
                                SharedLimit subscriber) {
   const auto saved = restorer.saved.queues.extract(number);
-  check_record(!saved.empty() && (subscriber || !saved.mapped().record.drops_oldest()), "queue");
-  const journal::Queue& terms = saved.mapped().record;
-  Queue& queue = route.queues.emplace_back(number, terms.capacity(), terms.drops_oldest(),
-                                           std::move(subscriber), storages_, outbox_, recorder_);
+  check_record(!saved.empty() && (subscriber || !saved.mapped().record.drops_oldest), "queue");
+  const records::Queue& terms = saved.mapped().record;
+  Queue& queue = route.queues.emplace_back(number, terms.capacity, terms.drops_oldest, std::move(subscriber),
+                                           storages_, outbox_, recorder_);
   queue.restore(restorer, saved.mapped());
   return queue;
 }
 
-void Channels::restore_handle(Restorer& restorer, const journal::Handle& saved,
+void Channels::restore_handle(Restorer& restorer, const records::Handle& saved,
                               const std::shared_ptr<Route>& route) {
-  const HandleKey key{saved.peer(), saved.id()};
-  const SharedLimit subscriber = restorer.limit_of(saved.peer(), Resource::subscribed_bytes);
+  const HandleKey key{saved.peer, saved.id};
+  const SharedLimit subscriber = restorer.limit_of(saved.peer, Resource::subscribed_bytes);
   check_record(subscriber != nullptr, "handle");
   Queue* queue = route->kind == Kind::channel ? &route->queues.front() : nullptr;
-  if (queue == nullptr && saved.queue() != 0)
-    queue = &restore_queue(restorer, *route, saved.queue(), subscriber);
-  Handle& handle = add_handle(key, {restorer.limit_of(saved.peer(), Resource::handles), 1}, route, queue);
-  handle.sent = saved.sent();
-  handle.limit = saved.limit();
-  handle.highest_limit = saved.highest_limit();
-  handle.watched = saved.watched() && queue != nullptr;
+  if (queue == nullptr && saved.queue != 0) queue = &restore_queue(restorer, *route, saved.queue, subscriber);
+  Handle& handle = add_handle(key, {restorer.limit_of(saved.peer, Resource::handles), 1}, route, queue);
+  handle.sent = saved.sent;
+  handle.limit = saved.limit;
+  handle.highest_limit = saved.highest_limit;
+  handle.watched = saved.watched && queue != nullptr;
   if (handle.watched) restorer.watched.push_back(key);
 }
 

@@ -3,7 +3,6 @@
 #include <algorithm>
 
 #include "daemon/core/restorer.h"
-#include "proto/bundle.h"
 
 namespace tensorbus::core {
 
@@ -18,7 +17,7 @@ void GpuGraceHolds::add(PeerId peer, std::string description, std::vector<Hold> 
 }
 
 void GpuGraceHolds::end(PeerId peer) {
-  if (state_.all.erase(peer) > 0) recorder_.add().add_grace_holds()->set_peer(peer);
+  if (state_.all.erase(peer) > 0) recorder_.add(records::GraceHold{peer});
 }
 
 void GpuGraceHolds::advance(Time now) {
@@ -46,11 +45,9 @@ void GpuGraceHolds::visit(const BundleVisitor& visitor) const {
 void GpuGraceHolds::record(Recorder& recorder, PeerId peer, const GraceHold& hold) {
   // The storages give `devices` again.
   const auto& [description, held, deadline, devices] = hold;
-  journal::GraceHold& saved = *recorder.add(held.weight()).add_grace_holds();
-  saved.set_peer(peer);
-  saved.set_description(description);
-  for (const Hold& storage : held.holds) proto::append_storage(*saved.mutable_storages(), storage->spec());
-  saved.set_deadline_ns(nanoseconds_of(deadline));
+  records::GraceHold saved{peer, description, {}, deadline};
+  held.write_storages(saved.storages);
+  recorder.add(saved);
 }
 
 void GpuGraceHolds::save(Recorder& recorder) const {
@@ -60,8 +57,7 @@ void GpuGraceHolds::save(Recorder& recorder) const {
 
 void GpuGraceHolds::restore(Restorer& restorer) {
   for (const auto& [peer, saved] : restorer.saved.grace_holds) {
-    add(peer, saved.description(), restorer.storages_in(saved.storages()),
-        Time(std::chrono::nanoseconds(saved.deadline_ns())));
+    add(peer, saved.description, restorer.storages_in(saved.storages), saved.deadline);
   }
 }
 

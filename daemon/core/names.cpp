@@ -44,7 +44,7 @@ void Names::put(Call call, const std::string& name, Stored stored, proto::Reques
   entry.version = ++state_.last_version;
   entry.charge = std::move(charge);
   if (claim != 0 && entry.maker) state_.open_calls.erase(*std::exchange(entry.maker, std::nullopt));
-  recorder_.add().mutable_counters()->set_last_version(state_.last_version);
+  recorder_.add(records::Counters{.last_version = state_.last_version});
   record(recorder_, *named);
   if (claim == 0) {
     outbox_.answer(call, entry.version);
@@ -156,49 +156,40 @@ void Names::set_value(Entries::iterator named, Stored stored) {
 void Names::record(Recorder& recorder, const Entries::value_type& named) {
   const auto& [stored, version, charge, maker, waiters] = named.second;
   const auto& [bundle, readonly, tag] = stored;
-  const std::uint64_t number = bundle ? recorder.number_of(bundle) : 0;
-  journal::Name& saved = *recorder.add(named.first.size()).add_names();
-  saved.set_name(named.first);
-  saved.set_version(bundle ? version : 0);
-  saved.set_bundle(number);
-  saved.set_readonly(readonly);
-  if (tag) saved.set_tag(*tag);
-  saved.set_payer(charge.payer());
-  saved.set_maker(maker.value_or(Call()).peer);
-  saved.set_makers_call(maker.value_or(Call()).request);
+  recorder.add(records::Name{named.first, bundle ? version : 0, bundle ? recorder.number_of(bundle) : 0,
+                             readonly, tag, charge.payer(), maker.value_or(Call())});
 }
 
 void Names::save(Recorder& recorder) const {
   // The entries give `open_calls` and `by_size` again.
   const auto& [entries, open_calls, last_version, by_size] = state_;
-  recorder.add().mutable_counters()->set_last_version(last_version);
+  recorder.add(records::Counters{.last_version = last_version});
   for (const auto& named : entries) {
     if (named.second.stored.bundle || named.second.maker) record(recorder, named);
   }
 }
 
 void Names::restore(Restorer& restorer) {
-  state_.last_version = restorer.saved.counters.last_version();
+  state_.last_version = restorer.saved.counters.last_version;
   for (const auto& [name, saved] : restorer.saved.names) {
     const auto named = state_.entries.try_emplace(name).first;
     Entry& entry = named->second;
-    if (const Call maker{saved.maker(), saved.makers_call()}; maker.peer != 0) {
+    if (const Call maker = saved.maker; maker.peer != 0) {
       check_record(restorer.saved.peers.contains(maker.peer) && !state_.open_calls.contains(maker), "claim");
       entry.maker = maker;
       state_.open_calls.emplace(maker,
                                 OpenCall{named, {restorer.limit_of(maker.peer, Resource::handles), 1}});
     }
-    if (saved.bundle() == 0) continue;
-    SharedBundle bundle = restorer.bundle_at(saved.bundle());
+    if (saved.bundle == 0) continue;
+    SharedBundle bundle = restorer.bundle_at(saved.bundle);
     if (std::ranges::any_of(bundle->holds, has_no_memory)) {
       restorer.lost_names.push_back(name);
       serve(named);
       continue;
     }
-    entry.charge = {restorer.limit_of(saved.payer(), Resource::kept_bytes), bundle->weight()};
-    set_value(named, {std::move(bundle), saved.readonly(),
-                      saved.has_tag() ? std::optional(saved.tag()) : std::nullopt});
-    entry.version = saved.version();
+    entry.charge = {restorer.limit_of(saved.payer, Resource::kept_bytes), bundle->weight()};
+    set_value(named, {std::move(bundle), saved.readonly, saved.tag});
+    entry.version = saved.version;
   }
 }
 

@@ -8,7 +8,7 @@
 namespace tensorbus::core {
 namespace {
 
-using journal::Move;
+using records::Move;
 
 }  // namespace
 
@@ -26,19 +26,19 @@ std::uint64_t Queue::push(SharedBundle bundle, const SharedLimit& sender) {
   // Any number of publishers may have values on their way to one subscriber. Each pays for its own from here
   // on, so that one which ignores its credit can be told from the others.
   LimitCharge charge(payer(sender)->is_overdrawn() ? sender : payer(sender), bundle->weight());
-  record(recorder_, Move::PUSH_BACK,
+  record(recorder_, Move::push_back,
          &state_.values.emplace_back(Entry{std::move(bundle), std::move(charge)}));
   const std::uint64_t before = state_.dropped;
   for (; state_.drops_oldest && state_.values.size() > (state_.subscriber->is_spent() ? 1 : state_.capacity);
        ++state_.dropped)
-    pop(Move::DROP);
+    pop(Move::drop);
   serve();
   return state_.dropped - before;
 }
 
 void Queue::push_front(std::span<const SharedBundle> bundles, const SharedLimit& sender) {
   for (const SharedBundle& bundle : std::views::reverse(bundles))
-    record(recorder_, Move::PUSH_FRONT,
+    record(recorder_, Move::push_front,
            &state_.values.emplace_front(Entry{bundle, {payer(sender), bundle->weight()}}));
   serve();
 }
@@ -52,7 +52,7 @@ SharedBundle Queue::pop(Move::Kind how) {
 
 void Queue::clear() {
   state_.values.clear();
-  record(recorder_, Move::CLEAR);
+  record(recorder_, Move::clear);
 }
 
 void Queue::receive(const Receiver& receiver) {
@@ -72,7 +72,7 @@ void Queue::serve() {
       if (!batch.empty() &&
           (bytes > proto::most_batch_bytes || !storages_.can_take(receiver.call.peer, *next)))
         break;
-      batch.push_back(pop(Move::TAKE));
+      batch.push_back(pop(Move::take));
     }
     storages_.deliver(receiver.call, {batch, state_.dropped, receiver.handle});
   }
@@ -116,28 +116,21 @@ std::uint64_t Queue::room(const SharedLimit& sender) const {
 }
 
 void Queue::record(Recorder& recorder, Move::Kind kind, const Entry* entry) const {
-  const std::uint64_t bundle = entry != nullptr ? recorder.number_of(entry->bundle) : 0;
-  Move& saved = *recorder.add().add_moves();
-  saved.set_queue(number_);
-  saved.set_kind(kind);
-  saved.set_bundle(bundle);
-  if (entry != nullptr) saved.set_payer(entry->charge.payer());
+  recorder.add(entry != nullptr
+                   ? Move{number_, kind, recorder.number_of(entry->bundle), entry->charge.payer()}
+                   : Move{number_, kind});
 }
 
 void Queue::save(Recorder& recorder) const {
   // Its handle names the `subscriber`. Each watched handle is `armed` again, which at worst reports a value
   // that is there twice.
   const auto& [capacity, drops_oldest, subscriber, values, receivers, armed, dropped] = state_;
-  journal::Queue& saved = *recorder.add().add_queues();
-  saved.set_number(number_);
-  saved.set_capacity(capacity);
-  saved.set_drops_oldest(drops_oldest);
-  saved.set_dropped(dropped);
-  for (const Entry& entry : values) record(recorder, Move::PUSH_BACK, &entry);
+  recorder.add(records::Queue{number_, capacity, drops_oldest, dropped});
+  for (const Entry& entry : values) record(recorder, Move::push_back, &entry);
 }
 
 void Queue::restore(Restorer& restorer, const Snapshot::Queue& saved) {
-  state_.dropped = saved.record.dropped();
+  state_.dropped = saved.record.dropped;
   for (const auto& [number, peer] : saved.values) {
     SharedBundle bundle = restorer.bundle_at(number);
     const bool is_subscribers = state_.subscriber && state_.subscriber->peer == peer;

@@ -39,7 +39,7 @@ class Queue {
   // Receivers are served in the order in which they came.
   void receive(const Receiver& receiver);
   // The oldest value, which must exist.
-  SharedBundle take() { return pop(journal::Move::TAKE); }
+  SharedBundle take() { return pop(records::Move::take); }
   void clear();
 
   // If this call is waiting, answers it with no values.
@@ -69,8 +69,8 @@ class Queue {
 
  private:
   void serve();
-  SharedBundle pop(journal::Move::Kind how);
-  void record(Recorder& recorder, journal::Move::Kind kind, const Entry* entry = nullptr) const;
+  SharedBundle pop(records::Move::Kind how);
+  void record(Recorder& recorder, records::Move::Kind kind, const Entry* entry = nullptr) const;
 
   struct State {
     std::uint64_t capacity;

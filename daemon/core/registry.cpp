@@ -20,12 +20,6 @@ void keep_largest(std::vector<Registry::Holder>& holders, std::size_t most) {
   holders.resize(std::min(most, holders.size()));
 }
 
-void record_peer(Recorder& recorder, PeerId peer, const std::string& description) {
-  journal::Peer& saved = *recorder.add().add_peers();
-  saved.set_id(peer);
-  saved.set_description(description);
-}
-
 }  // namespace
 
 Registry::Registry(QuotaLimits quota, ClientLimits client_limits, Outbox& outbox, Recorder& recorder)
@@ -42,7 +36,7 @@ Registry::Registry(QuotaLimits quota, ClientLimits client_limits, Outbox& outbox
       grace_holds_(recorder) {}
 
 void Registry::introduce(PeerId peer, std::string description) {
-  record_peer(recorder_, peer, description);
+  recorder_.add(records::Peer{peer, description});
   state_.peers[peer] = std::move(description);
 }
 
@@ -69,7 +63,7 @@ void Registry::drop(PeerId peer, Time now) {
   storages_.forget(peer);
   accounts_.forget(peer);
   state_.peers.erase(peer);
-  recorder_.add().add_gone_peers(peer);
+  recorder_.add(records::GonePeer{peer});
 }
 
 void Registry::cancel(Call call) {
@@ -197,7 +191,7 @@ void Registry::save(Recorder& recorder) const {
   const auto& [own_recorder, accounts, segments, storages, names, channels, tickets, bindings, grace_holds,
                state] = *this;
   const auto& [peers] = state;
-  for (const auto& [peer, description] : peers) record_peer(recorder, peer, description);
+  for (const auto& [peer, description] : peers) recorder.add(records::Peer{peer, description});
   segments.save(recorder);
   storages.save(recorder);
   names.save(recorder);
@@ -209,7 +203,7 @@ void Registry::save(Recorder& recorder) const {
 
 void Registry::restore(Restorer& restorer) {
   recorder_.skip_numbers_to(restorer.saved.last_number);
-  state_.peers = restorer.saved.peers;
+  for (const auto& [peer, saved] : restorer.saved.peers) state_.peers[peer] = saved.description;
   segments_.restore(restorer);
   storages_.restore(restorer);
   names_.restore(restorer);

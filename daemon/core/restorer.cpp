@@ -1,6 +1,6 @@
 #include "daemon/core/restorer.h"
 
-#include "proto/bundle.h"
+#include "proto/tables.h"
 
 namespace tensorbus::core {
 
@@ -27,10 +27,9 @@ SharedBundle Restorer::bundle_at(std::uint64_t number) {
   if (bundle) return bundle;
   const auto found = saved.bundles.find(number);
   check_record(found != saved.bundles.end(), "value");
-  wire::Bundle& content = found->second;
-  bundle =
-      std::make_shared<Bundle>(Bundle{storages_in(content.storages()), std::move(*content.mutable_storages()),
-                                      std::move(*content.mutable_nodes()), content.metadata(), number});
+  records::Bundle& content = found->second;
+  bundle = std::make_shared<Bundle>(Bundle{storages_in(content.storages), std::move(content.storages),
+                                           std::move(content.nodes), std::move(content.metadata), number});
   return bundle;
 }
 

@@ -21,7 +21,7 @@ struct Restorer {
   // Null if the peer has gone.
   [[nodiscard]] SharedLimit limit_of(PeerId peer, Resource resource) const;
 
-  Snapshot saved;
+  Snapshot& saved;
   Accounts& accounts;
   Storages& all_storages;
   // Null for an empty name, and for a file that the store has lost.

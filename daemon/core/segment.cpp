@@ -3,7 +3,6 @@
 #include <algorithm>
 
 #include "base/system_limits.h"
-#include "proto/bundle.h"
 #include "proto/protocol_error.h"
 
 namespace tensorbus::core {
@@ -28,7 +27,7 @@ Segment::Segment(SegmentId id, std::optional<PeerId> owner, SegmentFile file, Qu
 }
 
 Segment::~Segment() {
-  recorder_.add().add_gone_segments(id_);
+  recorder_.add(records::GoneSegment{id_});
   for (const PeerId peer : state_.informed) outbox_.segment_gone(peer, id_);
 }
 
@@ -51,7 +50,7 @@ bool Segment::try_reserve(Pieces pieces) {
   const Extent wanted{pieces.offset(), pieces.offset() + bytes_in(pieces)};
   if (!state_.quota_charge.try_grow(state_.pages.missing(wanted))) return false;
   state_.pages.reserve(wanted);
-  record_pages(recorder_, wanted, true);
+  recorder_.add(records::Pages{id_, wanted, true});
   return true;
 }
 
@@ -66,7 +65,7 @@ void Segment::surrender(Extent pages) {
 void Segment::give_up(Extent pages) {
   state_.pages.give_up(pages);
   state_.quota_charge.resize(state_.pages.reserved_bytes());
-  record_pages(recorder_, pages, false);
+  recorder_.add(records::Pages{id_, pages, false});
   for (const PeerId pinner : state_.pinners) outbox_.punched(pinner, id_, pages);
 }
 
@@ -166,57 +165,37 @@ std::uint64_t Segment::unregistered_bytes() const {
 }
 
 void Segment::record(Recorder& recorder) const {
-  journal::Segment& saved = *recorder.add().add_segments();
-  saved.set_id(id_);
-  saved.set_file(recorder.name_of(state_.file.descriptor));
-  saved.set_bytes(state_.file.bytes);
-  saved.set_state(static_cast<std::uint32_t>(state_.file.state));
-  saved.set_owner(state_.owner.value_or(0));
-  saved.set_payer(state_.limit_charge.payer());
-  if (!is_on_device()) return;
-  proto::write_id(*saved.mutable_device(), state_.file.device);
-  saved.set_device_quota(quota().limit);
-  saved.set_ipc_handle(state_.file.ipc_handle);
-  saved.set_is_reserved(state_.quota_charge.bytes() > 0);
-}
-
-void Segment::record_pages(Recorder& recorder, Extent pages, bool are_reserved) const {
-  journal::Pages& saved = *recorder.add().add_pages();
-  saved.set_segment(id_);
-  saved.set_begin(pages.begin);
-  saved.set_end(pages.end);
-  saved.set_are_reserved(are_reserved);
+  const auto& [descriptor, bytes, state, device, ipc_handle] = state_.file;
+  recorder.add(records::Segment{id_, recorder.name_of(descriptor), bytes, static_cast<std::uint32_t>(state),
+                                state_.owner.value_or(0), state_.limit_charge.payer(), device,
+                                is_on_device() ? quota().limit : 0, ipc_handle,
+                                is_on_device() && state_.quota_charge.bytes() > 0});
 }
 
 void Segment::record_mapper(Recorder& recorder, PeerId peer) const {
-  journal::Mapper& saved = *recorder.add().add_mappers();
-  saved.set_segment(id_);
-  saved.set_peer(peer);
-  saved.set_is_informed(state_.informed.contains(peer));
-  saved.set_pins(state_.pinners.contains(peer));
+  recorder.add(records::Mapper{id_, peer, state_.informed.contains(peer), state_.pinners.contains(peer)});
 }
 
 void Segment::save(Recorder& recorder) const {
   // record() has the first four. The storages give `occupied_bytes` again, and which pages are in use.
   const auto& [owner, file, quota_charge, limit_charge, pages, occupied_bytes, informed, pinners] = state_;
   record(recorder);
-  for (const Extent run : pages.reserved()) record_pages(recorder, run, true);
+  for (const Extent run : pages.reserved()) recorder.add(records::Pages{id_, run, true});
   for (const PeerId peer : informed) record_mapper(recorder, peer);
   for (const PeerId peer : pinners) record_mapper(recorder, peer);
 }
 
 void Segment::restore(const Snapshot::Segment& saved) {
-  for (const journal::Pages& step : saved.pages) {
-    const Extent run{step.begin(), step.end()};
+  for (const auto& [segment, run, are_reserved] : saved.pages) {
     check_record(!is_on_device() && run.begin <= run.end &&
                      run.end <= proto::round_up(state_.file.bytes, proto::piece_bytes),
                  "run of pages");
-    step.are_reserved() ? state_.pages.reserve(run) : state_.pages.give_up(run);
+    are_reserved ? state_.pages.reserve(run) : state_.pages.give_up(run);
   }
-  state_.quota_charge.resize(saved.record.is_reserved() ? state_.file.bytes : state_.pages.reserved_bytes());
+  state_.quota_charge.resize(saved.record.is_reserved ? state_.file.bytes : state_.pages.reserved_bytes());
   for (const auto& [peer, mapper] : saved.mappers) {
-    if (mapper.is_informed()) state_.informed.insert(peer);
-    if (mapper.pins()) state_.pinners.insert(peer);
+    if (mapper.is_informed) state_.informed.insert(peer);
+    if (mapper.pins) state_.pinners.insert(peer);
   }
 }
 

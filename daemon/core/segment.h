@@ -73,7 +73,6 @@ class Segment {
   void give_up(Extent pages);
 
   void record(Recorder& recorder) const;
-  void record_pages(Recorder& recorder, Extent pages, bool are_reserved) const;
   void record_mapper(Recorder& recorder, PeerId peer) const;
 
   struct State {

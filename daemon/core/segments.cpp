@@ -6,7 +6,6 @@
 #include "base/text.h"
 #include "daemon/core/by_peer.h"
 #include "daemon/core/restorer.h"
-#include "proto/bundle.h"
 #include "proto/protocol_error.h"
 
 namespace tensorbus::core {
@@ -45,7 +44,7 @@ SegmentId Segments::add(PeerId owner, SegmentFile file) {
   LimitCharge charge =
       accounts_.charge(owner, file.ipc_handle.empty() ? Resource::segments : Resource::handles);
   std::shared_ptr<Segment> segment = make(++state_.last_id, owner, std::move(file), std::move(charge));
-  recorder_.add().mutable_counters()->set_last_segment(state_.last_id);
+  recorder_.add(records::Counters{.last_segment = state_.last_id});
   segment->note_mapped_by(owner);
   state_.owned.emplace(OwnedKey{owner, state_.last_id}, std::move(segment));
   return state_.last_id;
@@ -175,36 +174,35 @@ void Segments::save(Recorder& recorder) const {
   // Each segment's records give its quota, and its place in `owned`. A client tells of a GPU again before it
   // adds a segment there, and `next_report` only limits a rate.
   const auto& [quotas, last_id, next_report, all, owned, waiting] = state_;
-  recorder.add().mutable_counters()->set_last_segment(last_id);
+  recorder.add(records::Counters{.last_segment = last_id});
   for (const auto& [id, segment] : all) segment.lock()->save(recorder);
 }
 
 void Segments::restore(Restorer& restorer) {
-  state_.last_id = restorer.saved.counters.last_segment();
+  state_.last_id = restorer.saved.counters.last_segment;
   for (const auto& [id, saved] : restorer.saved.segments) {
-    check_record(saved.record.id() == id && id <= state_.last_id, "segment");
+    check_record(saved.record.id == id && id <= state_.last_id, "segment");
     restore_segment(restorer, saved);
   }
 }
 
 void Segments::restore_segment(Restorer& restorer, const Snapshot::Segment& saved) {
-  const journal::Segment& facts = saved.record;
-  const PeerId owner = facts.owner();
-  check_record(facts.state() <= static_cast<std::uint32_t>(proto::SegmentState::sealed) &&
-                   facts.bytes() <= proto::max_segment_bytes &&
+  const records::Segment& facts = saved.record;
+  const PeerId owner = facts.owner;
+  check_record(facts.state <= static_cast<std::uint32_t>(proto::SegmentState::sealed) &&
+                   facts.bytes <= proto::max_segment_bytes &&
                    (owner == 0 || restorer.saved.peers.contains(owner)),
                "segment");
-  SegmentFile file{restorer.file_named(facts.file()), facts.bytes(),
-                   static_cast<proto::SegmentState>(facts.state()), proto::read_id(facts.device()),
-                   facts.ipc_handle()};
-  if (file.device != proto::host) add_device(file.device, facts.device_quota());
+  SegmentFile file{restorer.file_named(facts.file), facts.bytes,
+                   static_cast<proto::SegmentState>(facts.state), facts.device, facts.ipc_handle};
+  if (file.device != proto::host) add_device(file.device, facts.device_quota);
   LimitCharge charge(
-      restorer.limit_of(facts.payer(), file.ipc_handle.empty() ? Resource::segments : Resource::handles), 1);
+      restorer.limit_of(facts.payer, file.ipc_handle.empty() ? Resource::segments : Resource::handles), 1);
   const auto segment =
-      make(facts.id(), owner != 0 ? std::optional(owner) : std::nullopt, std::move(file), std::move(charge));
-  if (owner != 0) state_.owned.emplace(OwnedKey{owner, facts.id()}, segment);
+      make(facts.id, owner != 0 ? std::optional(owner) : std::nullopt, std::move(file), std::move(charge));
+  if (owner != 0) state_.owned.emplace(OwnedKey{owner, facts.id}, segment);
   segment->restore(saved);
-  restorer.segments.emplace(facts.id(), segment);
+  restorer.segments.emplace(facts.id, segment);
 }
 
 }  // namespace tensorbus::core

@@ -7,21 +7,19 @@
 #include <unordered_map>
 #include <vector>
 
-#include "daemon/core/outbox.h"
-#include "daemon/core/records.pb.h"
+#include "daemon/core/records.h"
 
 namespace tensorbus::core {
 
-// What a run of changes comes to, once later records have replaced earlier ones. Its calls throw
-// ProtocolError for records that cannot be true.
+// What a run of records comes to, once later ones have replaced earlier ones.
 struct Snapshot {
   struct Segment {
-    journal::Segment record;
-    std::vector<journal::Pages> pages;  // Oldest first.
-    std::map<PeerId, journal::Mapper> mappers;
+    records::Segment record;
+    std::vector<records::Pages> pages;  // Oldest first.
+    std::map<PeerId, records::Mapper> mappers;
   };
   struct Holder {
-    std::unordered_map<proto::StorageId, std::pair<proto::StorageSpec, std::uint64_t>, proto::IdHash> holds;
+    std::unordered_map<proto::StorageId, records::Hold, proto::IdHash> holds;
     std::set<DeviceId> seen;
     bool was_seated = false;
   };
@@ -30,40 +28,29 @@ struct Snapshot {
       std::uint64_t bundle;
       PeerId payer;
     };
-    journal::Queue record;
+    records::Queue record;
     std::deque<Entry> values;
   };
 
-  // It takes the records' contents over.
-  void apply(journal::Changes& changes);
-  // Cuts each session's lists and strings down to what is left of them. Call it after the last apply().
-  void finish();
+  // Throws ProtocolError for a record that cannot be true.
+  void apply(records::Record record);
 
-  journal::Counters counters;
+  records::Counters counters;
   std::uint64_t last_number = 0;
-  std::map<PeerId, std::string> peers;
+  std::map<PeerId, records::Peer> peers;
   std::map<PeerId, Holder> holders;
   std::map<SegmentId, Segment> segments;
-  std::map<proto::StorageId, journal::Meta> metas;
-  std::unordered_map<std::uint64_t, wire::Bundle> bundles;
-  std::map<std::string, journal::Name> names;
-  std::map<std::uint64_t, journal::Route> routes;
-  std::map<std::uint64_t, journal::Tally> tallies;
+  std::map<proto::StorageId, records::Meta> metas;
+  std::unordered_map<std::uint64_t, records::Bundle> bundles;
+  std::map<std::string, records::Name> names;
+  std::map<std::uint64_t, records::Route> routes;
+  std::map<std::uint64_t, records::Tally> tallies;
   std::map<std::uint64_t, Queue> queues;
-  std::map<std::pair<PeerId, HandleId>, journal::Handle> handles;
-  std::map<std::uint64_t, journal::Board> boards;
-  std::vector<journal::End> ends;
-  std::map<proto::TicketToken, journal::Ticket> tickets;
-  std::map<PeerId, journal::GraceHold> grace_holds;
-  std::map<PeerId, journal::Session> sessions;
-  std::map<Call, journal::WaitingCall> calls;
-  std::map<PeerId, journal::File> marks;
-  std::map<std::uint64_t, journal::File> pipes;
-
- private:
-  void apply_memory(journal::Changes& changes);
-  void apply_routes(journal::Changes& changes);
-  void apply_departures(const journal::Changes& changes);
+  std::map<std::pair<PeerId, HandleId>, records::Handle> handles;
+  std::map<std::uint64_t, records::Board> boards;
+  std::vector<records::End> ends;
+  std::map<proto::TicketToken, records::Ticket> tickets;
+  std::map<PeerId, records::GraceHold> grace_holds;
 };
 
 // Throws "the journal has an impossible <what>".

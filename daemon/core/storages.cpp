@@ -4,8 +4,8 @@
 
 #include "base/errors.h"
 #include "daemon/core/restorer.h"
-#include "proto/bundle.h"
 #include "proto/protocol_error.h"
+#include "proto/tables.h"
 
 namespace tensorbus::core {
 
@@ -47,20 +47,16 @@ void Storage::save(Recorder& recorder, bool is_gone) const {
   // The spec names the `segment`.
   const auto& [spec, segment, binding, has_grown] = state_;
   if (!binding && !has_grown) return;
-  journal::Meta& saved = *recorder.add().add_metas();
-  proto::write_storage(*saved.mutable_storage(), spec);
-  if (binding) proto::write_storage(*saved.mutable_binding(), binding->spec());
-  saved.set_is_gone(is_gone);
+  recorder.add(records::Meta{spec, binding ? std::optional(binding->spec()) : std::nullopt, is_gone});
 }
 
-void Bundle::write_to(wire::Bundle& target) const {
+void Bundle::write_storages(std::string& table) const {
   if (!storages.empty() && std::ranges::none_of(holds, &Storage::has_grown)) {
-    target.set_storages(storages);
+    table = storages;
   } else {
-    for (const Hold& storage : holds) proto::append_storage(*target.mutable_storages(), storage->spec());
+    table.clear();
+    for (const Hold& storage : holds) proto::append_storage(table, storage->spec());
   }
-  target.set_nodes(nodes);
-  if (!metadata.empty()) target.set_metadata(metadata);
 }
 
 std::uint64_t Bundle::bytes_of(StorageKind kind) const {
@@ -109,7 +105,7 @@ bool Storages::can_admit(PeerId peer, std::span<const proto::StorageSpec> specs)
 }
 
 void Storages::note_seated(PeerId peer) {
-  if (!std::exchange(state_.peers[peer].was_seated, true)) recorder_.add().add_seated_peers(peer);
+  if (!std::exchange(state_.peers[peer].was_seated, true)) recorder_.add(records::SeatedPeer{peer});
 }
 
 bool Storages::was_seated(PeerId peer) const {
@@ -127,7 +123,7 @@ void Storages::note_device(PeerId peer, DeviceId device) {
   if (seen.contains(device)) return;
   if (seen.size() == proto::max_devices) throw ProtocolError("a client names too many GPUs");
   seen.insert(device);
-  record_sight(recorder_, peer, device);
+  recorder_.add(records::Sight{peer, device});
 }
 
 std::vector<DeviceId> Storages::unseen(PeerId peer, const Bundle& bundle) const {
@@ -235,18 +231,9 @@ std::uint64_t& Storages::total_for(const Storage& storage) {
 
 void Storages::record(Recorder& recorder, PeerId peer, const CountedHold& hold) {
   const auto& [storage, count] = hold;
-  journal::Hold& saved = *recorder.add().add_holds();
-  saved.set_peer(peer);
   // The id is enough to end a hold.
-  proto::write_storage(*saved.mutable_storage(),
-                       count > 0 ? storage->spec() : proto::StorageSpec{storage->spec().id});
-  saved.set_count(count);
-}
-
-void Storages::record_sight(Recorder& recorder, PeerId peer, DeviceId device) {
-  journal::Sight& saved = *recorder.add().add_sights();
-  saved.set_peer(peer);
-  proto::write_id(*saved.mutable_device(), device);
+  recorder.add(
+      records::Hold{peer, count > 0 ? storage->spec() : proto::StorageSpec{storage->spec().id}, count});
 }
 
 void Storages::save(Recorder& recorder) const {
@@ -255,17 +242,16 @@ void Storages::save(Recorder& recorder) const {
   for (const auto& [id, storage] : all) storage->save(recorder);
   for (const auto& [peer, holder] : peers) {
     const auto& [holds, bytes, seen, was_seated] = holder;
-    if (was_seated) recorder.add().add_seated_peers(peer);
-    for (const DeviceId device : seen) record_sight(recorder, peer, device);
+    if (was_seated) recorder.add(records::SeatedPeer{peer});
+    for (const DeviceId device : seen) recorder.add(records::Sight{peer, device});
     for (const auto& [id, hold] : holds) record(recorder, peer, hold);
   }
 }
 
 void Storages::restore(Restorer& restorer) {
   for (const auto& [id, saved] : restorer.saved.metas) {
-    const Hold meta = restorer.storage_of(proto::read_storage(saved.storage()));
-    const Hold real =
-        saved.has_binding() ? restorer.storage_of(proto::read_storage(saved.binding())) : nullptr;
+    const Hold meta = restorer.storage_of(saved.storage);
+    const Hold real = saved.binding ? restorer.storage_of(*saved.binding) : nullptr;
     check_record(meta->spec().kind == StorageKind::meta && (!real || real->spec().kind != StorageKind::meta),
                  "binding");
     real ? meta->bind(real) : meta->grow(0);
@@ -275,7 +261,7 @@ void Storages::restore(Restorer& restorer) {
     if (holder.was_seated) note_seated(peer);
     for (const DeviceId device : holder.seen) note_device(peer, device);
     for (const auto& [id, hold] : holder.holds)
-      add_hold(peer, restorer.storage_of(hold.first)).count = hold.second;
+      add_hold(peer, restorer.storage_of(hold.storage)).count = hold.count;
   }
 }
 

@@ -59,8 +59,8 @@ struct Bundle {
   std::string metadata;
   mutable std::uint64_t number = 0;  // The journal's name for it, once it has one.
 
-  // With the sizes that its storages have now.
-  void write_to(wire::Bundle& target) const;
+  // With the sizes that they have now.
+  void write_storages(std::string& table) const;
   [[nodiscard]] std::uint64_t bytes_of(StorageKind kind) const;
   [[nodiscard]] std::size_t encoded_bytes() const { return storages.size() + nodes.size() + metadata.size(); }
   // About what it takes of the broker's own memory, with the name, ticket or place in a queue that keeps it.
@@ -150,7 +150,6 @@ class Storages {
   // The total that a storage with bytes counts in.
   std::uint64_t& total_for(const Storage& storage);
   static void record(Recorder& recorder, PeerId peer, const CountedHold& hold);
-  static void record_sight(Recorder& recorder, PeerId peer, DeviceId device);
 
   struct State {
     std::unordered_map<proto::StorageId, Storage*, proto::IdHash> all;

@@ -95,20 +95,13 @@ void Tickets::visit(const BundleVisitor& visitor) const {
 
 void Tickets::record(Recorder& recorder, proto::TicketToken token) const {
   const auto found = state_.tickets.find(token);
-  const std::uint64_t number = found != state_.tickets.end() ? recorder.number_of(found->second.bundle) : 0;
-  journal::Ticket& saved = *recorder.add().add_tickets();
-  saved.set_token_high(token.high);
-  saved.set_token_low(token.low);
-  if (found == state_.tickets.end()) return;
+  if (found == state_.tickets.end()) return recorder.add(records::Ticket{token});
   // The issuer pays both charges. The deadline has the `ttl` in it, and only issuing asks `is_acknowledged`.
   const auto& [bundle, issuer, terms, place, memory, deadline] = found->second;
   const auto& [uses, ttl, linger, is_acknowledged, pipe] = terms;
-  saved.set_bundle(number);
-  saved.set_issuer(issuer);
-  saved.set_uses(uses);
-  if (linger) saved.set_linger_ms(static_cast<std::uint64_t>(linger->count()));
-  if (deadline != Time::max()) saved.set_deadline_ns(nanoseconds_of(deadline));
-  saved.set_pipe(pipe);
+  recorder.add(records::Ticket{token, uses, recorder.number_of(bundle), issuer,
+                               linger ? std::optional<std::uint64_t>(linger->count()) : std::nullopt,
+                               deadline, pipe});
 }
 
 void Tickets::save(Recorder& recorder) const {
@@ -120,17 +113,18 @@ void Tickets::save(Recorder& recorder) const {
 void Tickets::restore(Restorer& restorer) {
   constexpr std::uint64_t longest_linger_ms = std::uint64_t{1} << 42;
   for (const auto& [token, saved] : restorer.saved.tickets) {
-    const SharedBundle bundle = restorer.bundle_at(saved.bundle());
-    check_record(saved.linger_ms() < longest_linger_ms && saved.pipe() <= restorer.saved.counters.last_pipe(),
-                 "ticket");
-    Terms terms{.uses = saved.uses(), .ttl = std::nullopt, .linger = std::nullopt, .pipe = saved.pipe()};
-    if (saved.has_linger_ms()) terms.linger = std::chrono::milliseconds(saved.linger_ms());
+    const SharedBundle bundle = restorer.bundle_at(saved.bundle);
+    check_record(
+        saved.linger_ms.value_or(0) < longest_linger_ms && saved.pipe <= restorer.saved.counters.last_pipe,
+        "ticket");
+    Terms terms{.uses = saved.uses, .ttl = std::nullopt, .linger = std::nullopt, .pipe = saved.pipe};
+    if (saved.linger_ms) terms.linger = std::chrono::milliseconds(*saved.linger_ms);
     add(token, {bundle,
-                saved.issuer(),
+                saved.issuer,
                 terms,
-                {restorer.limit_of(saved.issuer(), Resource::tickets), 1},
-                {restorer.limit_of(saved.issuer(), Resource::kept_bytes), bundle->weight()},
-                saved.has_deadline_ns() ? Time(std::chrono::nanoseconds(saved.deadline_ns())) : Time::max()});
+                {restorer.limit_of(saved.issuer, Resource::tickets), 1},
+                {restorer.limit_of(saved.issuer, Resource::kept_bytes), bundle->weight()},
+                saved.deadline});
   }
 }
 

@@ -59,16 +59,16 @@ bool take_framed(std::string_view& bytes, std::string_view& record) {
   return true;
 }
 
-core::Snapshot read_snapshot(std::string_view records) {
-  core::Snapshot snapshot;
+Contents read_contents(std::string_view records) {
+  Contents contents;
   Changes changes;
-  for (std::string_view record; !records.empty(); snapshot.apply(changes)) {
+  for (std::string_view record; !records.empty(); contents.apply(changes)) {
     if (!take_framed(records, record) ||
         !changes.ParseFromArray(record.data(), static_cast<int>(record.size())))
       throw proto::ProtocolError("the journal has a malformed record");
   }
-  snapshot.finish();
-  return snapshot;
+  contents.finish();
+  return contents;
 }
 
 }  // namespace tensorbus::journal

@@ -7,7 +7,7 @@
 #include <string>
 #include <string_view>
 
-#include "daemon/core/snapshot.h"
+#include "daemon/journal/contents.h"
 
 // The bytes of a journal. docs/protocol.md describes them.
 namespace tensorbus::journal {
@@ -46,6 +46,6 @@ void append_framed(std::string& bytes, const Changes& changes);
 // Takes the next record's bytes off the front. False at the end, or at a record that is cut short.
 bool take_framed(std::string_view& bytes, std::string_view& record);
 // Throws ProtocolError.
-core::Snapshot read_snapshot(std::string_view records);
+Contents read_contents(std::string_view records);
 
 }  // namespace tensorbus::journal

@@ -59,13 +59,13 @@ Journal::Journal(store::Store& store, store::Inheritance& inheritance)
   std::ranges::copy(journal_header(), head().header.begin());
 }
 
-core::Snapshot Journal::read() const {
-  core::Snapshot snapshot = read_snapshot(tapes_.at(side_).read_first(length_));
-  if (const auto moved = snapshot.sessions.find(head().transfer.peer); moved != snapshot.sessions.end())
+Contents Journal::read() const {
+  Contents contents = read_contents(tapes_.at(side_).read_first(length_));
+  if (const auto moved = contents.sessions.find(head().transfer.peer); moved != contents.sessions.end())
     add_transfer(moved->second, head().transfer);
-  if (const auto suspect = snapshot.sessions.find(head().peer_in_hand); suspect != snapshot.sessions.end())
+  if (const auto suspect = contents.sessions.find(head().peer_in_hand); suspect != contents.sessions.end())
     add_fault(suspect->second, head().request_in_hand);
-  return snapshot;
+  return contents;
 }
 
 void Journal::append(const Changes& changes) try {

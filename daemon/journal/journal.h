@@ -20,7 +20,7 @@ class Journal {
   [[nodiscard]] bool is_inherited() const { return is_stored_; }
   // What the last broker had committed, with the transfer and the request that it died in. Throws
   // ProtocolError.
-  [[nodiscard]] core::Snapshot read() const;
+  [[nodiscard]] Contents read() const;
 
   // They count from the next commit. If they cannot be written it throws std::runtime_error, which ends the
   // broker: it must not act on what its successor would not know.

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "daemon/core/channels.h"
+#include "daemon/journal/conversions.h"
 #include "daemon/journal/format.h"
 #include "daemon/journal/version1.pb.h"
 #include "daemon/store/inheritance.h"
@@ -11,6 +12,7 @@
 namespace tensorbus::journal {
 namespace {
 
+namespace records = core::records;
 using core::check_record;
 using core::PeerId;
 using proto::SegmentId;
@@ -21,7 +23,7 @@ class Version1Reader {
  public:
   explicit Version1Reader(const DataEnd& data_end) : data_end_(data_end) {}
 
-  core::Snapshot read(std::string_view bytes, bool is_upgrade) {
+  Contents read(std::string_view bytes, bool is_upgrade) {
     std::vector<v1::Record> handed_over;
     v1::Record record;
     for (std::string_view framed; take_framed(bytes, framed);) {
@@ -33,7 +35,7 @@ class Version1Reader {
     convert_ends(is_upgrade);
     keep_segments_for_ghosts();
     reserve_what_is_in_use();
-    return std::move(snapshot_);
+    return std::move(contents_);
   }
 
  private:
@@ -82,10 +84,10 @@ class Version1Reader {
     }
   }
 
-  Meta& meta_record(StorageSpec meta) {
-    Meta& saved = snapshot_.metas[meta.id];
-    meta.bytes = std::max(meta.bytes, saved.storage().bytes());
-    proto::write_storage(*saved.mutable_storage(), meta);
+  records::Meta& meta_record(StorageSpec meta) {
+    records::Meta& saved = snapshot_.metas[meta.id];
+    meta.bytes = std::max(meta.bytes, saved.storage.bytes);
+    saved.storage = meta;
     return saved;
   }
 
@@ -93,20 +95,19 @@ class Version1Reader {
     const std::vector<StorageSpec> metas = proto::read_storages(tables.metas());
     const std::vector<StorageSpec> reals = proto::read_storages(tables.reals());
     check_record(metas.size() == reals.size(), "binding");
-    for (std::size_t at = 0; at < metas.size(); ++at)
-      proto::write_storage(*meta_record(metas[at]).mutable_binding(), reals[at]);
+    for (std::size_t at = 0; at < metas.size(); ++at) meta_record(metas[at]).binding = reals[at];
   }
 
   void convert_lasting(bool is_upgrade) {
-    Counters& counters = snapshot_.counters;
-    counters.set_broker_id(start_.first_broker_id() + start_.crashes());
-    counters.set_crashes(start_.crashes());
-    counters.set_last_version(start_.last_version());
-    counters.set_last_segment(start_.last_segment());
-    counters.set_last_peer(start_.last_peer());
-    counters.set_last_serial(start_.last_serial());
+    records::Counters& counters = snapshot_.counters;
+    counters.broker_id = start_.first_broker_id() + start_.crashes();
+    counters.crashes = start_.crashes();
+    counters.last_version = start_.last_version();
+    counters.last_segment = start_.last_segment();
+    counters.last_peer = start_.last_peer();
+    counters.last_serial = start_.last_serial();
     for (const auto& [id, peer] : peers_) {
-      snapshot_.peers[id] = peer.description();
+      snapshot_.peers[id] = {id, peer.description()};
       if (is_upgrade && !peer.is_ghost()) continue;
       ghosts_.insert(id);
       Session& session = new_session(id);
@@ -116,12 +117,12 @@ class Version1Reader {
     for (const auto& [id, segment] : segments_) convert_segment(segment);
     for (auto& [key, name] : names_) {
       if (!name.has_bundle()) continue;
-      Name& saved = snapshot_.names[key];
-      saved.set_version(name.version());
-      saved.set_bundle(add_bundle(*name.mutable_bundle()));
-      saved.set_readonly(name.readonly());
-      if (name.has_tag()) saved.set_tag(name.tag());
-      saved.set_payer(name.payer());
+      records::Name& saved = snapshot_.names[key];
+      saved.version = name.version();
+      saved.bundle = add_bundle(*name.mutable_bundle());
+      saved.readonly = name.readonly();
+      if (name.has_tag()) saved.tag = name.tag();
+      saved.payer = name.payer();
     }
   }
 
@@ -129,17 +130,17 @@ class Version1Reader {
     const bool is_staged = segment.state() == static_cast<std::uint32_t>(proto::SegmentState::staged);
     const bool is_borrowed = !segment.ipc_handle().empty();
     const PeerId owner = segment.owner();
-    Segment& saved = snapshot_.segments[segment.id()].record;
-    saved.set_id(segment.id());
-    saved.set_file(store::file_name(is_staged ? FileKind::staged_segment : FileKind::segment, segment.id()));
-    saved.set_bytes(segment.bytes());
-    saved.set_state(segment.state());
-    if (peers_.contains(owner) && (is_borrowed || !ghosts_.contains(owner))) saved.set_owner(owner);
+    records::Segment& saved = snapshot_.segments[segment.id()].record;
+    saved.id = segment.id();
+    saved.file = store::file_name(is_staged ? FileKind::staged_segment : FileKind::segment, segment.id());
+    saved.bytes = segment.bytes();
+    saved.state = segment.state();
+    if (peers_.contains(owner) && (is_borrowed || !ghosts_.contains(owner))) saved.owner = owner;
     if (!segment.has_device()) return;
-    *saved.mutable_device() = segment.device();
-    saved.set_device_quota(segment.device_quota());
-    saved.set_ipc_handle(segment.ipc_handle());
-    saved.set_is_reserved(!is_borrowed && !is_staged);
+    saved.device = proto::read_id(segment.device());
+    saved.device_quota = segment.device_quota();
+    saved.ipc_handle = segment.ipc_handle();
+    saved.is_reserved = !is_borrowed && !is_staged;
   }
 
   void convert_handed_over(v1::Record& record) {
@@ -157,8 +158,8 @@ class Version1Reader {
           snapshot_.holders[record.peer_state().peer()].seen.insert(proto::read_id(device));
         return;
       case Record::kClaim:
-        snapshot_.names[record.claim().name()].set_maker(record.claim().peer());
-        return snapshot_.names[record.claim().name()].set_makers_call(record.claim().request());
+        snapshot_.names[record.claim().name()].maker = {record.claim().peer(), record.claim().request()};
+        return;
       case Record::kBundle:
         return bundle_numbers_.push_back(add_bundle(*record.mutable_bundle()));
       case Record::kRoute:
@@ -167,12 +168,10 @@ class Version1Reader {
         return convert_ticket(record.ticket());
       case Record::kSession:
         return convert_session(*record.mutable_session());
-      case Record::kDeparture: {
-        GraceHold& saved = snapshot_.grace_holds[record.departure().peer()];
-        saved.set_description(record.departure().description());
-        saved.set_storages(record.departure().storages());
-        return saved.set_deadline_ns(record.departure().deadline_ns());
-      }
+      case Record::kDeparture:
+        return snapshot_.apply(records::GraceHold{record.departure().peer(), record.departure().description(),
+                                                  record.departure().storages(),
+                                                  time_at(record.departure().deadline_ns())});
       default:
         return;
     }
@@ -180,12 +179,12 @@ class Version1Reader {
 
   void convert_segment_state(const v1::SegmentState& state) {
     core::Snapshot::Segment& segment = snapshot_.segments[state.id()];
-    segment.record.set_payer(state.payer());
-    segment.record.set_is_reserved(segment.record.has_device() && state.charged_bytes() > 0);
+    segment.record.payer = state.payer();
+    segment.record.is_reserved = segment.record.device != proto::host && state.charged_bytes() > 0;
     for (const std::uint64_t piece : state.reserved_pieces())
       reserve(state.id(), piece * proto::piece_bytes, proto::piece_bytes);
-    for (const PeerId peer : state.informed()) segment.mappers[peer].set_is_informed(true);
-    for (const PeerId peer : state.pinners()) segment.mappers[peer].set_pins(true);
+    for (const PeerId peer : state.informed()) segment.mappers[peer].is_informed = true;
+    for (const PeerId peer : state.pinners()) segment.mappers[peer].pins = true;
     keep_for_good(state.stranded());
   }
 
@@ -193,7 +192,7 @@ class Version1Reader {
     const std::vector<StorageSpec> specs = proto::read_storages(holds.storages());
     check_record(std::ssize(specs) == holds.counts_size(), "list of holds");
     for (int at = 0; const StorageSpec& spec : specs)
-      snapshot_.holders[holds.peer()].holds[spec.id] = {spec, holds.counts(at++)};
+      snapshot_.holders[holds.peer()].holds[spec.id] = {holds.peer(), spec, holds.counts(at++)};
   }
 
   void convert_route(const v1::Route& route) {
@@ -201,48 +200,48 @@ class Version1Reader {
     for (const v1::Route::Queue& queue : route.queues()) {
       check_record(queue.bundles_size() == queue.payers_size(), "queue");
       core::Snapshot::Queue& saved = snapshot_.queues[queues.emplace_back(++snapshot_.last_number)];
-      saved.record.set_capacity(queue.capacity());
-      saved.record.set_drops_oldest(queue.drops_oldest());
-      saved.record.set_dropped(queue.dropped());
+      saved.record.capacity = queue.capacity();
+      saved.record.drops_oldest = queue.drops_oldest();
+      saved.record.dropped = queue.dropped();
       for (int at = 0; at < queue.bundles_size(); ++at)
         saved.values.push_back({bundle_at(queue.bundles(at)), queue.payers(at)});
     }
     const std::uint64_t number = ++snapshot_.last_number;
-    Route& saved = snapshot_.routes[number];
-    saved.set_number(number);
-    saved.set_name(route.name());
-    saved.set_is_topic(route.is_topic());
-    saved.set_serial(route.serial());
-    saved.set_state(route.state());
-    saved.set_is_listed(route.is_listed());
-    if (!route.is_topic() && !queues.empty()) saved.set_queue(queues.front());
-    saved.set_finisher(route.finisher());
-    saved.set_has_untold_loss((route.lost_values() && route.handles().empty()) ||
-                              std::ranges::any_of(route.handles(), &v1::Route::Handle::must_hear_of_loss));
-    snapshot_.tallies[number].set_sent(route.sent());
-    snapshot_.tallies[number].set_dropped(route.dropped());
+    records::Route& saved = snapshot_.routes[number];
+    saved.number = number;
+    saved.name = route.name();
+    saved.is_topic = route.is_topic();
+    saved.serial = route.serial();
+    saved.state = route.state();
+    saved.is_listed = route.is_listed();
+    if (!route.is_topic() && !queues.empty()) saved.queue = queues.front();
+    saved.finisher = route.finisher();
+    saved.has_untold_loss = (route.lost_values() && route.handles().empty()) ||
+                            std::ranges::any_of(route.handles(), &v1::Route::Handle::must_hear_of_loss);
+    snapshot_.tallies[number].sent = route.sent();
+    snapshot_.tallies[number].dropped = route.dropped();
     if (route.is_listed()) ends_.erase(route.serial());
     for (const v1::Route::Handle& handle : route.handles()) {
       check_record(!handle.has_queue() || handle.queue() < queues.size(), "handle");
-      Handle& entry = snapshot_.handles[{handle.peer(), handle.id()}];
-      entry.set_peer(handle.peer());
-      entry.set_id(handle.id());
-      entry.set_route(number);
-      if (handle.has_queue()) entry.set_queue(queues[handle.queue()]);
-      entry.set_sent(handle.sent());
-      entry.set_limit(handle.limit());
-      entry.set_highest_limit(handle.highest_limit());
-      entry.set_watched(handle.watched());
+      records::Handle& entry = snapshot_.handles[{handle.peer(), handle.id()}];
+      entry.peer = handle.peer();
+      entry.id = handle.id();
+      entry.route = number;
+      if (handle.has_queue()) entry.queue = queues[handle.queue()];
+      entry.sent = handle.sent();
+      entry.limit = handle.limit();
+      entry.highest_limit = handle.highest_limit();
+      entry.watched = handle.watched();
     }
   }
 
   void convert_ticket(const v1::Ticket& ticket) {
-    Ticket& saved = snapshot_.tickets[proto::read_id(ticket.token())];
-    saved.set_bundle(bundle_at(ticket.bundle()));
-    saved.set_issuer(ticket.issuer());
-    saved.set_uses(ticket.uses());
-    if (ticket.has_linger_ms()) saved.set_linger_ms(ticket.linger_ms());
-    if (ticket.has_deadline_ns()) saved.set_deadline_ns(ticket.deadline_ns());
+    records::Ticket& saved = snapshot_.tickets[proto::read_id(ticket.token())];
+    saved.bundle = bundle_at(ticket.bundle());
+    saved.issuer = ticket.issuer();
+    saved.uses = ticket.uses();
+    if (ticket.has_linger_ms()) saved.linger_ms = ticket.linger_ms();
+    if (ticket.has_deadline_ns()) saved.deadline = time_at(ticket.deadline_ns());
   }
 
   void convert_session(v1::Session& session) {
@@ -271,7 +270,7 @@ class Version1Reader {
       for (const std::uint64_t place : batch.bundles()) entry.add_bundles(bundle_at(place));
     }
     for (const v1::Session::WaitingCall& call : session.waiting()) {
-      WaitingCall& entry = snapshot_.calls[{session.peer(), call.request().id()}];
+      WaitingCall& entry = contents_.calls[{session.peer(), call.request().id()}];
       entry.set_since_ns(call.since_ns());
       entry.set_request(call.request().SerializeAsString());
     }
@@ -282,12 +281,12 @@ class Version1Reader {
   void convert_ends(bool is_upgrade) {
     std::set<std::string> listed;
     for (const auto& [serial, end] : std::exchange(ends_, {})) {
-      snapshot_.counters.set_last_serial(std::max(snapshot_.counters.last_serial(), serial));
+      snapshot_.counters.last_serial = std::max(snapshot_.counters.last_serial, serial);
       if (end.state() != static_cast<std::uint32_t>(core::ChannelState::finished)) {
-        End& saved = snapshot_.ends.emplace_back();
-        saved.set_name(end.name());
-        saved.set_serial(serial);
-        saved.set_state(end.state());
+        records::End& saved = snapshot_.ends.emplace_back();
+        saved.name = end.name();
+        saved.serial = serial;
+        saved.state = end.state();
       } else if (!is_upgrade && listed.insert(end.name()).second) {
         v1::Route route;
         route.set_name(end.name());
@@ -308,16 +307,13 @@ class Version1Reader {
     for (const auto& [id, peer] : uses_) {
       const auto found = snapshot_.segments.find(id);
       if (found == snapshot_.segments.end() || !ghosts_.contains(peer)) continue;
-      const Segment& segment = found->second.record;
-      const std::uint64_t bytes = segment.has_device() ? segment.bytes() : data_end_(segment.file());
-      if (bytes == 0 || segment.state() == static_cast<std::uint32_t>(proto::SegmentState::staged)) continue;
-      const StorageSpec all{{id_prefix, id},
-                            segment.has_device() ? StorageKind::cuda : StorageKind::cpu,
-                            bytes,
-                            id,
-                            0,
-                            proto::read_id(segment.device())};
-      snapshot_.holders[peer].holds[all.id] = {all, 1};
+      const records::Segment& segment = found->second.record;
+      const std::uint64_t bytes = segment.device != proto::host ? segment.bytes : data_end_(segment.file);
+      if (bytes == 0 || segment.state == static_cast<std::uint32_t>(proto::SegmentState::staged)) continue;
+      const StorageSpec all{
+          {id_prefix, id}, segment.device != proto::host ? StorageKind::cuda : StorageKind::cpu, bytes, id, 0,
+          segment.device};
+      snapshot_.holders[peer].holds[all.id] = {peer, all, 1};
     }
   }
 
@@ -329,11 +325,11 @@ class Version1Reader {
     const auto reserve_for_all = [&](const std::string& table) {
       std::ranges::for_each(proto::read_storages(table), reserve_for);
     };
-    for (const auto& [number, bundle] : snapshot_.bundles) reserve_for_all(bundle.storages());
-    for (const auto& [peer, hold] : snapshot_.grace_holds) reserve_for_all(hold.storages());
-    for (const auto& [id, meta] : snapshot_.metas) reserve_for(proto::read_storage(meta.binding()));
+    for (const auto& [number, bundle] : snapshot_.bundles) reserve_for_all(bundle.storages);
+    for (const auto& [peer, hold] : snapshot_.grace_holds) reserve_for_all(hold.storages);
+    for (const auto& [id, meta] : snapshot_.metas) reserve_for(meta.binding.value_or(StorageSpec()));
     for (const auto& [peer, holder] : snapshot_.holders) {
-      for (const auto& [id, hold] : holder.holds) reserve_for(hold.first);
+      for (const auto& [id, hold] : holder.holds) reserve_for(hold.storage);
     }
     for (const auto& [id, segment] : segments_) {
       if (!segment.has_device() && segment.state() == static_cast<std::uint32_t>(proto::SegmentState::sealed))
@@ -343,32 +339,31 @@ class Version1Reader {
 
   void reserve(SegmentId id, std::uint64_t offset, std::uint64_t bytes) {
     core::Snapshot::Segment& segment = snapshot_.segments[id];
-    Pages& pages = segment.pages.emplace_back();
-    pages.set_begin(offset);
-    pages.set_end(std::min(offset + bytes, segment.record.bytes()));
-    pages.set_are_reserved(true);
+    segment.pages.push_back({id, {offset, std::min(offset + bytes, segment.record.bytes)}, true});
   }
 
   // They are of a child that had no connection, and whose end nobody will see.
   void keep_for_good(const std::string& table) {
     if (table.empty()) return;
-    const PeerId child = snapshot_.counters.last_peer() + 1;
-    snapshot_.counters.set_last_peer(child);
-    snapshot_.peers[child] = "a child with no connection";
+    const PeerId child = snapshot_.counters.last_peer + 1;
+    snapshot_.counters.last_peer = child;
+    snapshot_.peers[child] = {child, "a child with no connection"};
     for (const StorageSpec& spec : proto::read_storages(table))
-      snapshot_.holders[child].holds[spec.id] = {spec, 1};
+      snapshot_.holders[child].holds[spec.id] = {child, spec, 1};
   }
 
   Session& new_session(PeerId peer) {
-    Session& session = snapshot_.sessions[peer];
+    Session& session = contents_.sessions[peer];
     session.set_peer(peer);
     session.set_socket(store::file_name(FileKind::client, peer));
     return session;
   }
 
   std::uint64_t add_bundle(wire::Bundle& bundle) {
-    snapshot_.bundles[++snapshot_.last_number].Swap(&bundle);
-    return snapshot_.last_number;
+    const std::uint64_t number = ++snapshot_.last_number;
+    snapshot_.bundles[number] = {number, std::move(*bundle.mutable_storages()),
+                                 std::move(*bundle.mutable_nodes()), bundle.metadata()};
+    return number;
   }
 
   [[nodiscard]] std::uint64_t bundle_at(std::uint64_t place) const {
@@ -377,7 +372,8 @@ class Version1Reader {
   }
 
   const DataEnd& data_end_;
-  core::Snapshot snapshot_;
+  Contents contents_;
+  core::Snapshot& snapshot_ = contents_.core;
   v1::Start start_;
   std::map<PeerId, v1::Peer> peers_;
   std::set<PeerId> ghosts_;  // The clients from before a crash.
@@ -390,7 +386,7 @@ class Version1Reader {
 
 }  // namespace
 
-core::Snapshot read_version1(std::string_view journal, bool is_upgrade, const DataEnd& data_end) {
+Contents read_version1(std::string_view journal, bool is_upgrade, const DataEnd& data_end) {
   check_record(version_of(journal) == 1, "version");
   return Version1Reader(data_end).read(journal.substr(journal_header().size()), is_upgrade);
 }

@@ -4,7 +4,7 @@
 #include <string>
 #include <string_view>
 
-#include "daemon/core/snapshot.h"
+#include "daemon/journal/contents.h"
 
 namespace tensorbus::journal {
 
@@ -16,6 +16,6 @@ using DataEnd = std::function<std::uint64_t(const std::string& name)>;
 // That release wrote all its state only for an upgrade. After a crash, its journal has just the names and
 // which segments each client had used. Such a client cannot go on, and keeps those segments until it hangs
 // up.
-core::Snapshot read_version1(std::string_view journal, bool is_upgrade, const DataEnd& data_end);
+Contents read_version1(std::string_view journal, bool is_upgrade, const DataEnd& data_end);
 
 }  // namespace tensorbus::journal

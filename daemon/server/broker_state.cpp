@@ -14,7 +14,7 @@ BrokerState::~BrokerState() {
 }
 
 core::PeerId BrokerState::new_peer() {
-  recorder.add().mutable_counters()->set_last_peer(++last_peer);
+  recorder.add(core::records::Counters{.last_peer = ++last_peer});
   return last_peer;
 }
 
@@ -35,12 +35,10 @@ void BrokerState::record_changes() {
   recorder.flush();
 }
 
-void BrokerState::save(const core::Recorder::Sink& sink) const {
-  core::Recorder whole = recorder.for_snapshot(sink);
-  journal::Counters& counters = *whole.add().mutable_counters();
-  counters.set_broker_id(broker_id);
-  counters.set_crashes(crashes);
-  counters.set_last_peer(last_peer);
+void BrokerState::save(const journal::Gatherer::Sink& sink) const {
+  journal::Gatherer whole(recorder.file_names(), core::Recorder::Purpose::snapshot);
+  whole.set_sink(sink);
+  whole.add(core::records::Counters{.broker_id = broker_id, .crashes = crashes, .last_peer = last_peer});
   registry.save(whole);
   sessions.save(whole);
   marks.save(whole);
@@ -48,36 +46,36 @@ void BrokerState::save(const core::Recorder::Sink& sink) const {
   whole.flush();
 }
 
-std::unique_ptr<core::Restorer> BrokerState::restore(core::Snapshot snapshot, const Files& files) {
-  auto restorer = std::make_unique<core::Restorer>(
-      core::Restorer{std::move(snapshot), registry.accounts(), registry.storages(),
-                     [files](const std::string& name) { return name.empty() ? nullptr : files(name); }});
-  broker_id = restorer->saved.counters.broker_id();
-  crashes = restorer->saved.counters.crashes();
-  last_peer = restorer->saved.counters.last_peer();
-  registry.restore(*restorer);
-  marks.restore(*restorer);
-  pipes.restore(*restorer);
-  for (auto& [peer, saved] : restorer->saved.sessions) {
-    if (const base::SharedFd socket = restorer->file_named(saved.socket()))
-      sessions.add(peer, socket).restore(*restorer, saved);
+std::unique_ptr<Restoration> BrokerState::restore(journal::Contents inherited,
+                                                  const Restoration::Files& files) {
+  auto restoration = std::make_unique<Restoration>(std::move(inherited), registry, files);
+  auto& [contents, restorer] = *restoration;
+  broker_id = contents.core.counters.broker_id;
+  crashes = contents.core.counters.crashes;
+  last_peer = contents.core.counters.last_peer;
+  registry.restore(restorer);
+  marks.restore(restorer, contents);
+  pipes.restore(restorer, contents);
+  for (const auto& [peer, saved] : contents.sessions) {
+    if (const base::SharedFd socket = restorer.file_named(saved.socket()))
+      sessions.add(peer, socket).restore(restorer, contents);
   }
   for (auto& [peer, session] : sessions.all()) events.add(session);
-  return restorer;
+  return restoration;
 }
 
-std::vector<core::Call> BrokerState::resume(std::unique_ptr<core::Restorer> restorer, core::Time now) {
+std::vector<core::Call> BrokerState::resume(std::unique_ptr<Restoration> restoration, core::Time now) {
+  const journal::Contents& contents = restoration->contents;
   registry.segments().visit([](core::Segment& segment) { segment.punch_again(); });
   registry.channels().boards().recall_all();
-  for (const core::HandleKey& handle : restorer->watched) registry.channels().watch(handle);
-  for (const auto& [peer, description] : restorer->saved.peers) {
+  for (const core::HandleKey& handle : restoration->restorer.watched) registry.channels().watch(handle);
+  for (const auto& [peer, saved] : contents.core.peers) {
     if (sessions.find(peer) == nullptr) marks.keep_without_socket(peer, now);
   }
   pipes.look_at_all_soon(now);
   std::vector<core::Call> calls;
-  for (const auto& [call, saved] : restorer->saved.calls) calls.push_back(call);
-  std::ranges::stable_sort(calls, {},
-                           [&](core::Call call) { return restorer->saved.calls.at(call).since_ns(); });
+  for (const auto& [call, saved] : contents.calls) calls.push_back(call);
+  std::ranges::stable_sort(calls, {}, [&](core::Call call) { return contents.calls.at(call).since_ns(); });
   return calls;
 }
 

@@ -12,10 +12,21 @@
 
 namespace tensorbus::server {
 
-// All that the handlers work on, and that the journal keeps. Nothing here touches a socket.
-struct BrokerState {
+// What a broker has read, for as long as it builds itself up from that.
+struct Restoration {
   using Files = std::function<base::SharedFd(const std::string& name)>;
 
+  Restoration(journal::Contents inherited, core::Registry& registry, const Files& files)
+      : contents(std::move(inherited)),
+        restorer{contents.core, registry.accounts(), registry.storages(),
+                 [files](const std::string& name) { return name.empty() ? nullptr : files(name); }} {}
+
+  journal::Contents contents;
+  core::Restorer restorer;
+};
+
+// All that the handlers work on, and that the journal keeps. Nothing here touches a socket.
+struct BrokerState {
   BrokerState(core::QuotaLimits quota, core::ClientLimits client_limits,
               core::Recorder::FileNames file_names);
   BrokerState(const BrokerState&) = delete;
@@ -31,19 +42,19 @@ struct BrokerState {
   // Gives the recorder's sink all that has changed. No request may be in hand.
   void record_changes();
   // All changes must have been recorded.
-  void save(const core::Recorder::Sink& sink) const;
+  void save(const journal::Gatherer::Sink& sink) const;
   // For an empty state, whose recorder has no sink yet. `files` gives the inherited file of a name, or null.
   // Throws Error or ProtocolError.
-  std::unique_ptr<core::Restorer> restore(core::Snapshot snapshot, const Files& files);
+  std::unique_ptr<Restoration> restore(journal::Contents inherited, const Restoration::Files& files);
   // Finishes that, once changes are recorded again. Returns the calls to handle again, oldest first.
-  std::vector<core::Call> resume(std::unique_ptr<core::Restorer> restorer, core::Time now);
+  std::vector<core::Call> resume(std::unique_ptr<Restoration> restoration, core::Time now);
 
   // These three are common to the brokers that follow each other at one store.
   std::uint64_t broker_id = proto::random_word();
   std::uint64_t crashes = 0;
   core::PeerId last_peer = 0;
 
-  core::Recorder recorder;
+  journal::Gatherer recorder;
   WarningLog warnings;
   EventWriter events{warnings};
   core::Registry registry;

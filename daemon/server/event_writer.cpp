@@ -76,8 +76,12 @@ void EventWriter::deliver(Call call, const core::Delivery& delivery) {
   wire::Event event;
   event.mutable_reply()->set_number(delivery.number);
   if (delivery.tag) event.mutable_reply()->set_tag(std::string(*delivery.tag));
-  for (const core::SharedBundle& bundle : delivery.bundles)
-    bundle->write_to(*event.mutable_reply()->add_bundles());
+  for (const core::SharedBundle& bundle : delivery.bundles) {
+    wire::Bundle& target = *event.mutable_reply()->add_bundles();
+    bundle->write_storages(*target.mutable_storages());
+    target.set_nodes(bundle->nodes);
+    if (!bundle->metadata.empty()) target.set_metadata(bundle->metadata);
+  }
   reply(call, event, delivery);
 }
 

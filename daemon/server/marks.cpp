@@ -59,19 +59,19 @@ std::optional<core::Time> Marks::next_deadline() const {
   return next_looks_.empty() ? std::nullopt : std::optional(next_looks_.begin()->first);
 }
 
-void Marks::record(core::Recorder& recorder, core::PeerId peer) const {
-  journal::File& saved = *recorder.add().add_marks();
+void Marks::record(journal::Gatherer& recorder, core::PeerId peer) const {
+  journal::File& saved = *recorder.batch().add_marks();
   saved.set_number(peer);
   if (const auto found = marks_.find(peer); found != marks_.end())
     saved.set_name(recorder.name_of(found->second.file));
 }
 
-void Marks::save(core::Recorder& recorder) const {
+void Marks::save(journal::Gatherer& recorder) const {
   for (const auto& [peer, mark] : marks_) record(recorder, peer);
 }
 
-void Marks::restore(core::Restorer& restorer) {
-  for (const auto& [peer, saved] : restorer.saved.marks) {
+void Marks::restore(core::Restorer& restorer, const journal::Contents& contents) {
+  for (const auto& [peer, saved] : contents.marks) {
     if (base::SharedFd file = restorer.file_named(saved.name())) add(peer, std::move(file));
   }
 }

@@ -5,6 +5,8 @@
 #include <set>
 
 #include "daemon/core/registry.h"
+#include "daemon/journal/contents.h"
+#include "daemon/journal/gatherer.h"
 
 namespace tensorbus::server {
 
@@ -15,7 +17,7 @@ namespace tensorbus::server {
 // against writing until the mapping has gone, which is when the client exits or execs.
 class Marks {
  public:
-  Marks(core::Registry& registry, core::Recorder& recorder) : registry_(registry), recorder_(recorder) {}
+  Marks(core::Registry& registry, journal::Gatherer& recorder) : registry_(registry), recorder_(recorder) {}
 
   // Throws ProtocolError unless the file can be a mark.
   static void check(const base::Fd& file);
@@ -30,8 +32,8 @@ class Marks {
   void advance(core::Time now);
   [[nodiscard]] std::optional<core::Time> next_deadline() const;
 
-  void save(core::Recorder& recorder) const;
-  void restore(core::Restorer& restorer);
+  void save(journal::Gatherer& recorder) const;
+  void restore(core::Restorer& restorer, const journal::Contents& contents);
 
  private:
   struct Mark {
@@ -39,10 +41,10 @@ class Marks {
     std::chrono::milliseconds pause{1};  // It doubles with each look.
   };
 
-  void record(core::Recorder& recorder, core::PeerId peer) const;
+  void record(journal::Gatherer& recorder, core::PeerId peer) const;
 
   core::Registry& registry_;
-  core::Recorder& recorder_;
+  journal::Gatherer& recorder_;
   std::map<core::PeerId, Mark> marks_;
   std::set<std::pair<core::Time, core::PeerId>> next_looks_;
 };

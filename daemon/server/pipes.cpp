@@ -38,7 +38,7 @@ std::uint64_t Pipes::add(const base::SharedFd& path, core::Time now) {
                       pipes_.size());
   if (!open_for_writing(*path)) throw base::system_failure("watch a pipe");
   insert(++last_number_, {path, std::move(identity)});
-  recorder_.add().mutable_counters()->set_last_pipe(last_number_);
+  recorder_.add(core::records::Counters{.last_pipe = last_number_});
   return last_number_;
 }
 
@@ -76,22 +76,22 @@ void Pipes::look_at(std::uint64_t number) {
   record(recorder_, number);
 }
 
-void Pipes::record(core::Recorder& recorder, std::uint64_t number) const {
-  journal::File& saved = *recorder.add().add_pipes();
+void Pipes::record(journal::Gatherer& recorder, std::uint64_t number) const {
+  journal::File& saved = *recorder.batch().add_pipes();
   saved.set_number(number);
   if (const auto found = pipes_.find(number); found != pipes_.end())
     saved.set_name(found->second.path ? recorder.name_of(found->second.path) : "lost");
 }
 
-void Pipes::save(core::Recorder& recorder) const {
-  recorder.add().mutable_counters()->set_last_pipe(last_number_);
+void Pipes::save(journal::Gatherer& recorder) const {
+  recorder.add(core::records::Counters{.last_pipe = last_number_});
   for (const auto& [number, pipe] : pipes_) record(recorder, number);
 }
 
 // A pipe whose descriptor the store has lost stays listed, or it would count as one with no readers.
-void Pipes::restore(core::Restorer& restorer) {
-  last_number_ = restorer.saved.counters.last_pipe();
-  for (const auto& [number, saved] : restorer.saved.pipes) {
+void Pipes::restore(core::Restorer& restorer, const journal::Contents& contents) {
+  last_number_ = restorer.saved.counters.last_pipe;
+  for (const auto& [number, saved] : contents.pipes) {
     const base::SharedFd path = restorer.file_named(saved.name());
     insert(number, {path, path ? identity_of(*path) : ""});
   }

@@ -5,6 +5,8 @@
 #include <string>
 
 #include "daemon/core/tickets.h"
+#include "daemon/journal/contents.h"
+#include "daemon/journal/gatherer.h"
 
 namespace tensorbus::server {
 
@@ -15,7 +17,7 @@ namespace tensorbus::server {
 // for a moment from time to time.
 class Pipes {
  public:
-  Pipes(core::Tickets& tickets, core::Recorder& recorder) : tickets_(tickets), recorder_(recorder) {}
+  Pipes(core::Tickets& tickets, journal::Gatherer& recorder) : tickets_(tickets), recorder_(recorder) {}
 
   // Returns the pipe's number, which is the same for all who add it. Throws Error.
   std::uint64_t add(const base::SharedFd& path, core::Time now);
@@ -29,8 +31,8 @@ class Pipes {
   void advance(core::Time now);
   [[nodiscard]] std::optional<core::Time> next_deadline() const { return next_look_; }
 
-  void save(core::Recorder& recorder) const;
-  void restore(core::Restorer& restorer);
+  void save(journal::Gatherer& recorder) const;
+  void restore(core::Restorer& restorer, const journal::Contents& contents);
 
  private:
   struct Pipe {
@@ -40,10 +42,10 @@ class Pipes {
 
   void insert(std::uint64_t number, Pipe pipe);
   void look_at(std::uint64_t number);
-  void record(core::Recorder& recorder, std::uint64_t number) const;
+  void record(journal::Gatherer& recorder, std::uint64_t number) const;
 
   core::Tickets& tickets_;
-  core::Recorder& recorder_;
+  journal::Gatherer& recorder_;
   std::map<std::uint64_t, Pipe> pipes_;
   std::map<std::string, std::uint64_t> numbers_;  // By identity.
   std::uint64_t last_number_ = 0;

@@ -65,7 +65,9 @@ void send(const RequestContext& context, wire::Send& send) {
 void receive(const RequestContext& context, const wire::Receive& receive) {
   if (receive.wait()) context.check_may_wait();
   core::Channels& channels = context.registry().channels();
-  if (receive.has_wish()) channels.seat_receiver(context.key(receive.handle()), receive.wish());
+  if (receive.has_wish())
+    channels.seat_receiver(context.key(receive.handle()),
+                           {receive.wish().board(), receive.wish().known_lanes()});
   channels.receive(context.call, receive.handle(), receive.most(), receive.wait());
 }
 

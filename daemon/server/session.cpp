@@ -6,7 +6,7 @@
 
 namespace tensorbus::server {
 
-Session::Session(core::PeerId peer, base::SharedFd socket, core::Recorder& recorder,
+Session::Session(core::PeerId peer, base::SharedFd socket, journal::Gatherer& recorder,
                  std::vector<core::PeerId>& changed)
     : peer_(peer), socket_(std::move(socket)), recorder_(recorder), changed_(changed) {
   note_change();

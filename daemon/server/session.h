@@ -8,6 +8,8 @@
 #include <vector>
 
 #include "daemon/core/storages.h"
+#include "daemon/journal/contents.h"
+#include "daemon/journal/gatherer.h"
 #include "proto/frames.h"
 #include "proto/tensorbus.pb.h"
 
@@ -38,7 +40,7 @@ class Session {
   using Peek = std::function<ssize_t(std::span<char> space, std::deque<base::SharedFd>& descriptors)>;
 
   // It adds its peer to `changed` when it has something to record.
-  Session(core::PeerId peer, base::SharedFd socket, core::Recorder& recorder,
+  Session(core::PeerId peer, base::SharedFd socket, journal::Gatherer& recorder,
           std::vector<core::PeerId>& changed);
 
   [[nodiscard]] core::PeerId peer() const { return peer_; }
@@ -98,9 +100,9 @@ class Session {
   void note_change();
   void record_changes();
   // All changes must have been recorded.
-  void save(core::Recorder& recorder) const;
+  void save(journal::Gatherer& recorder) const;
   // Its waiting calls count as put off.
-  void restore(core::Restorer& restorer, journal::Session& saved);
+  void restore(core::Restorer& restorer, journal::Contents& contents);
 
   bool greeted = false;
   // Its parent made the socket, so the kernel's record of the socket's process is the parent's.
@@ -122,14 +124,14 @@ class Session {
   };
 
   void send_freed();
-  void record(core::Recorder& recorder, const Recorded& known) const;
+  void record(journal::Gatherer& recorder, const Recorded& known) const;
   // With no call, that it no longer waits.
-  void record_call(core::Recorder& recorder, proto::RequestId id, const WaitingCall* call) const;
+  void record_call(journal::Gatherer& recorder, proto::RequestId id, const WaitingCall* call) const;
   void restore_output(core::Restorer& restorer, journal::Session& saved);
 
   core::PeerId peer_;
   base::SharedFd socket_;
-  core::Recorder& recorder_;
+  journal::Gatherer& recorder_;
   std::vector<core::PeerId>& changed_;
   bool has_changed_ = false;
   Recorded recorded_;

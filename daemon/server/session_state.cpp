@@ -3,6 +3,7 @@
 #include <ranges>
 
 #include "daemon/core/restorer.h"
+#include "daemon/journal/conversions.h"
 #include "daemon/server/session.h"
 
 namespace tensorbus::server {
@@ -21,12 +22,12 @@ void Session::record_changes() {
   has_changed_ = false;
 }
 
-void Session::save(core::Recorder& recorder) const {
+void Session::save(journal::Gatherer& recorder) const {
   record(recorder, {});
   for (const auto& [id, call] : waiting_) record_call(recorder, id, &call);
 }
 
-void Session::record(core::Recorder& recorder, const Recorded& known) const {
+void Session::record(journal::Gatherer& recorder, const Recorded& known) const {
   // The calls that are `waiting` have records of their own, and give `open_calls` again. None is `in_hand` at
   // a commit, and what was `freed` is in the writer by then.
   const auto& [is_greeted, from_fork, is_expelled, peer, socket, own_recorder, changed, has_changed, recorded,
@@ -45,7 +46,7 @@ void Session::record(core::Recorder& recorder, const Recorded& known) const {
     for (const core::SharedBundle& bundle : batch.bundles) recorder.number_of(bundle);
   }
 
-  journal::Session& saved = *recorder.add(input.size() + output.size() + table.size()).add_sessions();
+  journal::Session& saved = *recorder.batch(input.size() + output.size() + table.size()).add_sessions();
   saved.set_peer(peer);
   saved.set_socket(recorder.name_of(socket));
   saved.set_greeted(is_greeted);
@@ -86,16 +87,18 @@ void Session::record(core::Recorder& recorder, const Recorded& known) const {
   saved.set_attachments_count(attachments.size());
 }
 
-void Session::record_call(core::Recorder& recorder, proto::RequestId id, const WaitingCall* call) const {
-  journal::WaitingCall& saved = *recorder.add(call != nullptr ? call->request.ByteSizeLong() : 0).add_calls();
+void Session::record_call(journal::Gatherer& recorder, proto::RequestId id, const WaitingCall* call) const {
+  journal::WaitingCall& saved =
+      *recorder.batch(call != nullptr ? call->request.ByteSizeLong() : 0).add_calls();
   saved.set_peer(peer_);
   saved.set_id(id);
   if (call == nullptr) return;
-  saved.set_since_ns(core::nanoseconds_of(call->since));
+  saved.set_since_ns(journal::nanoseconds_of(call->since));
   call->request.SerializeToString(saved.mutable_request());
 }
 
-void Session::restore(core::Restorer& restorer, journal::Session& saved) {
+void Session::restore(core::Restorer& restorer, journal::Contents& contents) {
+  journal::Session& saved = contents.sessions.at(peer_);
   core::check_record(saved.greeted() == restorer.saved.peers.contains(peer_) &&
                          saved.consumed() <= saved.read() && saved.unhandled().size() <= saved.read(),
                      "client");
@@ -114,11 +117,11 @@ void Session::restore(core::Restorer& restorer, journal::Session& saved) {
                 restorer.file_named(saved.childs_mark())};
   restore_output(restorer, saved);
 
-  const auto& calls = restorer.saved.calls;
+  const auto& calls = contents.calls;
   for (const auto& [call, entry] :
        std::ranges::subrange(calls.lower_bound({peer_, 0}), calls.upper_bound({peer_, UINT64_MAX}))) {
     WaitingCall& waiting = waiting_[call.request];
-    waiting.since = core::Time(std::chrono::nanoseconds(entry.since_ns()));
+    waiting.since = journal::time_at(entry.since_ns());
     core::check_record(waiting.request.ParseFromString(entry.request()) &&
                            waiting.request.id() == call.request && call.request != 0,
                        "call");

@@ -10,7 +10,7 @@ namespace tensorbus::server {
 // All sessions, and which of them have changes that are not recorded yet.
 class Sessions {
  public:
-  explicit Sessions(core::Recorder& recorder) : recorder_(recorder) {}
+  explicit Sessions(journal::Gatherer& recorder) : recorder_(recorder) {}
 
   Session& add(core::PeerId peer, const base::SharedFd& socket) {
     return all_.try_emplace(peer, peer, socket, recorder_, changed_).first->second;
@@ -18,7 +18,7 @@ class Sessions {
 
   void remove(core::PeerId peer) {
     all_.erase(peer);
-    recorder_.add().add_gone_sessions(peer);
+    recorder_.batch().add_gone_sessions(peer);
   }
 
   // Null if there is none.
@@ -36,12 +36,12 @@ class Sessions {
     changed_.clear();
   }
 
-  void save(core::Recorder& recorder) const {
+  void save(journal::Gatherer& recorder) const {
     for (const auto& [peer, session] : all_) session.save(recorder);
   }
 
  private:
-  core::Recorder& recorder_;
+  journal::Gatherer& recorder_;
   std::vector<core::PeerId> changed_;
   std::map<core::PeerId, Session> all_;
 };

@@ -28,7 +28,7 @@ Succession::Succession(store::Inheritance inheritance, store::Program program)
       files_(store_, inheritance_),
       journal_(store_, inheritance_) {}
 
-core::Snapshot Succession::read_inherited() {
+journal::Contents Succession::read_inherited() {
   if (journal_.is_inherited()) return journal_.read();
   return journal::read_version1(
       store::read_whole(inheritance_.files.at(journal::newest_journal(inheritance_))),
@@ -40,9 +40,9 @@ core::Snapshot Succession::read_inherited() {
 
 std::vector<core::Call> Succession::take_over(BrokerState& state) {
   state_ = &state;
-  std::unique_ptr<core::Restorer> restorer;
+  std::unique_ptr<Restoration> restoration;
   if (!is_first_) {
-    restorer =
+    restoration =
         state.restore(read_inherited(), [this](const std::string& name) { return files_.claim(name); });
     if (!inheritance_.is_upgrade) ++state.crashes;
     state.record_changes();
@@ -52,14 +52,14 @@ std::vector<core::Call> Succession::take_over(BrokerState& state) {
   // The last broker stored each of these and died before it committed that, or committed that it had gone and
   // died before it dropped it.
   for (const auto& [name, file] : std::exchange(inheritance_.files, {})) store_.drop(name);
-  if (!restorer) return {};
-  if (const auto& lost = restorer->lost_names; !lost.empty()) {
+  if (!restoration) return {};
+  if (const auto& lost = restoration->restorer.lost_names; !lost.empty()) {
     spdlog::error(
         "{} names are lost, {} among them, because the store lacks their memory. Raise "
         "FileDescriptorStoreMax.",
         lost.size(), base::quote(lost.front()));
   }
-  return state.resume(std::move(restorer), std::chrono::steady_clock::now());
+  return state.resume(std::move(restoration), std::chrono::steady_clock::now());
 }
 
 void Succession::commit() {

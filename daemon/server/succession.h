@@ -40,7 +40,7 @@ class Succession {
   [[noreturn]] void hand_over(int listener);
 
  private:
-  core::Snapshot read_inherited();
+  journal::Contents read_inherited();
   void rewrite_journal();
 
   store::Inheritance inheritance_;

@@ -25,17 +25,17 @@ Life::Life() {
       [this](const journal::Changes& changes) { journal::append_framed(records, changes); });
 }
 
-void Life::restore(core::Snapshot snapshot) {
+void Life::restore(journal::Contents contents) {
   broker.recorder.set_sink(nullptr);
-  restorer = broker.restore(std::move(snapshot),
-                            [](const std::string& /*name*/) { return std::make_shared<base::Fd>(); });
+  restoration = broker.restore(std::move(contents),
+                               [](const std::string& /*name*/) { return std::make_shared<base::Fd>(); });
   records = save();
   broker.recorder.set_sink(
       [this](const journal::Changes& changes) { journal::append_framed(records, changes); });
 }
 
 void Life::resume() {
-  for (const core::Call call : broker.resume(std::move(restorer), now)) {
+  for (const core::Call call : broker.resume(std::move(restoration), now)) {
     server::Session* session = broker.sessions.find(call.peer);
     if (session == nullptr) continue;
     Request request = session->take_put_off(call.request).first;
@@ -112,17 +112,19 @@ void Life::drop(PeerId peer) {
 void Life::drop_everyone() {
   while (!broker.sessions.all().empty()) drop(broker.sessions.all().begin()->first);
   // A child with neither a socket nor a mark would stay for good.
-  for (const auto& [peer, description] : journal::read_snapshot(save()).peers) registry.drop(peer, now);
+  const journal::Contents left = journal::read_contents(save());
+  for (const auto& [peer, saved] : left.core.peers) registry.drop(peer, now);
   broker.advance(now += core::longest_grace);
 }
 
 std::string Life::describe_names() {
   std::string text;
   for (const core::Names::Info& info : registry.names().list()) {
-    wire::Bundle content;
-    info.stored->bundle->write_to(content);
+    std::string content;
+    info.stored->bundle->write_storages(content);
+    content += info.stored->bundle->nodes + info.stored->bundle->metadata;
     text += fmt::format("{} {} {} {} {}\n", info.name, info.version, info.stored->readonly,
-                        info.stored->tag.value_or("(none)"), content.SerializeAsString());
+                        info.stored->tag.value_or("(none)"), content);
   }
   return text;
 }

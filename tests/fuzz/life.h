@@ -13,7 +13,7 @@ struct Life {
   Life();
 
   // As a successor does, up to its first commit.
-  void restore(core::Snapshot snapshot);
+  void restore(journal::Contents contents);
   // And from there on.
   void resume();
   // These two give records. The first has all that was ever committed.
@@ -38,7 +38,7 @@ struct Life {
                              {.memory_bytes = 8 << 10, .segments = 3},
                              [](const base::Fd& /*file*/) { return "file"; }};
   core::Registry& registry = broker.registry;
-  std::unique_ptr<core::Restorer> restorer;
+  std::unique_ptr<server::Restoration> restoration;
   std::set<core::PeerId> stalled;  // Their sockets are full.
   core::Time now{};
 };

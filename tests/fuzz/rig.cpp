@@ -60,12 +60,12 @@ std::vector<std::string> sorted_records(std::string_view snapshot) {
 
 void check_journal(Life& life) {
   Life replayed;
-  replayed.restore(journal::read_snapshot(life.journal()));
+  replayed.restore(journal::read_contents(life.journal()));
   require_same(sorted_records(replayed.save()), sorted_records(life.save()),
                "the journal comes to a fresh snapshot");
 }
 
-bool can_restore_from(const std::function<core::Snapshot()>& read) {
+bool can_restore_from(const std::function<journal::Contents()>& read) {
   Life life;
   try {
     life.restore(read());
@@ -321,9 +321,9 @@ class Play {
     auto next = std::make_unique<Life>();
     next->now = life_->now;
     next->stalled = life_->stalled;
-    next->restore(journal::read_snapshot(life_->journal()));
+    next->restore(journal::read_contents(life_->journal()));
     // It also watches again each handle that was ever watched, as that handle's client may.
-    for (const core::HandleKey& handle : next->restorer->watched)
+    for (const core::HandleKey& handle : next->restoration->restorer.watched)
       never_restarted_->registry.channels().watch(handle);
     next->resume();
     require(next->describe_all() == life_->describe_all(), "a restart changes nothing");
@@ -346,7 +346,7 @@ class Play {
 std::string play(std::string_view script) { return Play(script).run(); }
 
 bool can_restore(std::string_view records) {
-  return can_restore_from([&] { return journal::read_snapshot(records); });
+  return can_restore_from([&] { return journal::read_contents(records); });
 }
 
 bool can_restore_version1(std::string_view journal, bool is_upgrade) {

@@ -12,6 +12,7 @@ from pathlib import Path
 NATIVE, PACKAGE = "client/python/native", "client/python/tensorbus"
 PUBLIC = ["client/include", "proto/include", "base/include"]
 BELOW_ALL = ["proto", "proto/include", "base", "base/include"]
+NOT_FOR_THE_CORE = re.compile(r"\.pb\.h|protobuf|asio|socket")
 
 
 def inside(root, folders):
@@ -68,6 +69,22 @@ def cpp_faults(root):
                 yield f"{folder} is in no list of layers"
 
 
+def headers_of(root, file, seen):
+    """Those of the project are followed."""
+    for quoted, other in re.findall(r'^#include (?:"(.*)"|<(.*)>)', file.read_text(), re.MULTILINE):
+        if (header := quoted or other) not in seen:
+            seen.add(header)
+            yield header
+            if (root / header).is_file():
+                yield from headers_of(root, root / header, seen)
+
+
+def core_faults(root):
+    for file in sorted((root / "daemon/core").iterdir()):
+        if header := next(filter(NOT_FOR_THE_CORE.search, headers_of(root, file, set())), None):
+            yield f"{file.relative_to(root)} comes to include {header}, which is not for the core"
+
+
 def imports_of(file, modules):
     """Those inside functions, and those only for the type checker, count too."""
     for node in ast.walk(ast.parse(file.read_text())):
@@ -105,7 +122,7 @@ def python_faults(root):
 
 
 def faults(root):
-    return [*cpp_faults(root), *python_faults(root)]
+    return [*cpp_faults(root), *core_faults(root), *python_faults(root)]
 
 
 if __name__ == "__main__":

@@ -5,6 +5,7 @@
 #include <gtest/gtest.h>
 #include <rapidcheck/gtest.h>
 
+#include "daemon/journal/gatherer.h"
 #include "tests/model/naive_registry.h"
 #include "tests/model/recording_outbox.h"
 
@@ -248,7 +249,7 @@ class Twins {
   void let_time_pass(Client& /*client*/, std::size_t /*number*/) { ++naive_.now; }
 
   RecordingOutbox outbox_;
-  core::Recorder recorder_;
+  journal::Gatherer recorder_;
   core::Registry real_{{.host_bytes = std::uint64_t{1} << 40}, {}, outbox_, recorder_};
   NaiveRegistry naive_;
   std::array<Client, 3> clients_;

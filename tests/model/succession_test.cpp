@@ -83,9 +83,9 @@ TEST(Journal, AFinishedChannelWhoseValuesVersion1HasLostSaysSo) {
   const std::string journal = std::string("tensorbus journal\n\1\0\0\0", 22) +
                               std::string(reinterpret_cast<const char*>(&length), sizeof length) +
                               record.SerializeAsString();
-  const core::Snapshot snapshot = journal::read_version1(journal, false, nullptr);
-  ASSERT_EQ(snapshot.routes.size(), 1);
-  EXPECT_TRUE(snapshot.routes.begin()->second.has_untold_loss());
+  const journal::Contents contents = journal::read_version1(journal, false, nullptr);
+  ASSERT_EQ(contents.core.routes.size(), 1);
+  EXPECT_TRUE(contents.core.routes.begin()->second.has_untold_loss);
 }
 
 TEST(Journal, Version1ThatACrashHasCutShortAnywhereStillOpens) {
@@ -100,7 +100,7 @@ TEST(Journal, Version2StillOpens) {
   using ::testing::Field;
   using ::testing::Property;
   fuzz::Life life;
-  life.restore(journal::read_snapshot(stored_journal("journal-2.bin")));
+  life.restore(journal::read_contents(stored_journal("journal-2.bin")));
   life.resume();
   const wire::Stats totals = server::totals_of(life.registry);
   EXPECT_EQ(std::tuple(totals.storages(), totals.segments(), totals.tickets(), totals.live_bytes()),

@@ -143,8 +143,8 @@ TEST_F(DamagedBoards, AFalseEntryCannotHaveItsReceiverFreeItsOwnMemory) {
     proto::LaneEntry entry;
     EXPECT_TRUE(lane.read(ready->load().line, number, entry));
     const proto::StorageSpec real = proto::read_storages(entry.storages).at(0);
-    lane.write(ready->load().line, number,
-               bundle_of({{1, 1}, StorageKind::cpu, 64, real.segment, 0}, {16}, {1}));
+    const wire::Bundle forged = bundle_of({{1, 1}, StorageKind::cpu, 64, real.segment, 0}, {16}, {1});
+    lane.write(ready->load().line, number, {forged.storages(), forged.nodes()});
     parent.say_and_hang();
   });
   const auto ask_forger = [&](std::string_view step) {

@@ -13,7 +13,9 @@ ROOT = Path(__file__).parents[2]
     ("file", "line", "fault"),
     [
         ("client/src/link/calls.h", '#include "client/src/memory/arena.h"', "calls.h uses client/src/memory"),
-        ("daemon/core/names.cpp", '#include "daemon/server/session.h"', "names.cpp uses daemon/server"),
+        ("daemon/core/names.cpp", '#include "daemon/store/signals.h"', "names.cpp uses daemon/store"),
+        ("daemon/core/names.cpp", '#include "proto/bundle.h"', "comes to include proto/tensorbus.pb.h"),
+        ("daemon/core/names.cpp", '#include "base/passing.h"', "comes to include sys/socket.h"),
         ("daemon/core/names.cpp", "#include <tensorbus/bus.h>", "names.cpp uses client/include"),
         ("client/python/native/bus.cpp", '#include "base/fd.h"', "bus.cpp uses base"),
         ("client/src/stray.cpp", "", "client/src is in no list"),

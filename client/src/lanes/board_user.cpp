@@ -15,9 +15,9 @@ using namespace std::chrono_literals;
 // After a refusal, or a failure to map.
 constexpr std::uint32_t values_until_next_try = 1024;
 
-bool fits_lane(const wire::Bundle& bundle, std::span<const SharedStorage> storages) {
+bool fits_lane(proto::EntryParts parts, std::span<const SharedStorage> storages) {
   const auto may_take_lane = [](const SharedStorage& storage) { return proto::may_take_lane(storage->spec); };
-  return proto::Lane::lines_for(bundle) * proto::lane_line_bytes <= proto::max_lane_entry_bytes &&
+  return proto::Lane::lines_for(parts) * proto::lane_line_bytes <= proto::max_lane_entry_bytes &&
          std::ranges::all_of(storages, may_take_lane);
 }
 
@@ -29,14 +29,15 @@ bool may_take_from_board(const Handle& handle) { return !handle.readable && !cud
 
 bool BoardUser::send(Handle& handle, const wire::Bundle& bundle, std::span<const SharedStorage> storages,
                      Wait& wait) {
-  if (!fits_lane(bundle, storages)) {
+  const proto::EntryParts parts{bundle.storages(), bundle.nodes()};
+  if (!fits_lane(parts, storages)) {
     sends_until_asking_ = std::max(sends_until_asking_, after_values_);
     return false;
   }
   if (!is_on_lane_ && !is_asking_ && --sends_until_asking_ == 0) ask_for_lane(handle, wait);
   do {
-    if (!await_room(handle, wait, proto::Lane::lines_for(bundle))) return false;
-  } while (!seat_->commit(bundle));
+    if (!await_room(handle, wait, proto::Lane::lines_for(parts))) return false;
+  } while (!seat_->commit(parts));
   memory_.note_sent(storages);
   memory_.note_passed_on(storages);
   if (seat_->must_nudge()) nudge();

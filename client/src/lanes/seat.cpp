@@ -131,11 +131,11 @@ std::optional<std::uint64_t> Seat::value_in_the_way(Slot next_slot, std::size_t 
   return std::nullopt;
 }
 
-bool Seat::commit(const wire::Bundle& bundle) {
-  const std::size_t lines = proto::Lane::lines_for(bundle);
+bool Seat::commit(proto::EntryParts parts) {
+  const std::size_t lines = proto::Lane::lines_for(parts);
   const std::uint64_t start = start_for(lines);
   const auto line = static_cast<std::uint16_t>(start % lane_lines);
-  own_lane_->as<proto::Lane>().write(line, next_to_send_, bundle);
+  own_lane_->as<proto::Lane>().write(line, next_to_send_, parts);
   Slot expected = Slot::free_for(next_to_send_);
   if (!board()
            .slot(next_to_send_)

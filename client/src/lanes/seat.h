@@ -6,6 +6,7 @@
 
 #include "base/shared_pages.h"
 #include "proto/board.h"
+#include "proto/tensorbus.pb.h"
 
 namespace tensorbus::detail {
 
@@ -59,7 +60,7 @@ class Seat {
   [[nodiscard]] bool has_own_lane() const { return own_lane_.has_value(); }
   Sight look_for_room(std::uint64_t capacity, std::size_t lines);
   // For a sight that says `go`. False if another sender or a recall came first.
-  bool commit(const wire::Bundle& bundle);
+  bool commit(proto::EntryParts parts);
   // Whether the broker should be told of the last commit.
   bool must_nudge();
 
