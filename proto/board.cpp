@@ -23,9 +23,11 @@ constexpr int lane_seals = F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_FUTURE_WRITE | F
 
 struct EntryHeader {
   std::uint64_t number;
-  std::uint32_t storages_bytes;
-  std::uint32_t nodes_bytes;
+  std::uint16_t storages_bytes;
+  std::uint16_t nodes_bytes;
+  std::uint32_t metadata_bytes;
 };
+static_assert(max_lane_entry_bytes <= UINT16_MAX);
 
 }  // namespace
 
@@ -42,16 +44,20 @@ bool Bell::wait(std::uint32_t seen, std::chrono::steady_clock::time_point deadli
 }
 
 std::size_t Lane::lines_for(EntryParts parts) {
-  return round_up(sizeof(EntryHeader) + parts.storages.size() + parts.nodes.size(), lane_line_bytes) /
+  return round_up(sizeof(EntryHeader) + parts.storages.size() + parts.nodes.size() + parts.metadata.size(),
+                  lane_line_bytes) /
          lane_line_bytes;
 }
 
 void Lane::write(std::uint16_t line, std::uint64_t number, EntryParts parts) {
-  const EntryHeader header{number, static_cast<std::uint32_t>(parts.storages.size()),
-                           static_cast<std::uint32_t>(parts.nodes.size())};
-  char* const start = bytes.data() + line * lane_line_bytes;
-  std::memcpy(start, &header, sizeof header);
-  std::ranges::copy(parts.nodes, std::ranges::copy(parts.storages, start + sizeof header).out);
+  const auto& [storages, nodes, metadata] = parts;
+  const EntryHeader header{number, static_cast<std::uint16_t>(storages.size()),
+                           static_cast<std::uint16_t>(nodes.size()),
+                           static_cast<std::uint32_t>(metadata.size())};
+  char* next = bytes.data() + line * lane_line_bytes;
+  std::memcpy(next, &header, sizeof header);
+  next += sizeof header;
+  for (const std::string_view part : {storages, nodes, metadata}) next = std::ranges::copy(part, next).out;
 }
 
 bool Lane::read(std::uint16_t line, std::uint64_t number, LaneEntry& copy) const {
@@ -61,12 +67,14 @@ bool Lane::read(std::uint16_t line, std::uint64_t number, LaneEntry& copy) const
   std::memcpy(&header, bytes.data() + start, sizeof header);
   // Without this, the compiler could read the lengths again after they have been checked.
   std::atomic_signal_fence(std::memory_order_seq_cst);
-  const std::size_t entry_bytes = sizeof header + header.storages_bytes + header.nodes_bytes;
+  const std::size_t entry_bytes =
+      sizeof header + header.storages_bytes + header.nodes_bytes + header.metadata_bytes;
   if (header.number != number || entry_bytes > std::min(max_lane_entry_bytes, lane_bytes - start))
     return false;
   const char* const tables = bytes.data() + start + sizeof header;
   copy.storages.assign(tables, header.storages_bytes);
   copy.nodes.assign(tables + header.storages_bytes, header.nodes_bytes);
+  copy.metadata.assign(tables + header.storages_bytes + header.nodes_bytes, header.metadata_bytes);
   return true;
 }
 

@@ -117,19 +117,21 @@ struct Board {
 };
 static_assert(std::atomic<Slot>::is_always_lock_free && std::atomic<BoardStatus>::is_always_lock_free);
 
-// A private copy of a bundle's two tables.
+// A private copy of a bundle.
 struct LaneEntry {
   std::string storages;
   std::string nodes;
+  std::string metadata;
 };
 
 // The same parts, where they lie.
 struct EntryParts {
   std::string_view storages;
   std::string_view nodes;
+  std::string_view metadata{};
 };
 
-// The entries of one seat, which alone can write them: each a header, and a bundle's two tables.
+// The entries of one seat, which alone can write them: each a header, and a bundle's three parts.
 struct Lane {
   static std::size_t lines_for(EntryParts parts);
   void write(std::uint16_t line, std::uint64_t number, EntryParts parts);

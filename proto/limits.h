@@ -18,6 +18,7 @@ constexpr bool has_required_features(std::uint64_t bits) {
 
 inline constexpr std::size_t max_rank = 64;
 inline constexpr std::size_t max_name_bytes = 1024;
+inline constexpr std::size_t max_label_bytes = 64;
 inline constexpr std::size_t max_frame_bytes = max_value_bytes + (std::size_t{4} << 20);
 // A batch takes no more values once it is this large, so that it always fits a frame.
 inline constexpr std::size_t most_batch_bytes = 1 << 20;
@@ -32,6 +33,8 @@ inline constexpr std::size_t max_held_storages = std::size_t{1} << 24;
 inline constexpr std::uint64_t default_client_memory_bytes = std::uint64_t{1} << 30;
 
 inline constexpr std::uint64_t default_channel_capacity = 64;
+// A stream fails once its caller has left so much untaken, or an eighth of the quota if that is less.
+inline constexpr std::uint64_t max_backlog_bytes = 256 << 20;
 // How many of the channels that have ended and gone can still be rejoined.
 inline constexpr std::size_t max_remembered_ends = 4096;
 // The most values that one handle may send before it hears from the broker again.

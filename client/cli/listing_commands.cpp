@@ -1,23 +1,16 @@
 #include <unordered_map>
 
 #include <fmt/ranges.h>
-#include <nlohmann/json.hpp>
 
 #include "base/text.h"
 #include "client/cli/commands.h"
 #include "client/cli/leaves.h"
-#include "client/cli/terminal.h"
+#include "client/cli/reports.h"
 
 namespace tensorbus::cli {
 namespace {
 
-using Json = nlohmann::ordered_json;
 using base::describe_bytes;
-
-// In ASCII, so that no terminal can mistake a name for a command.
-void print_json(const Json& report) {
-  fmt::print("{}\n", report.dump(2, ' ', true, Json::error_handler_t::replace));
-}
 
 std::string_view kind_of(const Storage& storage) {
   if (storage.kind() == StorageKind::cuda) return "cuda";
@@ -29,13 +22,6 @@ std::string remarks_on(const Storage& storage) {
   if (const auto uuid = storage.device_uuid()) remarks += "  on " + *uuid;
   if (storage.borrowed()) remarks += storage.is_valid() ? "  borrowed" : "  borrowed, and its owner has gone";
   return remarks;
-}
-
-Json holders_as_json(const std::vector<Holder>& holders) {
-  Json list = Json::array();
-  for (const Holder& holder : holders)
-    list.push_back({{"description", holder.description}, {"bytes", holder.bytes}});
-  return list;
 }
 
 // The host's part of a report, or one GPU's.
@@ -145,32 +131,12 @@ void print_storages(const Contents& contents) {
 
 }  // namespace
 
-void list(Bus bus, Format format) {
-  Json names = Json::array();
-  std::vector<Row> rows{{"NAME", "VERSION", "STORAGES", "SIZE", "ACCESS", "ON GPUS"}};
-  bool uses_gpus = false;
-  for (const NameInfo& info : bus.names()) {
-    names.push_back({{"name", info.name},
-                     {"version", info.version},
-                     {"storages", info.storages},
-                     {"bytes", info.bytes},
-                     {"readonly", info.readonly},
-                     {"device_bytes", info.device_bytes}});
-    rows.push_back({printable(info.name), std::to_string(info.version), std::to_string(info.storages),
-                    describe_bytes(info.bytes), info.readonly ? "readonly" : "writable",
-                    describe_bytes(info.device_bytes)});
-    uses_gpus = uses_gpus || info.device_bytes > 0;
-  }
-  if (format == Format::json) return print_json(names);
-  for (Row& row : rows) row.resize(row.size() - (uses_gpus ? 0 : 1));
-  print_table(rows);
-}
-
-void show(Bus bus, const std::string& name, Format format) {
+void show_value(Bus& bus, const std::string& name, Format format) {
   const Versioned stored = bus.inspect(name);
   const Contents contents = contents_of(bus, stored.value);
   if (format == Format::json) {
     return print_json({{"name", name},
+                       {"kind", "value"},
                        {"version", stored.version},
                        {"metadata", stored.metadata},
                        {"storages", storages_as_json(contents)}});
@@ -183,25 +149,7 @@ void show(Bus bus, const std::string& name, Format format) {
 }
 
 void stats(Bus bus, Format format) {
-  const Stats stats = bus.stats();
-  Json report{{"clients", stats.clients},
-              {"names", stats.names},
-              {"storages", stats.storages},
-              {"segments", stats.segments},
-              {"tickets", stats.tickets},
-              {"live_bytes", stats.live_bytes},
-              {"reserved_bytes", stats.reserved_bytes},
-              {"quota_bytes", stats.quota_bytes},
-              {"largest_holders", holders_as_json(stats.largest_holders)},
-              {"devices", Json::array()}};
-  for (const DeviceStats& device : stats.devices) {
-    report["devices"].push_back({{"uuid", device.uuid},
-                                 {"live_bytes", device.live_bytes},
-                                 {"borrowed_bytes", device.borrowed_bytes},
-                                 {"reserved_bytes", device.reserved_bytes},
-                                 {"quota_bytes", device.quota_bytes},
-                                 {"largest_holders", holders_as_json(device.largest_holders)}});
-  }
+  const Json report = as_json(bus.stats());
   if (format == Format::json) return print_json(report);
   print_memory(report);
   for (const Json& device : report["devices"]) {

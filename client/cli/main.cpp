@@ -53,6 +53,7 @@ std::optional<Device> device_named(std::string_view name) {
 int run(int argc, char** argv) {
   std::optional<std::string> socket;
   std::string name;
+  std::string kind;
   std::string path;
   std::string device = "cpu";
   std::optional<std::string> tag;
@@ -74,7 +75,12 @@ int run(int argc, char** argv) {
     return app.add_subcommand(word, purpose)->callback(std::move(action));
   };
   const auto with_name = [&](CLI::App* target) {
-    target->add_option("NAME", name, "The value's name on the bus")->required();
+    target->add_option("NAME", name, "The name on the bus")->required();
+    return target;
+  };
+  const auto with_kind = [&](CLI::App* target) {
+    target->add_option("--kind", kind, "Only what is of this kind")
+        ->check(CLI::IsMember({"value", "channel", "topic", "service"}));
     return target;
   };
   const auto with_json = [&](CLI::App* target) { target->add_flag("--json", as_json, "Print JSON"); };
@@ -94,15 +100,20 @@ int run(int argc, char** argv) {
   with_name(command("save", "Write a name to a safetensors file", [&] { save(bus(), name, path); }))
       ->add_option("FILE", path, "Replaced at one stroke")
       ->required();
-  with_json(command("ls", "List the names", [&] { list(bus(), format()); }));
-  with_json(with_name(command("show", "Show a name's storages, with their views and holders",
-                              [&] { show(bus(), name, format()); })));
-  with_name(
-      command("rm", "Delete a name. Whoever has its tensors keeps them", [&] { bus().delete_name(name); }));
+  with_json(with_kind(
+      command("ls", "List the values, channels, topics and services", [&] { list(bus(), kind, format()); })));
+  with_json(with_kind(
+      with_name(command("show", "Show a value's storages and their holders, or who has a queue open",
+                        [&] { show(bus(), name, kind, format()); }))));
+  with_kind(
+      with_name(command("rm", "Delete a value, channel, topic or service. Whoever has its tensors keeps them",
+                        [&] { remove(bus(), name, kind); })));
   with_json(command("stats", "Show the memory in use, and who holds it", [&] { stats(bus(), format()); }));
   CLI::App* const watching = command("top", "Watch the quota, the names, the channels and the clients", [&] {
-    top(bus(), std::chrono::ceil<std::chrono::milliseconds>(std::chrono::duration<double>(seconds)), count);
+    top(bus(), std::chrono::ceil<std::chrono::milliseconds>(std::chrono::duration<double>(seconds)), count,
+        format());
   });
+  with_json(watching);
   watching->add_option("--interval", seconds, "Between two views [1]")
       ->transform(as_decimal(0.01, 3600.0))
       ->type_name("SECONDS");

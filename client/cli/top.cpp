@@ -13,7 +13,7 @@
 #include "base/errors.h"
 #include "base/text.h"
 #include "client/cli/commands.h"
-#include "client/cli/terminal.h"
+#include "client/cli/reports.h"
 
 namespace tensorbus::cli {
 namespace {
@@ -52,18 +52,41 @@ std::vector<Row> name_rows(std::vector<NameInfo> names) {
   return rows;
 }
 
-std::vector<Row> route_rows(const Sample& before, const Sample& now) {
+// Values a second, for each of the later sample's routes.
+std::vector<double> rates_between(const Sample& before, const Sample& now) {
   std::map<std::uint64_t, std::uint64_t> sent_before;
   for (const RouteInfo& route : before.activity.routes) sent_before[route.serial] = route.sent;
   const double seconds = std::chrono::duration<double>(now.time - before.time).count();
-  std::vector<Row> rows{{"CHANNEL OR TOPIC", "KIND", "DEPTH", "SENT/S", "SENT", "DROPPED", "HANDLES"}};
-  for (const RouteInfo& route : now.activity.routes) {
-    const double rate = static_cast<double>(route.sent - sent_before[route.serial]) / seconds;
-    rows.push_back({printable(route.name), route.is_topic ? "topic" : "channel",
-                    fmt::format("{}/{}", route.depth, route.capacity), fmt::format("{:.1f}", rate),
-                    to_string(route.sent), to_string(route.dropped), to_string(route.handles)});
+  std::vector<double> rates;
+  for (const RouteInfo& route : now.activity.routes)
+    rates.push_back(static_cast<double>(route.sent - sent_before[route.serial]) / seconds);
+  return rates;
+}
+
+std::vector<Row> route_rows(const Sample& before, const Sample& now) {
+  std::vector<Row> rows{{"QUEUE", "KIND", "DEPTH", "SENT/S", "SENT", "DROPPED", "HANDLES"}};
+  const std::vector<double> rates = rates_between(before, now);
+  for (auto rate = rates.begin(); const RouteInfo& route : now.activity.routes) {
+    rows.push_back({printable(route.name), std::string(tensorbus::to_string(route.kind)), depth_of(route),
+                    fmt::format("{:.1f}", *rate++), to_string(route.sent), to_string(route.dropped),
+                    to_string(route.handles)});
   }
   return rows;
+}
+
+Json view_as_json(const Sample& before, const Sample& now) {
+  Json view{{"stats", as_json(now.stats)},
+            {"crashes", now.activity.crashes},
+            {"names", Json::array()},
+            {"queues", Json::array()},
+            {"clients", Json::array()}};
+  for (const NameInfo& name : now.names) view["names"].push_back(as_json(name));
+  const std::vector<double> rates = rates_between(before, now);
+  for (auto rate = rates.begin(); const RouteInfo& route : now.activity.routes)
+    view["queues"].emplace_back(summary_as_json(route))["sent_per_second"] = *rate++;
+  for (const ClientInfo& client : now.activity.clients)
+    view["clients"].emplace_back(as_json(client))["bytes"] = client.bytes;
+  return view;
 }
 
 // Each list is cut to its share of the lines. A short one leaves more for the others.
@@ -94,9 +117,10 @@ std::vector<std::string> view_of(const Sample& before, const Sample& now, std::s
   for (const DeviceStats& device : stats.devices) memory.push_back(memory_row(device.uuid, device));
   add(memory);
 
-  std::array<std::vector<Row>, 3> lists{name_rows(now.names), route_rows(before, now), {{"CLIENT", "HOLDS"}}};
-  for (const Holder& client : now.activity.clients)
-    lists[2].push_back({client.description, describe_bytes(client.bytes)});
+  std::array<std::vector<Row>, 3> lists{
+      name_rows(now.names), route_rows(before, now), {{"CLIENT", "USER", "HOLDS"}}};
+  for (const ClientInfo& client : now.activity.clients)
+    lists[2].push_back({client.description, printable(user_of(client)), describe_bytes(client.bytes)});
   fit(lists, height - std::min(height, lines.size() + lists.size()));
   std::ranges::for_each(lists, add);
   return lines;
@@ -150,16 +174,18 @@ bool pause_for(std::chrono::milliseconds interval) {
 
 }  // namespace
 
-void top(Bus bus, std::chrono::milliseconds interval, std::optional<std::uint64_t> count) {
+void top(Bus bus, std::chrono::milliseconds interval, std::optional<std::uint64_t> count, Format format) {
   Sample before(bus);
   std::optional<Screen> screen;
-  if (!count && isatty(STDOUT_FILENO) == 1) screen.emplace();
+  if (!count && format == Format::table && isatty(STDOUT_FILENO) == 1) screen.emplace();
   // The first view of a screen comes soon, and its rates are rough.
   auto pause = screen ? std::min(interval, std::chrono::milliseconds(100)) : interval;
   for (std::uint64_t views = 0; (screen || views < count.value_or(1)) && pause_for(pause); ++views) {
     Sample now(bus);
     if (screen) {
       fmt::print("\033[H{}\033[J", fmt::join(view_of(before, now, screen_height()), "\033[K\n"));
+    } else if (format == Format::json) {
+      print_json(view_as_json(before, now), 0);
     } else {
       fmt::print("{}{}\n", views == 0 ? "" : "\n", fmt::join(view_of(before, now, SIZE_MAX), "\n"));
     }

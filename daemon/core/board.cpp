@@ -16,7 +16,7 @@ Board::Board(std::uint64_t number, BoardsChannel channel, const base::SharedFd& 
       parts_(parts),
       state_{file,
              {*file, sizeof(proto::Board), PROT_READ | PROT_WRITE},
-             {number, Queue::unlimited, false, nullptr, parts.storages, parts.outbox, parts.recorder}} {
+             {number, {Queue::unlimited}, parts.storages, parts.outbox, parts.recorder}} {
   record(parts_.recorder);
 }
 
@@ -43,7 +43,8 @@ void Board::seat(PeerId peer) {
     parts_.storages.note_seated(peer);
     record(parts_.recorder);
   }
-  parts_.outbox.share_board(peer, {channel_.serial, number(), seat_of(peer).value()}, state_.file);
+  parts_.outbox.share_board(peer, {channel_.serial, number(), seat_of(peer).value(), queue().capacity()},
+                            state_.file);
 }
 
 void Board::add_lane(PeerId peer, base::SharedFd file) {
@@ -108,7 +109,7 @@ Board::Admission Board::admit(Slot slot) {
   const std::vector<proto::StorageSpec> specs = proto::read_storages(entry_.storages);
   if (!std::ranges::all_of(specs, proto::may_take_lane))
     throw proto::ProtocolError("a storage cannot take a lane");
-  if (!parts_.storages.can_admit(sender->peer, specs)) {
+  if (!parts_.storages.can_admit(sender->peer, specs) || !channel_.may_admit(sender->peer, entry_.metadata)) {
     if (state_.is_damaged) throw proto::ProtocolError("a sender does not hold a storage");
     state_.blocked_sender = sender->peer;
     return Admission::blocked;
@@ -119,12 +120,14 @@ Board::Admission Board::admit(Slot slot) {
   // Most values have been taken by now, and the broker need not keep those.
   if (const Seat* taker = state_.admitted.values().empty() ? taker_of(slot, next) : nullptr) {
     parts_.storages.add_holds(taker->peer, holds);
+    channel_.on_taken(taker->peer, entry_.metadata);
     ++state_.first;
     return Admission::done;
   }
   proto::check_tree(entry_.nodes, specs);
-  state_.admitted.push(std::make_shared<Bundle>(Bundle{std::move(holds), entry_.storages, entry_.nodes, {}}),
-                       sender->queued);
+  state_.admitted.push(
+      std::make_shared<Bundle>(Bundle{std::move(holds), entry_.storages, entry_.nodes, entry_.metadata}),
+      sender->queued);
   return Admission::done;
 }
 
@@ -152,6 +155,7 @@ void Board::retire_oldest(Slot slot) {
   const SharedBundle bundle = state_.admitted.take();
   if (const Seat* taker = taker_of(slot, state_.first)) {
     parts_.storages.add_holds(taker->peer, bundle->holds);
+    channel_.on_taken(taker->peer, bundle->metadata);
   } else if (!bundle->nodes.empty()) {
     state_.is_damaged |= slot.lap != Slot::lap_of(state_.first) || slot.state != Slot::pulled;
     channel_.queue.push(bundle, sender);

@@ -17,6 +17,9 @@ struct BoardsChannel {
   std::uint64_t route;  // The journal's name for the channel.
   std::uint64_t serial;
   std::function<std::size_t()> count_handles;
+  // An answer must wait until its sender is known to have the request, which may be on another board.
+  std::function<bool(PeerId sender, std::string_view metadata)> may_admit;
+  std::function<void(PeerId taker, std::string_view metadata)> on_taken;
   std::function<void(std::uint64_t values_sent, bool is_damaged)> on_recall;
 };
 
@@ -36,7 +39,7 @@ class Board {
   };
   struct Audit {
     bool has_news = false;
-    // The sender of the next value, if that has a storage which it is not known to hold.
+    // The sender of the next value, if that needs something which the sender is not known to have.
     std::optional<PeerId> waits_for{};
   };
 

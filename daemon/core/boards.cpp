@@ -124,6 +124,13 @@ base::SharedFd Boards::counted(base::SharedFd file) const {
           }};
 }
 
+std::size_t Boards::count(const Queue& queue) {
+  Board* const board = touch(queue);
+  if (board == nullptr) return 0;
+  catch_up({board});
+  return board->admitted().values().size();
+}
+
 void Boards::pull(const Queue& queue, std::uint64_t depth) {
   Board* const board = touch(queue);
   if (board == nullptr || queue.values().size() >= depth) return;

@@ -54,6 +54,8 @@ class Boards {
   void audit(PeerId peer);
   // For listings. It delivers nothing.
   void audit_all();
+  // How many values are on its board.
+  std::size_t count(const Queue& queue);
   // Moves values to the queue until that has so many.
   void pull(const Queue& queue, std::uint64_t depth = Queue::unlimited);
   // Call it after any change to a queue or to those who wait at it.

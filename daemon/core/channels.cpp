@@ -1,157 +1,112 @@
+// The receivers' side of Channels, and how routes end.
 #include "daemon/core/channels.h"
 
 #include <algorithm>
 
 #include "base/errors.h"
-#include "base/text.h"
 #include "daemon/core/by_peer.h"
+#include "proto/names.h"
 #include "proto/protocol_error.h"
 
 namespace tensorbus::core {
 namespace {
 
-using proto::ProtocolError;
-
-constexpr auto everyone = [](const auto& /*waiter*/) { return true; };
-
-void check_capacity(std::uint64_t capacity) {
-  if (capacity == 0) throw base::invalid("a capacity must be at least 1");
-}
+std::string failed_channel_of(const Route& route) { return route.name + ".failed"; }
 
 }  // namespace
 
-std::string Channels::Route::describe() const {
-  return fmt::format("{} {}", kind == Kind::channel ? "channel" : "topic", base::quote(name));
-}
-
-Error Channels::Route::ended() const {
-  return base::error(ErrorCode::closed, "{} {}", describe(),
-                     state == ChannelState::deleted ? "was deleted" : "is finished");
-}
-
-Error Channels::Route::loss() const {
-  if (had_damaged_board) {
-    return base::error(ErrorCode::unavailable,
-                       "some process has overwritten the shared memory of {}, so its values may have been "
-                       "lost or repeated",
-                       describe());
-  }
-  return base::error(ErrorCode::broker_lost,
-                     "release 0.2 of the broker crashed, and lost what was queued in {}", describe());
-}
-
-Channels::Opened Channels::open_channel(HandleKey key, const std::string& name,
-                                        std::optional<std::uint64_t> capacity,
-                                        std::optional<std::uint64_t> rejoin) {
-  LimitCharge charge = admit(key);
-  if (capacity) check_capacity(*capacity);
-  const std::uint64_t if_new = capacity.value_or(proto::default_channel_capacity);
-  auto route = rejoin ? ended_since(*rejoin, name, if_new) : nullptr;
-  if (!route) route = route_named(Kind::channel, name, if_new);
-  Queue& queue = route->queues.front();
-  if (capacity && *capacity != queue.capacity()) {
-    throw base::invalid("{} has a capacity of {}, not {}", route->describe(), queue.capacity(), *capacity);
-  }
-  boards_.pull(queue);
-  top_up(add_handle(key, std::move(charge), route, &queue));
-  return {queue.capacity(), route->serial};
-}
-
-void Channels::open_publisher(HandleKey key, const std::string& topic) {
-  LimitCharge charge = admit(key);
-  top_up(add_handle(key, std::move(charge), route_named(Kind::topic, topic), nullptr));
-}
-
-void Channels::subscribe(HandleKey key, const std::string& topic, std::uint64_t capacity, bool drop_oldest) {
-  LimitCharge charge = admit(key);
-  check_capacity(capacity);
-  const auto route = route_named(Kind::topic, topic);
-  SharedLimit limit = accounts_.limit(key.first, Resource::subscribed_bytes);
-  add_handle(key, std::move(charge), route,
-             &route->queues.emplace_back(recorder_.new_number(), capacity, drop_oldest, std::move(limit),
-                                         storages_, outbox_, recorder_));
-  cut_credit(*route);
-}
-
-void Channels::inherit(HandleKey key, PeerId child) {
-  const Handle& original = sender_at(key);
-  const HandleKey copy{child, key.second};
-  Handle& handle = add_handle(copy, admit(copy), original.route, original.queue);
-  handle.watched = original.watched;
-  record(recorder_, handle);
-}
-
-void Channels::close(HandleKey key) {
-  Handle& handle = handle_at(key);
-  const auto route = handle.route;
-  const Error closed = base::error(ErrorCode::closed, "the handle is closed");
-  refuse_senders(
-      *route, [&](const BlockedSender& sender) { return sender.handle == &handle; }, closed);
-  if (handle.queue != nullptr) {
-    handle.queue->disarm(key);
-    handle.queue->refuse_receivers(
-        [&](const Queue::Receiver& receiver) {
-          return HandleKey{receiver.call.peer, receiver.handle} == key;
-        },
-        closed);
-  }
-  leave_board(handle);
-  if (handle.is_subscriber()) {
-    route->queues.erase(handle.own_queue);
-    unblock_senders(*route);
-  }
-  record(recorder_, handle, false);
-  route->senders.erase(&handle);
-  state_.handles.erase(key);
-  drop_if_unused(*route);
-}
-
-void Channels::forget(PeerId peer) {
-  for (const HandleKey& key : keys_of_peer(state_.handles, peer)) close(key);
-}
-
-void Channels::receive(Call call, HandleId handle_id, std::uint64_t most, bool wait) {
+void Channels::receive(Call call, HandleId handle_id, std::uint64_t most, bool wait,
+                       std::uint32_t most_attempts) {
   if (most == 0) throw base::invalid("cannot receive at most 0 values");
   Handle& handle = receiver_at({call.peer, handle_id});
   Route& route = *handle.route;
+  if (most_attempts > 0 && (route.kind != RouteKind::channel || most != 1))
+    throw proto::ProtocolError("a lease is for one value of a channel");
+  if (most_attempts > 0) proto::checked_name(failed_channel_of(route));
+  if (!std::exchange(handle.has_received, true)) handle.save(recorder_);
   if (std::exchange(route.has_untold_loss, false)) {
-    record(recorder_, route);
+    routes_.note_change(route);
     outbox_.refuse(call, route.loss());
-  } else if (route.state == ChannelState::open || !handle.queue->values().empty()) {
+  } else {
     boards_.pull(*handle.queue, most);
-    handle.queue->receive({call, handle_id, most});
+    handle.queue->receive({call, handle_id, most, most_attempts, route.kind == RouteKind::inbox});
+    tell_of_end(route);
     if (!wait) handle.queue->dismiss(call);
     boards_.serve(*handle.queue);
     unblock_senders(route);
-  } else {
-    if (route.state == ChannelState::finished) set_state(route, ChannelState::end_seen);
-    outbox_.refuse(call, route.ended());
   }
   if (handle.watched) watch(handle.key);
+}
+
+void Channels::settle(HandleKey key, proto::RequestId lease, Outcome outcome) {
+  settle(*receiver_at(key).route, {key, lease}, outcome);
+}
+
+void Channels::settle(Route& route, Leases::Key key, Outcome outcome) {
+  std::optional<Leases::Lease> lease = route.leases.end(key);
+  if (!lease) return;
+  Queue::Entry& value = lease->value;
+  if (outcome == Outcome::failed) {
+    const std::uint32_t attempts = value.bundle->failed_attempts + 1;
+    const bool is_spent = attempts >= lease->most_attempts;
+    auto again = std::make_shared<Bundle>(*value.bundle);
+    again->number = 0;
+    again->failed_attempts = is_spent ? 0 : attempts;
+    value.bundle = std::move(again);
+    if (is_spent) {
+      const auto failed =
+          routes_.named(RouteKind::channel, failed_channel_of(route), route.queue().capacity());
+      outbox_.report_failed_job(
+          fmt::format("a job of {} has failed {} times, last in {}, and has moved to {}", route.describe(),
+                      attempts, peers_.at(key.first.first).description, failed->describe()));
+      boards_.pull(failed->queue());
+      ++failed->sent;
+      routes_.note_tally(*failed);
+      failed->queue().push_back(std::move(value));
+      outcome = Outcome::done;
+    }
+  }
+  if (outcome != Outcome::done) {
+    route.queue().push_front(std::move(value));
+    boards_.recall(route.queue());
+  }
+  tell_of_end(route);
+}
+
+void Channels::withdraw(HandleKey caller, std::uint64_t call) {
+  Handle& handle = handle_at(caller);
+  if (handle.role() != RouteRole::caller) throw proto::ProtocolError("only a caller can withdraw a call");
+  services_.withdraw(handle, call, call);
+  unblock_senders(*handle.route);
 }
 
 void Channels::check_may_give_back(HandleKey key) const {
   const Queue* queue = find_queue(key);
   if (queue == nullptr) return;
   // Senders can pass a limit, but not by as much again.
-  ClientLimit half = *queue->payer(state_.handles.at(key).queued);
+  ClientLimit half = *queue->payer(find(key)->queued);
   half.used /= 2;
-  if (half.is_ignored()) throw ProtocolError("it gives back more than it can have received");
+  if (half.is_ignored()) throw proto::ProtocolError("it gives back more than it can have received");
 }
 
 void Channels::give_back(HandleKey key, std::span<const SharedBundle> bundles) {
+  const Handle* const handle = find(key);
+  std::vector<SharedBundle> wanted;
+  if (handle != nullptr && handle->route->kind == RouteKind::service)
+    bundles = wanted = Services::take_back(*handle, bundles);
   Queue* const queue = find_queue(key);
   if (queue == nullptr) return;
-  queue->push_front(bundles, state_.handles.at(key).queued);
+  queue->push_front(bundles, handle->queued);
   boards_.recall(*queue);
+  tell_of_end(*handle->route);
 }
 
 void Channels::watch(HandleKey key) {
   Handle& handle = receiver_at(key);
-  if (!std::exchange(handle.watched, true)) record(recorder_, handle);
+  if (!std::exchange(handle.watched, true)) handle.save(recorder_);
   handle.queue->arm(key);
   boards_.serve(*handle.queue);
-  if (handle.route->state != ChannelState::open) handle.queue->wake_watchers();
+  if (!handle.route->may_have_more_for(key)) handle.queue->wake_watchers();
 }
 
 void Channels::cancel(Call call) {
@@ -168,25 +123,79 @@ void Channels::cancel(Call call) {
   }
 }
 
-void Channels::finish(HandleKey key) {
+void Channels::finish(HandleKey key, bool if_open) {
   Route& route = *sender_at(key).route;
-  if (route.kind != Kind::channel) throw base::invalid("{} cannot be finished", route.describe());
-  if (route.state == ChannelState::deleted) throw route.ended();
+  if (route.kind != RouteKind::channel) throw base::invalid("{} cannot be finished", route.describe());
+  if (route.state == ChannelState::deleted && !if_open) throw route.ended();
   if (route.state != ChannelState::open) return;
-  route.end_charge = accounts_.charge(key.first, Resource::kept_bytes, Bundle().weight());
-  boards_.recall(route.queues.front());
+  if (route.owner == HandleKey())
+    route.end_charge = accounts_.charge(key.first, Resource::kept_bytes, Bundle().weight());
   end(route, ChannelState::finished);
 }
 
-void Channels::remove(const std::string& name) {
-  const auto found = state_.routes.find({Kind::channel, name});
-  if (found == state_.routes.end())
-    throw base::error(ErrorCode::not_found, "there is no channel {}", base::quote(name));
-  Route& route = *found->second;
-  boards_.recall(route.queues.front());
-  route.queues.front().clear();
-  end(route, ChannelState::deleted);
-  drop(route);
+void Channels::remove(RouteKind kind, const std::string& name) {
+  bool has_found = false;
+  for (const std::shared_ptr<Route>& route : routes_.all_named(kind, name)) {
+    if (route->state == ChannelState::deleted) continue;
+    has_found = true;
+    if (kind == RouteKind::topic) {
+      end_subscriptions(*route);
+      routes_.drop_if_unused(route);
+      continue;
+    }
+    if (kind == RouteKind::service) services_.refuse_all(*route);
+    empty_out(*route);
+    end(*route, ChannelState::deleted);
+    routes_.unlist(route);
+  }
+  if (!has_found) throw base::error(ErrorCode::not_found, "there is no {}", describe_route(kind, name));
+}
+
+// A Bus keeps its publishers open, so they must not end. The subscribers move to a topic that has.
+void Channels::end_subscriptions(Route& topic) {
+  if (topic.subscribers.empty()) return;
+  const auto ended = routes_.add_unlisted(RouteKind::topic, topic.name);
+  ended->queues.splice(ended->queues.end(), topic.queues);
+  ended->subscribers.swap(topic.subscribers);
+  for (Handle* subscriber : ended->subscribers) {
+    subscriber->route = ended;
+    subscriber->save(recorder_);
+  }
+  for (Queue& queue : ended->queues) queue.clear();
+  end(*ended, ChannelState::deleted);
+  unblock_senders(topic);
+}
+
+void Channels::empty_out(Route& route) {
+  boards_.recall(route.queue());
+  route.queue().clear();
+  route.leases.clear();
+}
+
+void Channels::end(Route& route, ChannelState state) {
+  boards_.recall(route.queue());
+  routes_.set_state(route, state);
+  cut_credit(route);
+  refuse_senders(
+      route, [](const Route::BlockedSender& /*any*/) { return true; }, route.ended());
+  tell_of_end(route);
+}
+
+void Channels::tell_of_end(Route& route) {
+  if (route.state == ChannelState::open) return;
+  const auto gets_no_more = [&](HandleKey receiver) { return !route.may_have_more_for(receiver); };
+  for (Queue& queue : route.queues) {
+    const bool is_seen = queue.refuse_receivers(gets_no_more, route.drained()) > 0;
+    if (!route.leases.all().empty()) continue;
+    if (is_seen && route.state == ChannelState::finished) routes_.set_state(route, ChannelState::end_seen);
+    queue.wake_watchers();
+  }
+}
+
+std::uint64_t Channels::depth(HandleKey key) {
+  const Handle& handle = handle_at(key);
+  if (handle.queue == nullptr) throw proto::ProtocolError("a publisher has no queue");
+  return handle.queue->values().size() + boards_.count(*handle.queue);
 }
 
 bool Channels::has_values(HandleKey key) const {
@@ -194,151 +203,10 @@ bool Channels::has_values(HandleKey key) const {
   return queue != nullptr && !queue->values().empty();
 }
 
-std::vector<Channels::Info> Channels::list() const {
-  std::vector<Info> routes;
-  for (const auto& [key, route] : state_.routes) {
-    const auto deepest =
-        std::ranges::max_element(route->queues, {}, [](const Queue& queue) { return queue.values().size(); });
-    const bool has_queue = deepest != route->queues.end();
-    routes.push_back({route->name, route->kind == Kind::topic, route->serial,
-                      has_queue ? deepest->values().size() : 0, has_queue ? deepest->capacity() : 0,
-                      route->handle_count(), route->sent, route->dropped});
-    if (const Board* board = has_queue ? boards_.find(*deepest) : nullptr) {
-      routes.back().depth += board->admitted().values().size();
-      routes.back().sent += board->values_sent();
-    }
-  }
-  return routes;
-}
-
-void Channels::visit(const BundleVisitor& visitor) const {
-  for (const auto& [key, route] : state_.routes) {
-    std::string keeper;
-    const auto visit_value = [&, &kept_by = *route](const Queue::Entry& value) {
-      if (keeper.empty()) keeper = kept_by.describe();
-      return visitor(keeper, *value.bundle);
-    };
-    for (const Queue& queue : route->queues) {
-      const Board* const board = boards_.find(queue);
-      if (!std::ranges::all_of(queue.values(), visit_value) ||
-          (board != nullptr && !std::ranges::all_of(board->admitted().values(), visit_value))) {
-        break;
-      }
-    }
-  }
-}
-
-std::shared_ptr<Channels::Route> Channels::make_route(Kind kind, const std::string& name,
-                                                      std::uint64_t serial, std::uint64_t capacity) {
-  auto route = std::make_shared<Route>(Route{kind, name, serial, recorder_.new_number()});
-  if (kind == Kind::channel)
-    route->queues.emplace_back(recorder_.new_number(), capacity, false, nullptr, storages_, outbox_,
-                               recorder_);
-  return route;
-}
-
-std::shared_ptr<Channels::Route> Channels::route_named(Kind kind, const std::string& name,
-                                                       std::uint64_t capacity) {
-  auto& route = state_.routes[{kind, name}];
-  if (route) return route;
-  route = make_route(kind, name, ++state_.last_serial, capacity);
-  recorder_.add(records::Counters{.last_serial = state_.last_serial});
-  record(recorder_, *route);
-  return route;
-}
-
-bool Channels::is_listed(const Route& route) const {
-  const auto found = state_.routes.find({route.kind, route.name});
-  return found != state_.routes.end() && found->second.get() == &route;
-}
-
-std::shared_ptr<Channels::Route> Channels::ended_since(std::uint64_t serial, const std::string& name,
-                                                       std::uint64_t capacity) {
-  const auto found = std::ranges::find_if(state_.recent_ends, [&](const ChannelEnd& ended) {
-    return ended.serial >= serial && ended.name == name;
-  });
-  if (found == state_.recent_ends.end()) return nullptr;
-  auto route = make_route(Kind::channel, name, found->serial, capacity);
-  set_state(*route, found->state);
-  return route;
-}
-
-LimitCharge Channels::admit(HandleKey key) {
-  if (key.second == 0 || state_.handles.contains(key))
-    throw ProtocolError("a handle's number is 0, or in use");
-  return accounts_.charge(key.first, Resource::handles);
-}
-
-Channels::Handle& Channels::add_handle(HandleKey key, LimitCharge charge, std::shared_ptr<Route> route,
-                                       Queue* queue) {
-  Handle& handle =
-      state_.handles.emplace(key, Handle{key, std::move(route), queue, std::move(charge)}).first->second;
-  handle.queued = accounts_.limit(key.first, Resource::queued_bytes);
-  if (handle.is_subscriber()) {
-    handle.own_queue = std::prev(handle.route->queues.end());
-  } else {
-    handle.route->senders.insert(&handle);
-  }
-  if (queue != nullptr) boards_.note_not_quiet(key, *queue);
-  record(recorder_, handle);
-  return handle;
-}
-
-Queue* Channels::find_queue(HandleKey key) const {
-  const auto found = state_.handles.find(key);
-  return found == state_.handles.end() || found->second.route->state == ChannelState::deleted
-             ? nullptr
-             : found->second.queue;
-}
-
-Channels::Handle& Channels::handle_at(HandleKey key) {
-  const auto found = state_.handles.find(key);
-  if (found == state_.handles.end()) throw ProtocolError("a request names a handle that is not open");
-  return found->second;
-}
-
-Channels::Handle& Channels::sender_at(HandleKey key) {
-  Handle& handle = handle_at(key);
-  if (handle.is_subscriber()) throw ProtocolError("a subscriber's handle was used to send");
-  return handle;
-}
-
-Channels::Handle& Channels::receiver_at(HandleKey key) {
-  Handle& handle = handle_at(key);
-  if (handle.queue == nullptr) throw ProtocolError("a publisher's handle was used to receive");
-  return handle;
-}
-
-void Channels::end(Route& route, ChannelState state) {
-  set_state(route, state);
-  cut_credit(route);
-  refuse_senders(route, everyone, route.ended());
-  Queue& queue = route.queues.front();
-  const bool seen = queue.refuse_receivers(everyone, route.ended()) > 0;
-  if (seen && state == ChannelState::finished) set_state(route, ChannelState::end_seen);
-  queue.wake_watchers();
-}
-
-void Channels::set_state(Route& route, ChannelState state) {
-  route.state = state;
-  record(recorder_, route);
-}
-
-void Channels::drop_if_unused(const Route& route) {
-  if (route.handle_count() > 0 || route.state == ChannelState::finished) return;
-  if (route.queues.empty() || route.queues.front().values().empty()) drop(route);
-}
-
-void Channels::drop(const Route& route) {
-  if (!is_listed(route)) return;
-  if (route.state != ChannelState::open) remember({route.name, route.serial, route.state});
-  const auto last_reference = state_.routes.extract({route.kind, route.name});
-  record(recorder_, route);
-}
-
-void Channels::remember(const ChannelEnd& end) {
-  if (state_.recent_ends.size() == proto::max_remembered_ends) state_.recent_ends.pop_front();
-  record(recorder_, state_.recent_ends.emplace_back(end));
+bool Channels::may_have_requests(HandleKey key) const {
+  const Handle* const handle = find(key);
+  return handle != nullptr && handle->route->kind == RouteKind::service &&
+         (has_values(key) || boards_.find(*handle->queue) != nullptr);
 }
 
 }  // namespace tensorbus::core

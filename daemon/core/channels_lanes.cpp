@@ -9,7 +9,7 @@ namespace tensorbus::core {
 
 std::uint64_t Channels::open_lane(HandleKey key, base::SharedFd file) {
   Route& route = *sender_at(key).route;
-  if (route.kind != Kind::channel || route.state != ChannelState::open || route.had_damaged_board)
+  if (route.kind == RouteKind::topic || route.state != ChannelState::open || route.had_damaged_board)
     throw base::error(ErrorCode::unavailable, "{} can have no lanes", route.describe());
   return boards_.open_lane(key.first, for_board(route), std::move(file));
 }
@@ -21,40 +21,43 @@ void Channels::seat_receiver(HandleKey key, BoardWish wish) {
 void Channels::give_up_credit(HandleKey key, std::uint64_t board) {
   Handle& handle = sender_at(key);
   handle.limit = handle.sent;
-  record(recorder_, handle);
+  handle.save(recorder_);
   if (handle.queue != nullptr) boards_.note_quiet(key, *handle.queue, board);
 }
 
 BoardsChannel Channels::for_board(Route& route) {
   const auto on_recall = [this, &route](std::uint64_t values_sent, bool is_damaged) {
     route.sent += values_sent;
-    record_tally(recorder_, route);
+    routes_.note_tally(route);
     if (is_damaged) note_damaged_board(route);
   };
-  return {route.queues.front(), route.number, route.serial, [&route] { return route.handle_count(); },
-          on_recall};
+  const auto may_admit = [&route](PeerId sender, std::string_view metadata) {
+    if (route.kind != RouteKind::inbox) return true;
+    const std::optional<proto::Envelope> answer = proto::Envelope::of(metadata);
+    return answer && route.service && route.service->note_answer(sender, *answer);
+  };
+  const auto on_taken = [&route](PeerId taker, std::string_view metadata) {
+    if (route.kind == RouteKind::service) route.note_taken(taker, metadata);
+  };
+  return {route.queue(), route.number, route.serial, [&route] { return route.handle_count(); },
+          may_admit,     on_taken,     on_recall};
 }
 
 void Channels::note_damaged_board(Route& route) {
   route.had_damaged_board = route.has_untold_loss = true;
-  record(recorder_, route);
+  routes_.note_change(route);
   outbox_.report_damage(route.loss().what());
 }
 
 void Channels::leave_board(const Handle& handle) {
   if (handle.queue == nullptr) return;
   boards_.note_not_quiet(handle.key, *handle.queue);
-  const auto is_peers_other = [&](const Handle* other) {
-    return other != &handle && other->key.first == handle.key.first;
-  };
-  if (boards_.has_seat(handle.key.first, *handle.queue) &&
-      std::ranges::none_of(handle.route->senders, is_peers_other)) {
+  if (boards_.has_seat(handle.key.first, *handle.queue) && is_peers_last(handle))
     boards_.recall(*handle.queue);
-  }
 }
 
 void Channels::restore_board(Restorer& restorer, const records::Board& saved, Route& route) {
-  check_record(route.kind == Kind::channel, "board");
+  check_record(route.kind != RouteKind::topic, "board");
   for (const auto& [peer, lane] : saved.seats) {
     check_record(
         std::ranges::count(route.senders, peer, [](const Handle* handle) { return handle->key.first; }) > 0,

@@ -7,38 +7,29 @@
 
 namespace tensorbus::core {
 
-std::uint64_t Channels::Handle::window() const {
-  if (route->state != ChannelState::open) return 0;
-  std::uint64_t room = route->kind == Kind::topic ? proto::max_publish_window : proto::max_send_window;
-  for (const Queue& target : route->queues) room = std::min(room, target.room(queued));
-  return room;
-}
-
-const ClientLimit* Channels::Handle::brake() const {
-  for (const Queue& target : route->queues) {
-    if (const ClientLimit* spent = target.brake(queued)) return spent;
-  }
-  return nullptr;
-}
-
 // Its `send` has returned, so a value is kept even if the credit has been cut meanwhile.
 void Channels::spend_credit(Handle& sender) {
   if (sender.sent == sender.highest_limit || (sender.credit() == 0 && sender.queued->is_ignored()))
     throw proto::ProtocolError("a send has no credit");
   ++sender.sent;
-  record(recorder_, sender);
+  sender.save(recorder_);
 }
 
 void Channels::refuse_send(HandleKey key, const Error& reason) {
-  spend_credit(sender_at(key));
+  Handle& sender = sender_at(key);
+  if (sender.role() != RouteRole::worker) spend_credit(sender);
   outbox_.refuse_send(key.first, key.second, reason);
 }
 
 void Channels::send(HandleKey key, const SharedBundle& bundle) {
   Handle& sender = sender_at(key);
   Route& route = *sender.route;
+  if (sender.role() == RouteRole::worker) return services_.answer(sender, bundle);
+  if (route.kind == RouteKind::inbox || bundle->call().inbox != sender.inbox)
+    throw proto::ProtocolError("a value's envelope does not fit its handle");
   const bool is_late = sender.credit() == 0;
   spend_credit(sender);
+  if (route.state != ChannelState::open && sender.inbox != 0) return services_.refuse(route, bundle->call());
   if (route.state != ChannelState::open) return outbox_.refuse_send(key.first, key.second, route.ended());
   ++route.sent;
   for (Queue& queue : route.queues) {
@@ -47,7 +38,7 @@ void Channels::send(HandleKey key, const SharedBundle& bundle) {
     const ClientLimit* spent = queue.brake(sender.queued);
     if (!is_late && spent != nullptr && spent->is_overdrawn()) cut_credit_on(*spent);
   }
-  record_tally(recorder_, route);
+  routes_.note_tally(route);
   if (sender.brake() != nullptr) cut_credit(sender);
   top_up(sender);
 }
@@ -81,12 +72,12 @@ void Channels::top_up(Handle& sender) {
   if (window == 0 || sender.credit() > window / 2) return;
   sender.limit = sender.sent + window;
   sender.highest_limit = std::max(sender.highest_limit, sender.limit);
-  record(recorder_, sender);
+  sender.save(recorder_);
   outbox_.raise_credit(sender.key.first, sender.key.second, sender.limit);
 }
 
 void Channels::unblock_senders(Route& route) {
-  route.blocked.remove_if([&](const BlockedSender& sender) {
+  route.blocked.remove_if([&](const Route::BlockedSender& sender) {
     top_up(*sender.handle);
     if (sender.handle->credit() == 0) {
       if (sender.handle->brake() != nullptr) state_.braked.insert(sender.handle->key);
@@ -100,7 +91,7 @@ void Channels::unblock_senders(Route& route) {
 void Channels::cut_credit(Handle& sender) {
   if (sender.credit() == 0 || sender.credit() <= sender.window()) return;
   sender.limit = sender.sent + sender.window();
-  record(recorder_, sender);
+  sender.save(recorder_);
   outbox_.lower_credit(sender.key.first, sender.key.second, sender.limit);
 }
 
@@ -111,12 +102,12 @@ void Channels::cut_credit(Route& route) {
 // Each handle has credit of its own, so a sender with many channels could go on far past its limit.
 void Channels::cut_credit_on(const ClientLimit& overdrawn) {
   for (auto& [key, handle] : of_peer(state_.handles, overdrawn.peer))
-    handle.is_subscriber() ? cut_credit(*handle.route) : cut_credit(handle);
+    handle.role() == RouteRole::subscriber ? cut_credit(*handle.route) : cut_credit(handle);
 }
 
-void Channels::refuse_senders(Route& route, const std::function<bool(const BlockedSender&)>& which,
+void Channels::refuse_senders(Route& route, const std::function<bool(const Route::BlockedSender&)>& which,
                               const Error& reason) {
-  route.blocked.remove_if([&](const BlockedSender& sender) {
+  route.blocked.remove_if([&](const Route::BlockedSender& sender) {
     if (!which(sender)) return false;
     outbox_.refuse(sender.call, reason);
     return true;

@@ -13,6 +13,7 @@
 #include <tensorbus/error.h>
 
 #include "base/fd.h"
+#include "proto/envelope.h"
 #include "proto/ids.h"
 #include "proto/layout.h"
 #include "proto/limits.h"
@@ -58,12 +59,14 @@ struct Delivery {
   std::uint64_t number = 0;  // A version, or a count of dropped values.
   HandleId source = 0;       // Where the bundles go back to if they never leave. 0 for a name or a ticket.
   std::optional<std::string_view> tag{};
+  std::uint32_t attempt = 0;  // Of a leased value.
 };
 
 struct SeatAtBoard {
   std::uint64_t serial = 0;  // Of the channel.
   std::uint64_t board = 0;
   std::uint8_t number = 0;
+  std::uint64_t capacity = 0;
 };
 
 struct Restorer;
@@ -84,6 +87,10 @@ class Outbox {
   virtual void lower_credit(PeerId peer, HandleId handle, std::uint64_t limit) = 0;
   virtual void refuse_send(PeerId peer, HandleId handle, const Error& reason) = 0;
   virtual void readable(PeerId peer, HandleId handle) = 0;
+  virtual void cancelled(PeerId worker, proto::CallKey call) = 0;
+  virtual void caller_gone(PeerId worker, std::uint64_t inbox) = 0;
+  // For the log: a leased value has had its last attempt.
+  virtual void report_failed_job(std::string_view what) = 0;
 
   virtual void share_board(PeerId peer, SeatAtBoard its_seat, const base::SharedFd& file) = 0;
   virtual void share_lane(PeerId peer, SeatAtBoard senders_seat, const base::SharedFd& file) = 0;

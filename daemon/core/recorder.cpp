@@ -10,11 +10,12 @@ std::uint64_t Recorder::number_of(const SharedBundle& bundle) {
   const bool is_new = is_snapshot ? in_snapshot_.insert(bundle->number).second : bundle->number == 0;
   if (!is_new) return bundle->number;
   if (!is_snapshot) bundle->number = new_number();
-  auto& [number, storages, nodes, metadata] = std::get<records::Bundle>(bundle_);
+  auto& [number, storages, nodes, metadata, failed_attempts] = std::get<records::Bundle>(bundle_);
   number = bundle->number;
   bundle->write_storages(storages);
   nodes = bundle->nodes;
   metadata = bundle->metadata;
+  failed_attempts = bundle->failed_attempts;
   add(bundle_);
   if (storages.size() + bundle->encoded_bytes() > most_reused_bytes) bundle_.emplace<records::Bundle>();
   return bundle->number;

@@ -25,6 +25,9 @@ struct Counters {
 struct Peer {
   PeerId id = 0;
   std::string description{};
+  std::string label{};
+  std::uint32_t pid = 0;
+  std::uint32_t user = 0;
 };
 
 struct Sight {
@@ -79,6 +82,7 @@ struct Bundle {
   std::string storages{};
   std::string nodes{};
   std::string metadata{};
+  std::uint32_t failed_attempts = 0;
 };
 
 struct Name {
@@ -94,7 +98,7 @@ struct Name {
 struct Route {
   std::uint64_t number = 0;
   std::string name{};
-  bool is_topic = false;
+  std::uint32_t kind = 0;
   std::uint64_t serial = 0;
   std::uint32_t state = 0;
   bool is_listed = false;
@@ -102,6 +106,8 @@ struct Route {
   PeerId finisher = 0;
   bool has_untold_loss = false;
   bool had_damaged_board = false;
+  std::pair<PeerId, HandleId> owner{};
+  std::uint64_t service = 0;
 };
 
 struct Board {
@@ -132,11 +138,12 @@ struct Queue {
 
 struct Move {
   // The numbers are part of the journal.
-  enum Kind : std::uint8_t { push_back, push_front, take, drop, clear };
+  enum Kind : std::uint8_t { push_back, push_front, take, drop, clear, erase };
   std::uint64_t queue = 0;
   Kind kind = push_back;
   std::uint64_t bundle = 0;
   PeerId payer = 0;
+  std::uint64_t place = 0;
 };
 
 struct Handle {
@@ -148,6 +155,23 @@ struct Handle {
   std::uint64_t limit = 0;
   std::uint64_t highest_limit = 0;
   bool watched = false;
+  std::uint64_t inbox = 0;
+  bool has_received = false;
+};
+
+struct Lease {
+  Call receive{};
+  HandleId handle = 0;
+  std::uint64_t bundle = 0;
+  PeerId payer = 0;
+  std::uint32_t most_attempts = 0;
+};
+
+struct TakenRequest {
+  std::uint64_t route = 0;
+  proto::CallKey call{};
+  PeerId worker = 0;
+  bool is_cancelled = false;
 };
 
 struct End {
@@ -185,8 +209,8 @@ struct GonePeer {
   PeerId id = 0;
 };
 
-using Record =
-    std::variant<Counters, Peer, Sight, SeatedPeer, Segment, Pages, Mapper, Hold, Meta, Bundle, Name, Route,
-                 Board, Tally, Queue, Move, Handle, End, Ticket, GraceHold, GoneSegment, GoneBoard, GonePeer>;
+using Record = std::variant<Counters, Peer, Sight, SeatedPeer, Segment, Pages, Mapper, Hold, Meta, Bundle,
+                            Name, Route, Board, Tally, Queue, Move, Handle, Lease, TakenRequest, End, Ticket,
+                            GraceHold, GoneSegment, GoneBoard, GonePeer>;
 
 }  // namespace tensorbus::core::records

@@ -24,26 +24,26 @@ void keep_largest(std::vector<Registry::Holder>& holders, std::size_t most) {
 
 Registry::Registry(QuotaLimits quota, ClientLimits client_limits, Outbox& outbox, Recorder& recorder)
     : recorder_(recorder),
+      peers_(recorder),
       accounts_(client_limits),
       segments_(
           quota, [this](DeviceId device) { return describe_largest_holders(device); }, accounts_, outbox,
           recorder),
       storages_(segments_, outbox, recorder),
       names_(storages_, accounts_, outbox, recorder),
-      channels_(storages_, accounts_, outbox, recorder),
+      channels_({storages_, accounts_, outbox, recorder}, peers_,
+                std::min(proto::max_backlog_bytes, quota.host_bytes / 8)),
       tickets_(storages_, accounts_, recorder),
       bindings_(segments_, storages_, outbox),
       grace_holds_(recorder) {}
 
-void Registry::introduce(PeerId peer, std::string description) {
-  recorder_.add(records::Peer{peer, description});
-  state_.peers[peer] = std::move(description);
-}
-
 void Registry::fork(PeerId parent, PeerId child, std::span<const Hold> storages,
                     std::span<const HandleId> handles) {
-  const std::string& parents = state_.peers.at(parent);
-  introduce(child, parents.starts_with("a child of ") ? parents : "a child of " + parents);
+  Peers::Peer like_its_parent = peers_.at(parent);
+  like_its_parent.id = child;
+  if (!like_its_parent.description.starts_with("a child of "))
+    like_its_parent.description.insert(0, "a child of ");
+  peers_.introduce(like_its_parent);
   storages_.add_holds(child, storages);
   for (const HandleId handle : handles) channels_.inherit({parent, handle}, child);
 }
@@ -55,15 +55,14 @@ void Registry::dismiss(PeerId peer) {
 }
 
 void Registry::drop(PeerId peer, Time now) {
-  if (const auto known = state_.peers.find(peer); known != state_.peers.end())
-    grace_holds_.add(peer, known->second, storages_.in_reach_of_gpus(peer), now + longest_grace);
+  if (const auto known = peers_.all().find(peer); known != peers_.all().end())
+    grace_holds_.add(peer, known->second.description, storages_.in_reach_of_gpus(peer), now + longest_grace);
   dismiss(peer);
   tickets_.forget(peer, now);
   segments_.forget(peer);
   storages_.forget(peer);
   accounts_.forget(peer);
-  state_.peers.erase(peer);
-  recorder_.add(records::GonePeer{peer});
+  peers_.forget(peer);
 }
 
 void Registry::cancel(Call call) {
@@ -112,7 +111,7 @@ std::set<std::string> Registry::visit_kept_storages(const HoldVisitor& visitor,
     return true;
   };
   names_.visit(visit_bundle, most_values);
-  channels_.visit(visit_bundle);
+  channels_.listing().visit(visit_bundle);
   tickets_.visit(visit_bundle);
   grace_holds_.visit(visit_bundle);
   return cut_short;
@@ -127,8 +126,8 @@ std::vector<Registry::Holder> Registry::largest_holders(DeviceId device, std::si
   };
   const std::set<std::string> cut_short = visit_kept_storages(count, most_values);
   for (Holder& holder : holders) holder.has_more = cut_short.contains(holder.description);
-  for (const auto& [peer, description] : state_.peers)
-    holders.push_back({description, bytes_of(peer, device)});
+  for (const auto& [peer, known] : peers_.all())
+    holders.push_back({known.description, bytes_of(peer, device)});
   holders.push_back({"materialized meta storages", storages_.usage(device).bound_bytes});
   std::erase_if(holders, [](const Holder& holder) { return holder.bytes == 0; });
   keep_largest(holders, most);
@@ -137,8 +136,8 @@ std::vector<Registry::Holder> Registry::largest_holders(DeviceId device, std::si
 
 std::vector<Registry::Holder> Registry::largest_peers(std::size_t most) const {
   std::vector<Holder> holders;
-  for (const auto& [peer, description] : state_.peers) {
-    Holder& holder = holders.emplace_back(Holder{description});
+  for (const auto& [peer, known] : peers_.all()) {
+    Holder& holder = holders.emplace_back(Holder{.description = known.description, .peer = peer});
     for (const auto& [device, quota] : segments_.quotas()) holder.bytes += bytes_of(peer, device);
   }
   keep_largest(holders, most);
@@ -166,9 +165,9 @@ std::vector<Registry::Holder> Registry::other_holders(PeerId asker,
     for (auto [asked, end] = indexes_of.equal_range(storage.id); asked != end; ++asked)
       note(keeper, asked->second);
   });
-  for (const auto& [peer, description] : state_.peers) {
+  for (const auto& [peer, known] : peers_.all()) {
     for (const auto& [id, index] : indexes_of) {
-      if (peer != asker && storages_.is_held_by(peer, id)) note(description, index);
+      if (peer != asker && storages_.is_held_by(peer, id)) note(known.description, index);
     }
   }
   return holders;
@@ -188,10 +187,9 @@ std::string Registry::describe_largest_holders(DeviceId device) const {
 
 void Registry::save(Recorder& recorder) const {
   // Whatever is charged to a peer saves who pays, which gives the `accounts` again.
-  const auto& [own_recorder, accounts, segments, storages, names, channels, tickets, bindings, grace_holds,
-               state] = *this;
-  const auto& [peers] = state;
-  for (const auto& [peer, description] : peers) recorder.add(records::Peer{peer, description});
+  const auto& [own_recorder, peers, accounts, segments, storages, names, channels, tickets, bindings,
+               grace_holds] = *this;
+  peers.save(recorder);
   segments.save(recorder);
   storages.save(recorder);
   names.save(recorder);
@@ -203,7 +201,7 @@ void Registry::save(Recorder& recorder) const {
 
 void Registry::restore(Restorer& restorer) {
   recorder_.skip_numbers_to(restorer.saved.last_number);
-  for (const auto& [peer, saved] : restorer.saved.peers) state_.peers[peer] = saved.description;
+  peers_.restore(restorer.saved);
   segments_.restore(restorer);
   storages_.restore(restorer);
   names_.restore(restorer);

@@ -22,10 +22,12 @@ class Registry {
     std::uint64_t bytes = 0;
     std::vector<std::uint32_t> storages{};
     bool has_more = false;  // Than has been counted.
+    PeerId peer = 0;        // Only largest_peers() sets it.
   };
 
   Registry(QuotaLimits quota, ClientLimits client_limits, Outbox& outbox, Recorder& recorder);
 
+  Peers& peers() { return peers_; }
   Accounts& accounts() { return accounts_; }
   Segments& segments() { return segments_; }
   Storages& storages() { return storages_; }
@@ -35,8 +37,6 @@ class Registry {
   Bindings& bindings() { return bindings_; }
   GpuGraceHolds& grace_holds() { return grace_holds_; }
 
-  // Adds the peer, or changes how it appears in listings.
-  void introduce(PeerId peer, std::string description);
   // The child gets one hold on each storage, and a copy of each handle.
   void fork(PeerId parent, PeerId child, std::span<const Hold> storages, std::span<const HandleId> handles);
   // Ends the peer's waits and handles. It keeps its holds, because it may still be using the bytes.
@@ -49,7 +49,7 @@ class Registry {
   void advance(Time now);
   [[nodiscard]] std::optional<Time> next_deadline() const;
 
-  [[nodiscard]] std::size_t peer_count() const { return state_.peers.size(); }
+  [[nodiscard]] std::size_t peer_count() const { return peers_.all().size(); }
   [[nodiscard]] bool keeps_nothing() const;
   // Of one device's memory, largest first. A storage counts once for each of its holders. It looks at no
   // more than `most_values` of the names, of the tickets, and of each channel's values.
@@ -74,12 +74,9 @@ class Registry {
   [[nodiscard]] std::uint64_t bytes_of(PeerId peer, DeviceId device) const;
   [[nodiscard]] std::string describe_largest_holders(DeviceId device) const;
 
-  struct State {
-    std::map<PeerId, std::string> peers;
-  };
-
   Recorder& recorder_;
   // A part holds things of the parts above it, so it is destroyed before them.
+  Peers peers_;
   Accounts accounts_;
   Segments segments_;
   Storages storages_;
@@ -88,7 +85,6 @@ class Registry {
   Tickets tickets_;
   Bindings bindings_;
   GpuGraceHolds grace_holds_;
-  State state_;
 };
 
 }  // namespace tensorbus::core

@@ -29,7 +29,8 @@ SharedBundle Restorer::bundle_at(std::uint64_t number) {
   check_record(found != saved.bundles.end(), "value");
   records::Bundle& content = found->second;
   bundle = std::make_shared<Bundle>(Bundle{storages_in(content.storages), std::move(content.storages),
-                                           std::move(content.nodes), std::move(content.metadata), number});
+                                           std::move(content.nodes), std::move(content.metadata), number,
+                                           content.failed_attempts});
   return bundle;
 }
 

@@ -59,12 +59,18 @@ struct Applier {
     if (move.kind == Move::push_back) return queue.values.push_back({move.bundle, move.payer});
     if (move.kind == Move::push_front) return queue.values.push_front({move.bundle, move.payer});
     if (move.kind == Move::clear) return queue.values.clear();
-    check_record(!queue.values.empty(), "step of a queue");
-    queue.values.pop_front();
+    check_record(move.place < queue.values.size(), "step of a queue");
+    queue.values.erase(queue.values.begin() + static_cast<std::ptrdiff_t>(move.place));
     if (move.kind == Move::drop) ++queue.record.dropped;
   }
   void operator()(records::Handle& handle) const {
     put_or_erase(all.handles, {handle.peer, handle.id}, handle, handle.route != 0);
+  }
+  void operator()(records::Lease& lease) const {
+    put_or_erase(all.leases, lease.receive, lease, lease.bundle != 0);
+  }
+  void operator()(records::TakenRequest& request) const {
+    put_or_erase(all.taken_requests, {request.route, request.call}, request, request.worker != 0);
   }
   void operator()(const records::End& end) const { all.ends.push_back(end); }
   void operator()(records::Ticket& ticket) const {

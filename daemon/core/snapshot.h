@@ -47,6 +47,8 @@ struct Snapshot {
   std::map<std::uint64_t, records::Tally> tallies;
   std::map<std::uint64_t, Queue> queues;
   std::map<std::pair<PeerId, HandleId>, records::Handle> handles;
+  std::map<Call, records::Lease> leases;
+  std::map<std::pair<std::uint64_t, proto::CallKey>, records::TakenRequest> taken_requests;
   std::map<std::uint64_t, records::Board> boards;
   std::vector<records::End> ends;
   std::map<proto::TicketToken, records::Ticket> tickets;

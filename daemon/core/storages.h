@@ -57,8 +57,13 @@ struct Bundle {
   std::string storages;  // As its sender wrote it. Empty if the broker made the bundle.
   std::string nodes;
   std::string metadata;
-  mutable std::uint64_t number = 0;  // The journal's name for it, once it has one.
+  mutable std::uint64_t number = 0;   // The journal's name for it, once it has one.
+  std::uint32_t failed_attempts = 0;  // Of those that have leased it.
 
+  // Zeros unless it has an envelope.
+  [[nodiscard]] proto::CallKey call() const {
+    return proto::Envelope::of(metadata).value_or(proto::Envelope()).call;
+  }
   // With the sizes that they have now.
   void write_storages(std::string& table) const;
   [[nodiscard]] std::uint64_t bytes_of(StorageKind kind) const;

@@ -27,13 +27,18 @@ records::Counters read(const Counters& saved) {
 }
 
 void write(Changes& changes, const records::Peer& record) {
-  const auto& [id, description] = record;
+  const auto& [id, description, label, pid, user] = record;
   Peer& saved = *changes.add_peers();
   saved.set_id(id);
   saved.set_description(description);
+  saved.set_label(label);
+  saved.set_pid(pid);
+  saved.set_user(user);
 }
 
-records::Peer read(const Peer& saved) { return {saved.id(), saved.description()}; }
+records::Peer read(const Peer& saved) {
+  return {saved.id(), saved.description(), saved.label(), saved.pid(), saved.user()};
+}
 
 void write(Changes& changes, const records::Sight& record) {
   const auto& [peer, device] = record;
@@ -125,16 +130,18 @@ records::Meta read(const Meta& saved) {
 }
 
 void write(Changes& changes, const records::Bundle& record) {
-  const auto& [number, storages, nodes, metadata] = record;
+  const auto& [number, storages, nodes, metadata, failed_attempts] = record;
   Bundle& saved = *changes.add_bundles();
   saved.set_number(number);
   saved.mutable_content()->set_storages(storages);
   saved.mutable_content()->set_nodes(nodes);
   if (!metadata.empty()) saved.mutable_content()->set_metadata(metadata);
+  saved.set_failed_attempts(failed_attempts);
 }
 
 records::Bundle read(const Bundle& saved) {
-  return {saved.number(), saved.content().storages(), saved.content().nodes(), saved.content().metadata()};
+  return {saved.number(), saved.content().storages(), saved.content().nodes(), saved.content().metadata(),
+          saved.failed_attempts()};
 }
 
 void write(Changes& changes, const records::Name& record) {
@@ -161,12 +168,12 @@ records::Name read(const Name& saved) {
 }
 
 void write(Changes& changes, const records::Route& record) {
-  const auto& [number, name, is_topic, serial, state, is_listed, queue, finisher, has_untold_loss,
-               had_damaged_board] = record;
+  const auto& [number, name, kind, serial, state, is_listed, queue, finisher, has_untold_loss,
+               had_damaged_board, owner, service] = record;
   Route& saved = *changes.add_routes();
   saved.set_number(number);
   saved.set_name(name);
-  saved.set_is_topic(is_topic);
+  saved.set_kind(kind);
   saved.set_serial(serial);
   saved.set_state(state);
   saved.set_is_listed(is_listed);
@@ -174,12 +181,24 @@ void write(Changes& changes, const records::Route& record) {
   saved.set_finisher(finisher);
   saved.set_has_untold_loss(has_untold_loss);
   saved.set_had_damaged_board(had_damaged_board);
+  saved.set_owner(owner.first);
+  saved.set_owners_handle(owner.second);
+  saved.set_service(service);
 }
 
 records::Route read(const Route& saved) {
-  return {
-      saved.number(),    saved.name(),  saved.is_topic(), saved.serial(),          saved.state(),
-      saved.is_listed(), saved.queue(), saved.finisher(), saved.has_untold_loss(), saved.had_damaged_board()};
+  return {saved.number(),
+          saved.name(),
+          saved.kind(),
+          saved.serial(),
+          saved.state(),
+          saved.is_listed(),
+          saved.queue(),
+          saved.finisher(),
+          saved.has_untold_loss(),
+          saved.had_damaged_board(),
+          {saved.owner(), saved.owners_handle()},
+          saved.service()};
 }
 
 void write(Changes& changes, const records::Board& record) {
@@ -231,20 +250,22 @@ records::Queue read(const Queue& saved) {
 }
 
 void write(Changes& changes, const records::Move& record) {
-  const auto& [queue, kind, bundle, payer] = record;
+  const auto& [queue, kind, bundle, payer, place] = record;
   Move& saved = *changes.add_moves();
   saved.set_queue(queue);
   saved.set_kind(static_cast<Move::Kind>(kind));
   saved.set_bundle(bundle);
   saved.set_payer(payer);
+  saved.set_place(place);
 }
 
 records::Move read(const Move& saved) {
-  return {saved.queue(), static_cast<records::Move::Kind>(saved.kind()), saved.bundle(), saved.payer()};
+  return {saved.queue(), static_cast<records::Move::Kind>(saved.kind()), saved.bundle(), saved.payer(),
+          saved.place()};
 }
 
 void write(Changes& changes, const records::Handle& record) {
-  const auto& [peer, id, route, queue, sent, limit, highest_limit, watched] = record;
+  const auto& [peer, id, route, queue, sent, limit, highest_limit, watched, inbox, has_received] = record;
   Handle& saved = *changes.add_handles();
   saved.set_peer(peer);
   saved.set_id(id);
@@ -254,11 +275,44 @@ void write(Changes& changes, const records::Handle& record) {
   saved.set_limit(limit);
   saved.set_highest_limit(highest_limit);
   saved.set_watched(watched);
+  saved.set_inbox(inbox);
+  saved.set_has_received(has_received);
 }
 
 records::Handle read(const Handle& saved) {
-  return {saved.peer(), saved.id(),    saved.route(),         saved.queue(),
-          saved.sent(), saved.limit(), saved.highest_limit(), saved.watched()};
+  return {saved.peer(),  saved.id(),          saved.route(),         saved.queue(),
+          saved.sent(),  saved.limit(),       saved.highest_limit(), saved.watched(),
+          saved.inbox(), saved.has_received()};
+}
+
+void write(Changes& changes, const records::Lease& record) {
+  const auto& [receive, handle, bundle, payer, most_attempts] = record;
+  Lease& saved = *changes.add_leases();
+  saved.set_peer(receive.peer);
+  saved.set_receive(receive.request);
+  saved.set_handle(handle);
+  saved.set_bundle(bundle);
+  saved.set_payer(payer);
+  saved.set_most_attempts(most_attempts);
+}
+
+records::Lease read(const Lease& saved) {
+  return {
+      {saved.peer(), saved.receive()}, saved.handle(), saved.bundle(), saved.payer(), saved.most_attempts()};
+}
+
+void write(Changes& changes, const records::TakenRequest& record) {
+  const auto& [route, call, worker, is_cancelled] = record;
+  TakenRequest& saved = *changes.add_taken_requests();
+  saved.set_route(route);
+  saved.set_inbox(call.inbox);
+  saved.set_call(call.number);
+  saved.set_worker(worker);
+  saved.set_is_cancelled(is_cancelled);
+}
+
+records::TakenRequest read(const TakenRequest& saved) {
+  return {saved.route(), {saved.inbox(), saved.call()}, saved.worker(), saved.is_cancelled()};
 }
 
 void write(Changes& changes, const records::End& record) {
@@ -339,7 +393,8 @@ void read_records(const Changes& changes, core::Snapshot& snapshot) {
   apply_all(changes.peers(), changes.sights(), changes.segments(), changes.pages(), changes.mappers(),
             changes.holds(), changes.metas(), changes.bundles(), changes.names(), changes.routes(),
             changes.boards(), changes.tallies(), changes.queues(), changes.moves(), changes.handles(),
-            changes.ends(), changes.tickets(), changes.grace_holds());
+            changes.leases(), changes.taken_requests(), changes.ends(), changes.tickets(),
+            changes.grace_holds());
   for (const core::PeerId peer : changes.seated_peers()) snapshot.apply(records::SeatedPeer{peer});
   for (const core::SegmentId id : changes.gone_segments()) snapshot.apply(records::GoneSegment{id});
   for (const std::uint64_t number : changes.gone_boards()) snapshot.apply(records::GoneBoard{number});

@@ -210,7 +210,7 @@ class Version1Reader {
     records::Route& saved = snapshot_.routes[number];
     saved.number = number;
     saved.name = route.name();
-    saved.is_topic = route.is_topic();
+    saved.kind = static_cast<std::uint32_t>(route.is_topic() ? RouteKind::topic : RouteKind::channel);
     saved.serial = route.serial();
     saved.state = route.state();
     saved.is_listed = route.is_listed();

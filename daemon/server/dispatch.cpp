@@ -29,7 +29,15 @@ void handle_notice(const RequestContext& context, Request& request) {
       return release(context, request.release());
     case Request::kGiveBack:
       return give_back(context, *request.mutable_give_back());
+    case Request::kWithdraw:
+      return registry.channels().withdraw(context.key(request.withdraw().handle()),
+                                          request.withdraw().call());
+    case Request::kSettle:
+      return settle(context, request.settle());
+    case Request::kFinish:
+      return registry.channels().finish(context.key(request.finish()), true);
     case Request::kCancel:
+      context.session.forbid_wait(request.cancel());
       return registry.cancel({peer, request.cancel()});
     case Request::kClose:
       return registry.channels().close(context.key(request.close()));
@@ -63,6 +71,10 @@ void handle_call(const RequestContext& context, Request& request) {
   switch (request.body_case()) {
     case Request::kReceive:
       return receive(context, request.receive());
+    case Request::kLease:
+      return lease(context, request.lease());
+    case Request::kDepth:
+      return context.answer(registry.channels().depth(context.key(request.depth())));
     case Request::kOpenLane:
       context.check_has_descriptor("a lane");
       return context.answer(
@@ -103,8 +115,12 @@ void handle_call(const RequestContext& context, Request& request) {
       registry.channels().finish(context.key(request.finish()));
       return context.answer();
     case Request::kDeleteChannel:
-      registry.channels().remove(proto::checked_name(request.delete_channel()));
+      registry.channels().remove(RouteKind::channel, proto::checked_name(request.delete_channel()));
       return context.answer();
+    case Request::kDeleteRoute:
+      return delete_route(context, request.delete_route());
+    case Request::kListRoutes:
+      return list_routes(context, request.list_routes());
     case Request::kIssue:
       issue(context, *request.mutable_issue());
       return context.answer();
@@ -145,10 +161,13 @@ void RequestContext::check_has_descriptor(std::string_view what) const {
 }
 
 bool needs_all_clients_read(BrokerState& broker, core::PeerId peer, const Request& request) {
+  const core::Channels& channels = broker.registry.channels();
   switch (request.body_case()) {
     case Request::kReceive:
-      return !request.receive().wait() &&
-             !broker.registry.channels().has_values({peer, request.receive().handle()});
+      return channels.may_have_requests({peer, request.receive().handle()}) ||
+             (!request.receive().wait() && !channels.has_values({peer, request.receive().handle()}));
+    case Request::kLease:
+      return !request.lease().wait() && !channels.has_values({peer, request.lease().handle()});
     case Request::kGet:
       return request.get().create() && !request.get().wait();  // The maker may have died.
     case Request::kRedeem:
@@ -158,6 +177,9 @@ bool needs_all_clients_read(BrokerState& broker, core::PeerId peer, const Reques
     case Request::kOpen:
     case Request::kFinish:
     case Request::kDeleteChannel:
+    case Request::kDeleteRoute:
+    case Request::kListRoutes:
+    case Request::kDepth:
     case Request::kStats:
     case Request::kActivity:
     case Request::kListHolders:

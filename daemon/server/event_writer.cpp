@@ -15,6 +15,7 @@ void write_seat(wire::Seat& target, core::SeatAtBoard seat) {
   target.set_serial(seat.serial);
   target.set_board(seat.board);
   target.set_number(seat.number);
+  target.set_capacity(seat.capacity);
 }
 
 }  // namespace
@@ -75,6 +76,7 @@ void EventWriter::answer(Call call, std::uint64_t number) {
 void EventWriter::deliver(Call call, const core::Delivery& delivery) {
   wire::Event event;
   event.mutable_reply()->set_number(delivery.number);
+  event.mutable_reply()->set_attempt(delivery.attempt);
   if (delivery.tag) event.mutable_reply()->set_tag(std::string(*delivery.tag));
   for (const core::SharedBundle& bundle : delivery.bundles) {
     wire::Bundle& target = *event.mutable_reply()->add_bundles();
@@ -131,6 +133,19 @@ void EventWriter::readable(PeerId peer, proto::HandleId handle) {
   wire::Event event;
   event.set_readable(handle);
   send(peer, event);
+}
+
+void EventWriter::cancelled(PeerId worker, proto::CallKey call) {
+  wire::Event event;
+  event.mutable_cancelled()->set_inbox(call.inbox);
+  event.mutable_cancelled()->set_call(call.number);
+  send(worker, event);
+}
+
+void EventWriter::caller_gone(PeerId worker, std::uint64_t inbox) {
+  wire::Event event;
+  event.set_caller_gone(inbox);
+  send(worker, event);
 }
 
 void EventWriter::share_board(PeerId peer, core::SeatAtBoard its_seat, const base::SharedFd& file) {

@@ -46,6 +46,9 @@ class EventWriter final : public core::Outbox {
   void lower_credit(core::PeerId peer, proto::HandleId handle, std::uint64_t limit) override;
   void refuse_send(core::PeerId peer, proto::HandleId handle, const Error& reason) override;
   void readable(core::PeerId peer, proto::HandleId handle) override;
+  void cancelled(core::PeerId worker, proto::CallKey call) override;
+  void caller_gone(core::PeerId worker, std::uint64_t inbox) override;
+  void report_failed_job(std::string_view what) override { warnings_.add(WarningKind::failed_job, what); }
   void share_board(core::PeerId peer, core::SeatAtBoard its_seat, const base::SharedFd& file) override;
   void share_lane(core::PeerId peer, core::SeatAtBoard senders_seat, const base::SharedFd& file) override;
   void board_gone(core::PeerId peer, core::SeatAtBoard board) override;

@@ -53,6 +53,9 @@ void get(const RequestContext& context, const wire::Get& get);
 void open(const RequestContext& context, const wire::Open& open);
 void send(const RequestContext& context, wire::Send& send);
 void receive(const RequestContext& context, const wire::Receive& receive);
+void lease(const RequestContext& context, const wire::Lease& lease);
+void settle(const RequestContext& context, const wire::Settle& settle);
+void delete_route(const RequestContext& context, const wire::RouteName& route);
 void give_back(const RequestContext& context, wire::GiveBack& values);
 void issue(const RequestContext& context, wire::Issue& issue);
 void watch_pipe(const RequestContext& context);
@@ -64,6 +67,7 @@ wire::Activity activity_of(BrokerState& broker);
 void report_stats(const RequestContext& context);
 void report_activity(const RequestContext& context);
 void list_names(const RequestContext& context);
+void list_routes(const RequestContext& context, const std::string& name);
 void list_holders(const RequestContext& context, const std::string& storages);
 
 }  // namespace tensorbus::server

@@ -8,6 +8,8 @@
 namespace tensorbus::server {
 namespace {
 
+using Summary = core::RouteListing::Summary;
+
 void write_holders(google::protobuf::RepeatedPtrField<wire::Holder>& list,
                    const std::vector<core::Registry::Holder>& holders) {
   for (const core::Registry::Holder& holder : holders) {
@@ -16,6 +18,25 @@ void write_holders(google::protobuf::RepeatedPtrField<wire::Holder>& list,
     entry.set_bytes(holder.bytes);
     entry.mutable_storages()->Add(holder.storages.begin(), holder.storages.end());
   }
+}
+
+void write_client(wire::Holder& entry, const core::Peers::Peer& peer) {
+  entry.set_description(peer.description);
+  entry.set_label(peer.label);
+  entry.set_pid(peer.pid);
+  entry.set_user(peer.user);
+}
+
+void write_route(wire::RouteInfo& entry, const Summary& summary) {
+  const core::Route& route = *summary.route;
+  entry.set_name(route.name);
+  entry.set_kind(static_cast<std::uint32_t>(route.kind));
+  entry.set_serial(route.serial);
+  entry.set_depth(summary.depth);
+  entry.set_capacity(summary.capacity);
+  entry.set_handles(route.handle_count());
+  entry.set_sent(summary.sent);
+  entry.set_dropped(route.dropped);
 }
 
 void reply_if_it_fits(const RequestContext& context, wire::Event& event) {
@@ -54,21 +75,17 @@ wire::Activity activity_of(BrokerState& broker) {
   constexpr std::size_t most_listed = 1000;
   broker.registry.channels().boards().audit_all();
   wire::Activity activity;
-  std::vector<core::Channels::Info> routes = broker.registry.channels().list();
-  std::ranges::sort(routes, std::greater<>(),
-                    [](const auto& route) { return std::tuple(route.depth, route.sent, ~route.serial); });
-  for (const core::Channels::Info& route : std::span(routes).first(std::min(routes.size(), most_listed))) {
-    wire::RouteInfo& entry = *activity.add_routes();
-    entry.set_name(std::string(route.name));
-    entry.set_is_topic(route.is_topic);
-    entry.set_serial(route.serial);
-    entry.set_depth(route.depth);
-    entry.set_capacity(route.capacity);
-    entry.set_handles(route.handles);
-    entry.set_sent(route.sent);
-    entry.set_dropped(route.dropped);
+  std::vector<Summary> routes = broker.registry.channels().listing().summaries();
+  std::ranges::sort(routes, std::greater<>(), [](const Summary& summary) {
+    return std::tuple(summary.depth, summary.sent, ~summary.route->serial);
+  });
+  for (const Summary& route : std::span(routes).first(std::min(routes.size(), most_listed)))
+    write_route(*activity.add_routes(), route);
+  for (const core::Registry::Holder& holder : broker.registry.largest_peers(most_listed)) {
+    wire::Holder& client = *activity.add_clients();
+    write_client(client, broker.registry.peers().at(holder.peer));
+    client.set_bytes(holder.bytes);
   }
-  write_holders(*activity.mutable_clients(), broker.registry.largest_peers(most_listed));
   activity.set_crashes(broker.crashes);
   activity.set_descriptor_limit(base::descriptor_limit());
   return activity;
@@ -103,6 +120,30 @@ void list_names(const RequestContext& context) {
     entry.set_bytes(info.stored->bundle->bytes_of(StorageKind::cpu));
     entry.set_device_bytes(info.stored->bundle->bytes_of(StorageKind::cuda));
     entry.set_readonly(info.stored->readonly);
+  }
+  reply_if_it_fits(context, event);
+}
+
+void list_routes(const RequestContext& context, const std::string& name) {
+  core::Registry& registry = context.registry();
+  registry.channels().boards().audit_all();
+  const core::RouteListing listing = registry.channels().listing();
+  wire::Event event;
+  for (const Summary& summary : listing.summaries()) {
+    const core::Route& route = *summary.route;
+    if (!name.empty() && route.name != name) continue;
+    wire::RouteInfo& entry = *event.mutable_reply()->add_routes();
+    write_route(entry, summary);
+    entry.set_bytes(listing.bytes_of(route));
+    entry.set_has_ended(route.state != core::ChannelState::open);
+    for (const auto& [peer, role, in_hand, waits_for_room, blocks] : listing.members_of(route)) {
+      wire::RouteMember& member = *entry.add_members();
+      write_client(*member.mutable_client(), registry.peers().at(peer));
+      member.set_role(static_cast<std::uint32_t>(role));
+      member.set_in_hand(in_hand);
+      member.set_waits_for_room(waits_for_room);
+      member.set_blocks(blocks);
+    }
   }
   reply_if_it_fits(context, event);
 }

@@ -1,11 +1,13 @@
 #include "daemon/server/metrics.h"
 
 #include <atomic>
+#include <cmath>
 #include <future>
 
 #include <prometheus/collectable.h>
 #include <prometheus/exposer.h>
 #include <prometheus/metric_family.h>
+#include <tensorbus/routes.h>
 
 #include "base/errors.h"
 #include "base/text.h"
@@ -28,10 +30,7 @@ class Families {
  public:
   void add(const std::string& name, const char* help, std::uint64_t value, Labels labels = {}) {
     const MetricType type = name.ends_with("_total") ? MetricType::Counter : MetricType::Gauge;
-    MetricFamily& family =
-        by_name_.try_emplace(name, MetricFamily{"tensorbus_" + name, help, type, {}}).first->second;
-    prometheus::ClientMetric& metric = family.metric.emplace_back();
-    metric.label = std::move(labels);
+    prometheus::ClientMetric& metric = new_metric(name, help, type, std::move(labels));
     metric.counter.value = metric.gauge.value = static_cast<double>(value);
   }
 
@@ -44,12 +43,30 @@ class Families {
   }
 
   void add_route(const wire::RouteInfo& route) {
-    const Labels labels{{"kind", route.is_topic() ? "topic" : "channel"}, {"name", escaped(route.name())}};
-    add("queue_depth", "Values that wait in a channel, or for a topic's slowest subscriber.", route.depth(),
-        labels);
+    const Labels labels{{"kind", std::string(to_string(static_cast<RouteKind>(route.kind())))},
+                        {"name", escaped(route.name())}};
+    add("queue_depth", "Values that wait in a channel or a service, or for a topic's slowest subscriber.",
+        route.depth(), labels);
     add("queue_capacity", "The capacity of that queue.", route.capacity(), labels);
-    add("sent_total", "Values sent to a channel or topic.", route.sent(), labels);
+    add("sent_total", "Values sent to a channel or topic, or requests to a service.", route.sent(), labels);
     add("dropped_total", "Values that a topic's subscribers have missed.", route.dropped(), labels);
+  }
+
+  void add_service(const std::string& name, const core::CallTally& tally) {
+    for (const auto& [outcome, count] : {std::pair{"answered", tally.answered},
+                                         {"remote_error", tally.remote_errors},
+                                         {"worker_lost", tally.workers_lost},
+                                         {"cancelled", tally.cancelled}}) {
+      add("calls_total", "Calls of a service that have ended.", count,
+          {{"name", escaped(name)}, {"outcome", outcome}});
+    }
+    auto& [samples, sum, buckets] = new_metric("call_seconds", "From a request's sending to its answer.",
+                                               MetricType::Histogram, {{"name", escaped(name)}})
+                                        .histogram;
+    sum = tally.total_seconds;
+    const auto& bounds = core::CallTally::latency_bounds;
+    for (std::size_t at = 0; const std::uint64_t count : tally.by_latency)
+      buckets.push_back({samples += count, at < bounds.size() ? bounds.at(at++) : HUGE_VAL});
   }
 
   std::vector<MetricFamily> take() {
@@ -60,6 +77,15 @@ class Families {
   }
 
  private:
+  prometheus::ClientMetric& new_metric(const std::string& name, const char* help, MetricType type,
+                                       Labels labels) {
+    MetricFamily& family =
+        by_name_.try_emplace(name, MetricFamily{"tensorbus_" + name, help, type, {}}).first->second;
+    prometheus::ClientMetric& metric = family.metric.emplace_back();
+    metric.label = std::move(labels);
+    return metric;
+  }
+
   std::map<std::string, MetricFamily> by_name_;
 };
 
@@ -84,6 +110,7 @@ std::vector<MetricFamily> families_of(const Readings& readings) {
                  {{"device", uuid}});
   }
   for (const wire::RouteInfo& route : readings.activity.routes()) families.add_route(route);
+  for (const auto& [name, tally] : readings.services) families.add_service(name, tally);
   for (std::size_t kind = 0; kind < warning_names.size(); ++kind) {
     families.add("warnings_total", "Warnings, logged or not.", readings.troubles.at(kind),
                  {{"kind", warning_names.at(kind)}});

@@ -4,6 +4,7 @@
 #include <memory>
 #include <string>
 
+#include "daemon/core/taken_requests.h"
 #include "daemon/server/warning_log.h"
 #include "proto/tensorbus.pb.h"
 
@@ -15,6 +16,7 @@ struct Readings {
   WarningLog::Counts troubles{};
   std::uint64_t connections = 0;
   std::uint64_t journal_bytes = 0;
+  std::map<std::string, core::CallTally> services{};
 };
 
 // Serves /metrics to Prometheus, on threads of its own.

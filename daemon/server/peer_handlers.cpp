@@ -29,11 +29,14 @@ void greet(const RequestContext& context, const wire::Hello& hello) {
 }
 
 void rename(const RequestContext& context, const wire::Process& process) {
-  constexpr std::size_t longest_program = 64;
-  std::string description =
-      fmt::format("pid {} {}", process.pid(), base::quote(process.program().substr(0, longest_program)));
+  const std::string label = process.label().substr(0, proto::max_label_bytes);
+  const std::string description = fmt::format("pid {} {}", process.pid(), base::quote(label));
   spdlog::debug("client {} is {}", context.call.peer, description);
-  context.registry().introduce(context.call.peer, std::move(description));
+  ucred credentials{};
+  socklen_t bytes = sizeof credentials;
+  getsockopt(context.session.socket(), SOL_SOCKET, SO_PEERCRED, &credentials, &bytes);
+  context.registry().peers().introduce(
+      {context.call.peer, description, label, process.pid(), credentials.uid});
 }
 
 void inherit(const RequestContext& context, const std::string& storages) {

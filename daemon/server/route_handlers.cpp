@@ -17,6 +17,34 @@ std::optional<std::chrono::milliseconds> duration_of(bool present, std::uint64_t
   return std::chrono::milliseconds(milliseconds);
 }
 
+core::Channels::Opened open_handle(core::Channels& channels, core::HandleKey key, const wire::Open& open) {
+  const std::string name = proto::checked_name(open.name());
+  const auto capacity = open.has_capacity() ? std::optional(open.capacity()) : std::nullopt;
+  switch (open.role()) {
+    case wire::Open::CHANNEL:
+      return channels.open_channel(key, name, capacity,
+                                   open.has_rejoin() ? std::optional(open.rejoin()) : std::nullopt);
+    case wire::Open::OWNER:
+      return channels.open_owned(key, name, capacity);
+    case wire::Open::PUBLISHER:
+      channels.open_publisher(key, name);
+      return {0, 0};
+    case wire::Open::SUBSCRIBER:
+      channels.subscribe(key, name, open.capacity(), open.drop_oldest());
+      return {open.capacity(), 0};
+    case wire::Open::WORKER:
+      return channels.open_worker(key, name, capacity);
+    case wire::Open::INBOX:
+      return channels.open_inbox(key, name);
+    case wire::Open::CALLER:
+      return channels.open_caller(key, open.inbox());
+    case wire::Open::ANSWERER:
+      return channels.open_answerer(key, open.inbox());
+    default:
+      throw base::invalid("a handle cannot have role {}", static_cast<int>(open.role()));
+  }
+}
+
 }  // namespace
 
 void put(const RequestContext& context, wire::Put& put) {
@@ -34,28 +62,12 @@ void get(const RequestContext& context, const wire::Get& get) {
 }
 
 void open(const RequestContext& context, const wire::Open& open) {
-  const std::string name = proto::checked_name(open.name());
-  core::Channels& channels = context.registry().channels();
-  const core::HandleKey key = context.key(open.handle());
-  switch (open.role()) {
-    case wire::Open::CHANNEL: {
-      const core::Channels::Opened opened = channels.open_channel(
-          key, name, open.has_capacity() ? std::optional(open.capacity()) : std::nullopt,
-          open.has_rejoin() ? std::optional(open.rejoin()) : std::nullopt);
-      wire::Event event;
-      event.mutable_reply()->set_number(opened.capacity);
-      event.mutable_reply()->set_serial(opened.serial);
-      return context.broker.events.reply(context.call, event);
-    }
-    case wire::Open::PUBLISHER:
-      channels.open_publisher(key, name);
-      return context.answer();
-    case wire::Open::SUBSCRIBER:
-      channels.subscribe(key, name, open.capacity(), open.drop_oldest());
-      return context.answer(open.capacity());
-    default:
-      throw base::invalid("a handle cannot have role {}", static_cast<int>(open.role()));
-  }
+  const core::Channels::Opened opened =
+      open_handle(context.registry().channels(), context.key(open.handle()), open);
+  wire::Event event;
+  event.mutable_reply()->set_number(opened.capacity);
+  event.mutable_reply()->set_serial(opened.serial);
+  context.broker.events.reply(context.call, event);
 }
 
 void send(const RequestContext& context, wire::Send& send) {
@@ -69,6 +81,26 @@ void receive(const RequestContext& context, const wire::Receive& receive) {
     channels.seat_receiver(context.key(receive.handle()),
                            {receive.wish().board(), receive.wish().known_lanes()});
   channels.receive(context.call, receive.handle(), receive.most(), receive.wait());
+}
+
+void lease(const RequestContext& context, const wire::Lease& lease) {
+  if (lease.most_attempts() == 0) throw base::invalid("a lease needs at least one attempt");
+  if (lease.wait()) context.check_may_wait();
+  context.registry().channels().receive(context.call, lease.handle(), 1, lease.wait(), lease.most_attempts());
+}
+
+void settle(const RequestContext& context, const wire::Settle& settle) {
+  if (!wire::Settle::Outcome_IsValid(settle.outcome())) throw base::invalid("a lease has no such outcome");
+  context.registry().channels().settle(context.key(settle.handle()), settle.lease(),
+                                       static_cast<core::Channels::Outcome>(settle.outcome()));
+}
+
+void delete_route(const RequestContext& context, const wire::RouteName& route) {
+  if (route.kind() > static_cast<std::uint32_t>(RouteKind::service))
+    throw base::invalid("only a channel, a topic or a service can be deleted");
+  context.registry().channels().remove(static_cast<RouteKind>(route.kind()),
+                                       proto::checked_name(route.name()));
+  context.answer();
 }
 
 void give_back(const RequestContext& context, wire::GiveBack& values) {

@@ -37,6 +37,7 @@ class Server {
   void accept_client();
   void find_socket_file();
   void start_metrics();
+  Readings readings();
 
   void end_turn();
   void stop_if_unused(core::Time now);
@@ -139,14 +140,21 @@ void Server::find_socket_file() {
 void Server::start_metrics() try {
   metrics_.emplace(
       options_.metrics_address, [this](std::function<void()> task) { asio::post(io_, std::move(task)); },
-      [this] {
-        return Readings{totals_of(broker_.registry), activity_of(broker_), broker_.warnings.totals(),
-                        broker_.last_peer, succession_.journal().bytes()};
-      });
+      [this] { return readings(); });
 } catch (const Error& failure) {
   // A broker that did not start would lose all that it has inherited, and that matters more.
   if (succession_.is_first()) throw;
   spdlog::error("{}", failure.what());
+}
+
+Readings Server::readings() {
+  Readings readings{totals_of(broker_.registry), activity_of(broker_), broker_.warnings.totals(),
+                    broker_.last_peer, succession_.journal().bytes()};
+  for (const core::RouteListing::Summary& summary : broker_.registry.channels().listing().summaries()) {
+    if (summary.route->kind == RouteKind::service)
+      readings.services[summary.route->name] = summary.route->tally;
+  }
+  return readings;
 }
 
 void Server::end_turn() {

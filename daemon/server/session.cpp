@@ -82,6 +82,13 @@ void Session::put_off(wire::Request& request, core::Time since) {
   record_call(recorder_, id, &waiting_.emplace(id, WaitingCall{since, std::move(request)}).first->second);
 }
 
+void Session::forbid_wait(proto::RequestId id) {
+  const auto found = waiting_.find(id);
+  if (found == waiting_.end() || !found->second.request.has_receive()) return;
+  found->second.request.mutable_receive()->set_wait(false);
+  record_call(recorder_, id, &found->second);
+}
+
 std::pair<wire::Request, core::Time> Session::take_put_off(proto::RequestId id) {
   WaitingCall call = std::move(waiting_.extract(id).mapped());
   record_call(recorder_, id, nullptr);

@@ -71,6 +71,8 @@ class Session {
   void end_handling(wire::Request& request, core::Time since);
   // The same for a call that is put off before it is handled.
   void put_off(wire::Request& request, core::Time since);
+  // A Receive may still be put off when its cancellation comes, and must not begin to wait afterwards.
+  void forbid_wait(proto::RequestId id);
   std::pair<wire::Request, core::Time> take_put_off(proto::RequestId id);
   [[nodiscard]] std::size_t open_calls() const { return open_calls_; }
 

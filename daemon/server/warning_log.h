@@ -14,12 +14,13 @@ enum class WarningKind : std::uint8_t {
   lost_fork,
   out_of_memory,
   journal,
-  damaged_board
+  damaged_board,
+  failed_job
 };
 
 // In the order of WarningKind.
-inline constexpr std::array warning_names{"turned_away",   "expelled", "lost_fork",
-                                          "out_of_memory", "journal",  "damaged_board"};
+inline constexpr std::array warning_names{"turned_away", "expelled",      "lost_fork", "out_of_memory",
+                                          "journal",     "damaged_board", "failed_job"};
 
 // The warnings that clients can cause. Of each kind only the first few in a period are logged, and then a
 // count.

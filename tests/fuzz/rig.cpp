@@ -95,8 +95,8 @@ class Play {
     life_->drop_everyone();
     core::Registry& registry = life_->registry;
     for (const core::Names::Info& info : registry.names().list()) registry.names().remove(info.name);
-    for (const core::Channels::Info& route : registry.channels().list())
-      registry.channels().remove(std::string(route.name));
+    for (const core::RouteListing::Summary& left : registry.channels().listing().summaries())
+      registry.channels().remove(left.route->kind, std::string(left.route->name));
     for (const proto::TicketToken token : tickets_) registry.tickets().revoke(token);
     require(registry.keeps_nothing() && registry.storages().count() + registry.segments().count() == 0,
             "nothing is left");

@@ -59,6 +59,9 @@ struct RecordingOutbox final : core::Outbox {
   void share_lane(core::PeerId /*peer*/, core::SeatAtBoard /*seat*/,
                   const base::SharedFd& /*file*/) override {}
   void board_gone(core::PeerId /*peer*/, core::SeatAtBoard /*board*/) override {}
+  void cancelled(core::PeerId worker, proto::CallKey call) override { cancellations.emplace(worker, call); }
+  void caller_gone(core::PeerId /*worker*/, std::uint64_t /*inbox*/) override {}
+  void report_failed_job(std::string_view /*what*/) override { ++failed_jobs; }
   void report_damage(std::string_view /*what*/) override {}
   void owner_gone(core::PeerId /*peer*/, proto::SegmentId /*segment*/) override {}
   void punched(core::PeerId /*peer*/, proto::SegmentId /*segment*/, proto::Extent /*pages*/) override {}
@@ -75,6 +78,8 @@ struct RecordingOutbox final : core::Outbox {
   std::set<std::pair<core::PeerId, proto::SegmentId>> shared;
   std::map<base::SharedFd, proto::SegmentId> segment_of;
   std::set<Block> backed;  // Reserved, and not punched since.
+  std::multiset<std::pair<core::PeerId, proto::CallKey>> cancellations;
+  std::size_t failed_jobs = 0;
   int unmappable_deliveries = 0;
   int repeated_descriptors = 0;
 };

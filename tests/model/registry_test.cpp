@@ -71,7 +71,7 @@ class Twins {
   void end_everything() {
     for (const Client& client : clients_) real_.drop(client.peer, now());
     for (const auto& [name, value] : naive_.names) real_.names().remove(name);
-    if (!naive_.channel.empty()) real_.channels().remove("channel");
+    if (!naive_.channel.empty()) real_.channels().remove(RouteKind::channel, "channel");
     real_.advance(now() + std::chrono::seconds(NaiveRegistry::linger));
     RC_ASSERT(real_.keeps_nothing() && outbox_.backed.empty());
     RC_ASSERT(real_.storages().count() + real_.segments().count() + real_.segments().quota().used == 0U);
@@ -105,7 +105,7 @@ class Twins {
 
   void connect(Client& client) {
     client = new_client();
-    real_.introduce(client.peer, "client");
+    real_.peers().introduce({client.peer, "client"});
     real_.channels().open_channel({client.peer, channel}, "channel", capacity);
     real_.channels().open_publisher({client.peer, publisher}, "topic");
   }

@@ -87,7 +87,7 @@ TEST_F(Protocol, TextThatEndsInTheMiddleOfALetterIsOnlyEscaped) {
   Request request;
   request.mutable_hello()->set_version(proto::protocol_version);
   request.mutable_hello()->set_features(proto::required_features);
-  request.mutable_hello()->mutable_process()->set_program(std::string(63, 'a') + "名");
+  request.mutable_hello()->mutable_process()->set_label(std::string(63, 'a') + "名");
   EXPECT_TRUE(client.call(request).has_welcome());
   request.mutable_get()->set_name("a\xc4");
   EXPECT_THAT(client.call(request).failure().message(), HasSubstr(R"("a\xc4")"));
@@ -233,8 +233,8 @@ TEST_F(Protocol, EachDescriptorGoesWithItsOwnFrameWhateverIsAheadOfIt) {
     broker.stop();
     for (std::size_t left = ahead; left > 0;) {
       const std::size_t bytes = left < 120 ? left : 60;
-      filler.mutable_rename()->set_program("-");
-      filler.mutable_rename()->set_program(
+      filler.mutable_rename()->set_label("-");
+      filler.mutable_rename()->set_label(
           std::string(1 + bytes - sizeof(proto::FrameHeader) - filler.ByteSizeLong(), '-'));
       // The kernel charges each write so much that the socket would not take them one by one.
       client.queue(filler);

@@ -18,7 +18,11 @@ enum class ErrorCode : std::uint8_t {
   permission_denied = 6,  ///< This user may not connect, or this tensor may not be written.
   closed = 7,             ///< The handle is closed, or its channel has ended.
   unavailable = 8,        ///< There is no such GPU or driver, or the system refused something else.
-  owner_gone = 9,         ///< The process whose memory a storage borrows has gone.
+  owner_gone = 9,         ///< The lender of a storage, or the owner of a channel, has gone.
+  worker_lost = 10,       ///< The worker that had the request has gone.
+  remote_error = 11,      ///< The worker failed the request, or dropped it unanswered.
+  interrupted = 12,       ///< See set_interrupt_check().
+  would_block = 13,       ///< See Pending.
 };
 
 /// What tensorbus throws. what() says what was asked and what stood in the way.

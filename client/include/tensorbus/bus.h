@@ -13,6 +13,7 @@
 #include <tensorbus/channel.h>
 #include <tensorbus/listings.h>
 #include <tensorbus/options.h>
+#include <tensorbus/service.h>
 #include <tensorbus/value.h>
 
 namespace tensorbus {
@@ -111,11 +112,19 @@ class TENSORBUS_API Bus {
   /// Opens the channel, and makes it if it is new, with a capacity of 64 unless one is given.
   /// Throws invalid_argument if it exists with another capacity than the one given.
   Channel channel(std::string_view name, std::optional<std::size_t> capacity = std::nullopt);
+  /// Throws unavailable if it is to be owned, and has an owner.
+  Channel channel(std::string_view name, const ChannelOptions& options);
   /// As channel(), in place of another process's handle that had this Channel::serial(). If the channel has
   /// ended since then, this handle finds that end, where channel() might make a new one and wait for ever.
   Channel rejoin(std::string_view name, std::size_t capacity, std::uint64_t serial);
   /// Drops the channel's values, and its handles get closed. Throws not_found.
   void delete_channel(std::string_view name);
+
+  /// Makes this handle one of the service's workers. With a capacity, that many requests may wait in it from
+  /// now on.
+  Server serve(std::string_view name, std::optional<std::size_t> capacity = std::nullopt);
+  /// The service need have no worker yet.
+  Service service(std::string_view name);
 
   /// The subscription gets what is published from now on.
   Subscription subscribe(std::string_view topic, const SubscribeOptions& options);
@@ -137,13 +146,19 @@ class TENSORBUS_API Bus {
   /// False if the ticket had ended already.
   bool cancel(std::string_view ticket);
 
+  /// What listings and errors call this process at this broker. It is cut to 64 bytes.
+  void set_label(std::string_view label);
+  /// The channels, topics and services of this name, or all of them, with their sizes and members.
+  std::vector<RouteInfo> routes(std::optional<std::string_view> name = std::nullopt);
+  /// Drops its values. A channel's handles and a topic's subscriptions get closed. So do a service's handles,
+  /// and its calls get remote_error. Throws not_found.
+  void delete_route(RouteKind kind, std::string_view name);
   Stats stats();
   Activity activity();
   /// For each storage, descriptions of its holders other than this process.
   std::vector<std::vector<std::string>> holders(const std::vector<Storage>& storages);
 
-  /// Ends this handle, its waits, and the channel handles and subscriptions that it opened. It ends no
-  /// tensor.
+  /// Ends this handle, its waits, and the handles that it opened. It ends no tensor.
   void close();
 
  private:
@@ -161,6 +176,8 @@ TENSORBUS_API Bus connect(const std::filesystem::path& socket);
 /// Reaches the broker that has this Bus::broker_id(), or throws broker_lost. It uses the socket only if this
 /// process has no connection to that broker.
 TENSORBUS_API Bus connect(const std::filesystem::path& socket, std::uint64_t broker_id);
+/// The label of this process's later connections, in place of its program's name.
+TENSORBUS_API void set_default_label(std::string_view label);
 /// A new handle to the broker at which the storage has its id, or nothing if it has none. It asks no broker.
 TENSORBUS_API std::optional<Bus> bus_of(const Storage& storage);
 

@@ -14,14 +14,15 @@ namespace tensorbus {
 
 namespace detail {
 struct HandleOwner;
-}
+struct LeaseState;
+}  // namespace detail
 
 /// The receiving end of a channel or a subscription. Copies are one handle, which closes with the last.
 /// Thread-safe. A receive that fails consumes nothing, except that owner_gone ends the value that it is
 /// about.
 ///
 /// Every call can throw broker_lost. It throws closed once this handle is closed, and once the channel is
-/// deleted, or finished and empty.
+/// deleted, or finished and empty. It throws owner_gone once a channel that has lost its owner is empty.
 class TENSORBUS_API Receiver {
  public:
   class Iterator;
@@ -40,7 +41,10 @@ class TENSORBUS_API Receiver {
   int native_handle();
 
   [[nodiscard]] std::size_t capacity() const;
-  /// Ends this handle and its waits. It ends no other handle, and no tensor.
+  /// How many values wait in the queue.
+  std::size_t depth();
+  /// Ends this handle and its waits, and finishes a channel that it owns. It ends no other handle, and no
+  /// tensor.
   void close();
 
   /// Receives until the stream ends or the handle is closed.
@@ -50,6 +54,7 @@ class TENSORBUS_API Receiver {
  protected:
   explicit Receiver(std::shared_ptr<detail::HandleOwner> state) : state_(std::move(state)) {}
   [[nodiscard]] detail::HandleOwner& state() const { return *state_; }
+  [[nodiscard]] const std::shared_ptr<detail::HandleOwner>& shared_state() const { return state_; }
 
  private:
   std::shared_ptr<detail::HandleOwner> state_;
@@ -73,6 +78,28 @@ class TENSORBUS_API Receiver::Iterator {
   Value current_;
 };
 
+/// A value that goes back to the front of its channel unless it is done. Copies are one lease, which fails
+/// with the last of them, and with its process. Thread-safe. Only the first of its three endings counts, and
+/// none does in a forked child.
+class TENSORBUS_API Lease {
+ public:
+  [[nodiscard]] const Value& value() const;
+  /// From 1.
+  [[nodiscard]] std::uint32_t attempt() const;
+
+  void done();
+  /// After its last attempt, the value moves to the channel NAME.failed, and the broker logs that.
+  void fail();
+  /// The attempt does not count.
+  void put_back();
+
+ private:
+  friend class Channel;
+  explicit Lease(std::shared_ptr<detail::LeaseState> state) : state_(std::move(state)) {}
+
+  std::shared_ptr<detail::LeaseState> state_;
+};
+
 /// A bounded first-in first-out queue. Each value goes to one receiver, at most once.
 class TENSORBUS_API Channel : public Receiver {
  public:
@@ -82,12 +109,17 @@ class TENSORBUS_API Channel : public Receiver {
   /// sent. If a stopped broker takes part of it and no more, this throws unavailable, and it may yet arrive.
   void send(const Value& value, Timeout timeout = forever);
   void send(const Value& value, const SendOptions& options);
+  /// As recv(), for a value that must not be lost with this process. Other handles find the end of a finished
+  /// channel only once no value can come back.
+  Lease lease(Timeout timeout = forever, std::uint32_t attempts = 3);
   /// Returns once a send on this handle would not wait. Throws timeout.
   void wait_for_room(Timeout timeout = forever);
   /// Returns once the broker has queued all that this handle sent. Throws LateRefusal if it refused any.
   void flush();
   /// Ends the stream for everyone: receivers drain it and then get closed, and senders get closed.
   void finish();
+  /// As close(), but as if this process had died: a channel that it owns has lost its owner.
+  void abort();
   /// Tells this channel from earlier and later ones of its name. See Bus::rejoin().
   [[nodiscard]] std::uint64_t serial() const;
 

@@ -4,6 +4,8 @@
 #include <string>
 #include <vector>
 
+#include <tensorbus/routes.h>
+
 namespace tensorbus {
 
 /// Something that keeps memory in use.
@@ -37,10 +39,27 @@ struct Stats {
   std::vector<DeviceStats> devices{};  ///< The GPUs that have been used.
 };
 
-/// A channel or a topic.
+struct ClientInfo {
+  std::string description;  ///< As a Holder's.
+  std::uint64_t bytes = 0;  ///< That it holds, on all devices. Only Activity has this.
+  std::string label{};      ///< Any bytes that the client chose.
+  std::uint32_t pid = 0;    ///< As the client sees it, in its own namespace.
+  std::uint32_t user = 0;   ///< As the broker sees it.
+};
+
+/// A handle to a route.
+struct RouteMember {
+  ClientInfo client;
+  RouteRole role = RouteRole::member;
+  std::uint64_t in_hand = 0;  ///< Its leases, or the requests that it has.
+  bool waits_for_room = false;
+  bool blocks = false;  ///< Its queue is full, and it is one of those that take from that.
+};
+
+/// A channel, a topic or a service.
 struct RouteInfo {
   std::string name;
-  bool is_topic = false;
+  RouteKind kind = RouteKind::channel;
   std::uint64_t serial = 0;  ///< Tells it from an earlier one of the same name.
   /// Queued values. This and the capacity are those of a topic's fullest subscription.
   std::uint64_t depth = 0;
@@ -48,12 +67,16 @@ struct RouteInfo {
   std::uint64_t handles = 0;
   std::uint64_t sent = 0;
   std::uint64_t dropped = 0;
+  /// Of the storages that it keeps. Only Bus::routes() has this and the rest.
+  std::uint64_t bytes = 0;
+  bool has_ended = false;
+  std::vector<RouteMember> members{};
 };
 
 /// What an operator watches, beside Stats.
 struct Activity {
   std::vector<RouteInfo> routes;       ///< Up to 1,000, deepest first.
-  std::vector<Holder> clients;         ///< Up to 1,000, by what they hold on all devices, largest first.
+  std::vector<ClientInfo> clients;     ///< Up to 1,000, by what they hold on all devices, largest first.
   std::uint64_t crashes = 0;           ///< Of the broker, since its last full stop.
   std::uint64_t descriptor_limit = 0;  ///< The broker's. Each client and each segment takes a descriptor.
 };

@@ -55,6 +55,22 @@ struct SendOptions {
   Stream stream{};
 };
 
+struct ChannelOptions {
+  std::optional<std::size_t> capacity{};
+  /// The channel starts empty, and ends with this handle or its process. Its capacity becomes the one given.
+  bool owned = false;
+  /// Whether an owner finishes the channel if it goes without close(), and no exception is on its way.
+  bool finishes_when_dropped = true;
+};
+
+struct CallOptions {
+  Timeout timeout = forever;
+  /// How often the request is sent again if its worker is lost. It may then be carried out more than once.
+  std::uint32_t retries = 0;
+  Copy copy = Copy::if_needed;
+  Stream stream{};
+};
+
 struct PutOptions {
   /// Takes a snapshot that the kernel seals against writing, under new storage ids.
   /// Storages that are sealed already are shared as they are. On a GPU, a write is an illegal access.

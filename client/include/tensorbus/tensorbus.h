@@ -10,6 +10,8 @@
 #include <tensorbus/meta.h>
 #include <tensorbus/options.h>
 #include <tensorbus/private_pages.h>
+#include <tensorbus/service.h>
 #include <tensorbus/storage.h>
 #include <tensorbus/tensor.h>
 #include <tensorbus/value.h>
+#include <tensorbus/waits.h>

@@ -105,33 +105,38 @@ std::uint64_t put(Bus& self, Name name, const PyValue& value, bool readonly, Cop
 
 // The version, the value, the tag and the metadata.
 std::tuple<std::uint64_t, PyValue, Tag, nb::bytes> get(Bus& self, Name name, std::uint64_t newer_than,
-                                                       double seconds) {
+                                                       Patience patience) {
   Versioned found =
-      wait_for(seconds, [&](Timeout timeout) { return self.get_versioned(name, newer_than, timeout); });
+      wait_for(patience, [&](Timeout timeout) { return self.get_versioned(name, newer_than, timeout); });
   return {found.version, PyValue{std::move(found.value)}, found.tag,
           nb::bytes(found.metadata.data(), found.metadata.size())};
 }
 
 PyValue get_or_create(Bus& self, Name name, const nb::callable& make, const Tag& tag, bool readonly,
-                      double seconds) {
+                      Patience patience) {
   nb::object made;
   const auto run_make = [&] {
     const WithGil held;
     made = call(make);
     return nb::cast<const PyValue&>(made).value;
   };
-  return {wait_for(seconds, [&](Timeout timeout) {
+  return {wait_for(patience, [&](Timeout timeout) {
     return self.get_or_create(name, run_make, {tag, readonly, timeout});
   })};
 }
 
-void publish(Bus& self, Name topic, const PyValue& value, double seconds, CopyArgument copy) {
+void publish(Bus& self, Name topic, const PyValue& value, Patience patience, CopyArgument copy) {
   // Any copy comes first, so that no attempt repeats it.
   if (value.has_private_memory || copy.value_or(false))
-    return publish(self, topic, share(self, value, copy), seconds, false);
-  wait_for(seconds, [&](Timeout timeout) {
+    return publish(self, topic, share(self, value, copy), patience, false);
+  wait_for(patience, [&](Timeout timeout) {
     self.publish(topic, value.value, {timeout, copy_policy(copy), value.stream});
   });
+}
+
+// Python drops a handle in the same way whether an exception has ended its owner's work or not.
+Channel channel(Bus& self, Name name, std::optional<std::size_t> capacity, bool owned) {
+  return self.channel(name, {capacity, owned, false});
 }
 
 Subscription subscribe(Bus& self, Name topic, std::size_t capacity, bool blocks) {
@@ -214,14 +219,17 @@ void bind_bus(nb::module_& module) {
       .def("get", get)
       .def(
           "tag_of", [](Bus& self, Name name) { return self.inspect(name).tag; }, ReleasesGil())
-      .def("get_or_create", get_or_create, "name"_a, "make"_a, "tag"_a.none(), "readonly"_a, "seconds"_a)
+      .def("get_or_create", get_or_create, "name"_a, "make"_a, "tag"_a.none(), "readonly"_a, "patience"_a)
       .def("delete", &Bus::delete_name, ReleasesGil())
       .def("names", names, ReleasesGil())
-      .def("channel", &Bus::channel, "name"_a, "capacity"_a.none(), ReleasesGil())
+      .def("channel", channel, "name"_a, "capacity"_a.none(), "owned"_a, ReleasesGil())
+      .def("serve", &Bus::serve, "name"_a, "capacity"_a.none(), ReleasesGil())
+      .def("service", &Bus::service, ReleasesGil())
+      .def("set_label", &Bus::set_label)
       .def("rejoin", &Bus::rejoin, ReleasesGil())
       .def("delete_channel", &Bus::delete_channel, ReleasesGil())
       .def("subscribe", subscribe, ReleasesGil())
-      .def("publish", publish, "topic"_a, "value"_a, "seconds"_a, "copy"_a.none())
+      .def("publish", publish, "topic"_a, "value"_a, "patience"_a, "copy"_a.none())
       .def("reserve_ticket", &Bus::reserve_ticket)
       .def("ticket", ticket, "value"_a, "uses"_a, "ttl"_a, "linger"_a, "copy"_a.none(), ReleasesGil())
       .def("issue", issue, ReleasesGil())
@@ -242,6 +250,7 @@ void bind_bus(nb::module_& module) {
       "connect_again",
       [](const std::filesystem::path& socket, std::uint64_t broker_id) { return connect(socket, broker_id); },
       ReleasesGil());
+  module.def("set_default_label", set_default_label);
   module.def("bus_of", bus_of);
 }
 

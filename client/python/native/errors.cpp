@@ -28,6 +28,14 @@ const char* class_name(const Error& failure) {
       return "Unavailable";
     case ErrorCode::owner_gone:
       return "OwnerGone";
+    case ErrorCode::worker_lost:
+      return "WorkerLost";
+    case ErrorCode::remote_error:
+      return "RemoteError";
+    case ErrorCode::would_block:
+      return "WouldBlock";
+    case ErrorCode::interrupted:
+      break;
   }
   return "Error";
 }
@@ -36,6 +44,7 @@ void translate(const std::exception_ptr& thrown, void* classes) {
   try {
     std::rethrow_exception(thrown);
   } catch (const Error& failure) {
+    if (failure.code() == ErrorCode::interrupted && PyErr_Occurred() != nullptr) return;
     const char* text = failure.what();
     const nb::object message =
         nb::steal(PyUnicode_DecodeUTF8(text, static_cast<Py_ssize_t>(std::strlen(text)), "backslashreplace"));

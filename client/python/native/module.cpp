@@ -16,8 +16,10 @@ NB_MODULE(_native, module) {
   python::bind_torch_storages(module);
   python::bind_encoding(module);
   python::bind_decoding(module);
-  python::bind_lone_arrays();
+  python::bind_lone_arrays(module);
   python::bind_records(module);
   python::bind_channels(module);
+  python::bind_services(module);
   python::bind_bus(module);
+  python::bind_waits(module);
 }

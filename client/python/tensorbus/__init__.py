@@ -1,6 +1,6 @@
 """Share tensors between processes without copying them. Start at `connect`."""
 
-from tensorbus import _native, _pickling
+from tensorbus import _labels, _native, _pickling
 from tensorbus._bus import Bus, connect
 from tensorbus._channel import Channel, Subscription
 from tensorbus._codec import _torch_adapter
@@ -16,11 +16,17 @@ from tensorbus._errors import (
     OutOfMemory,
     OwnerGone,
     PermissionDenied,
+    RemoteError,
     Timeout,
     Unavailable,
+    WorkerLost,
 )
+from tensorbus._leases import Job
 from tensorbus._meta import footprint, to_meta
 from tensorbus._native import Storage, Tensor
+from tensorbus._request import Request
+from tensorbus._server import Server
+from tensorbus._service import Service
 
 __version__: str = _native.VERSION
 
@@ -31,16 +37,22 @@ __all__ = [
     "Closed",
     "Error",
     "InvalidArgument",
+    "Job",
     "NotFound",
     "OutOfMemory",
     "OwnerGone",
     "PermissionDenied",
+    "RemoteError",
+    "Request",
+    "Server",
+    "Service",
     "SharedList",
     "Storage",
     "Subscription",
     "Tensor",
     "Timeout",
     "Unavailable",
+    "WorkerLost",
     "connect",
     "footprint",
     "is_valid",
@@ -53,5 +65,6 @@ __all__ = [
 for _name in __all__:
     globals()[_name].__module__ = __name__
 
+_native.set_default_label(_labels.name_of_script())
 _pickling.patch_pickler()
 _torch_adapter.load_with_torch()

@@ -4,6 +4,7 @@ import math
 import numbers
 import operator
 import re
+import time
 from collections.abc import Iterable
 from typing import Any, Literal, SupportsIndex, get_args
 
@@ -65,6 +66,15 @@ def seconds(value: float | None, argument: str = "timeout") -> float:
     if math.isnan(value):
         raise InvalidArgument(f"{argument} is NaN")
     return float(value)
+
+
+def deadline(timeout: float | None) -> float:
+    """On `time.monotonic`."""
+    return math.inf if timeout is None else time.monotonic() + seconds(timeout)
+
+
+def capacity(value: int | None) -> int | None:
+    return None if value is None else count(value, "capacity", 1)
 
 
 def shape(value: Shape) -> list[int]:

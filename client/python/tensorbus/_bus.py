@@ -7,15 +7,17 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Literal
 
-from tensorbus import _arguments, _meta, _native
+from tensorbus import _arguments, _making, _meta, _native
 from tensorbus._arguments import FrameworkName, Shape, seconds, text
 from tensorbus._channel import Channel, Subscription
 from tensorbus._codec import _classes
 from tensorbus._codec._decode import decode
 from tensorbus._codec._encode import checked_copy, encode, encode_with_classes
-from tensorbus._errors import InvalidArgument, MissingArgument, NotFound
+from tensorbus._errors import InvalidArgument, MissingArgument
 from tensorbus._native import Tensor
-from tensorbus._waits import Helpers
+from tensorbus._server import Server
+from tensorbus._service import Service
+from tensorbus._waits import Patience, poller_for
 
 _open_buses: "weakref.WeakValueDictionary[int, Bus]" = weakref.WeakValueDictionary()
 
@@ -36,7 +38,7 @@ class Bus:
         if not isinstance(handle, _native.Bus):
             raise TypeError("a Bus comes from tensorbus.connect()")
         self._native = handle
-        self._helpers = Helpers()
+        self._owners: weakref.WeakSet[Channel] = weakref.WeakSet()
         _open_buses[id(self)] = self
 
     @property
@@ -112,24 +114,27 @@ class Bus:
 
         Raises NotFound, or Timeout if there is only an older one.
         """
-        chosen = _arguments.framework(framework)
-        newer_than = _arguments.count(newer_than, "newer_than", 0)
-        version, value, _, _ = self._native.get(text(name, "name"), newer_than, seconds(timeout))
-        return version, decode(value, chosen)
+        return self._get(name, newer_than, seconds(timeout), framework)
 
     async def aget(
         self, name: str, timeout: float | None = 0, *, framework: FrameworkName | None = None
     ) -> Any:
         """`get` for asyncio."""
-        left = seconds(timeout)
-        try:
-            return self.get(name, framework=framework)
-        except NotFound:
-            if left <= 0:
-                raise
-        waiter = another_handle(self._native)
-        _, value, _, _ = await self._helpers.wait(waiter, functools.partial(waiter.get, name, 0, left))
-        return decode(value, _arguments.framework(framework))
+        return (await self.aget_versioned(name, 0, timeout, framework=framework))[1]
+
+    async def aget_versioned(
+        self,
+        name: str,
+        newer_than: int = 0,
+        timeout: float | None = 0,
+        *,
+        framework: FrameworkName | None = None,
+    ) -> tuple[int, Any]:
+        """`get_versioned` for asyncio."""
+        poller, deadline = poller_for(self._native), _arguments.deadline(timeout)
+        get = functools.partial(self._get, name, newer_than, framework=framework)
+        line = self, text(name, "name"), _arguments.count(newer_than, "newer_than", 0)
+        return await poller.in_turn(line, deadline, lambda: poller.run(get, deadline))
 
     def get_or_create(
         self,
@@ -149,7 +154,8 @@ class Bus:
         chosen = _arguments.framework(framework)
         if not callable(make):
             raise TypeError(f"make must be a function that returns the value, not {type(make).__name__}")
-        value = self._native.get_or_create(
+        value = _making.get_or_create(
+            self._native,
             text(name, "name"),
             lambda: encode(self._native, make()),
             _arguments.tag(tag),
@@ -166,21 +172,50 @@ class Bus:
         """All names, sorted."""
         return self._native.names()
 
-    def channel(self, name: str, capacity: int | None = None) -> Channel:
+    def channel(
+        self,
+        name: str,
+        capacity: int | None = None,
+        *,
+        owned: bool = False,
+        framework: FrameworkName | None = None,
+    ) -> Channel:
         """Opens the channel, and makes it if it is new, with a capacity of 64 unless one is given.
 
         Raises InvalidArgument if it exists with another capacity than the one given.
+
+        An `owned` channel starts empty, takes the capacity that is given, and ends with this handle. Closing
+        that finishes it. If the handle goes in any other way, receivers drain it and get OwnerGone. Raises
+        Unavailable while it has another owner.
         """
-        if capacity is not None:
-            capacity = _arguments.count(capacity, "capacity", 1)
-        return Channel(self, name, self._native.channel(text(name, "name"), capacity))
+        _arguments.framework(framework)
+        handle = self._native.channel(text(name, "name"), _arguments.capacity(capacity), bool(owned))
+        channel = Channel(self, name, handle, framework)
+        if owned:
+            self._owners.add(channel)
+        return channel
+
+    def serve(
+        self, name: str, capacity: int | None = None, *, framework: FrameworkName | None = None
+    ) -> Server:
+        """Makes this process a worker of the service. `capacity` requests may wait there, at first 64."""
+        return Server(self._native, text(name, "name"), _arguments.capacity(capacity), framework)
+
+    def service(self, name: str, *, framework: FrameworkName | None = None) -> Service:
+        """A handle to call the service with. That need have no worker yet."""
+        return Service(self, text(name, "name"), framework)
 
     def delete_channel(self, name: str) -> None:
         """Drops the channel's values, and its handles get Closed. Raises NotFound."""
         self._native.delete_channel(text(name, "name"))
 
     def subscribe(
-        self, topic: str, capacity: int = 4, overflow: Literal["drop_oldest", "block"] | None = None
+        self,
+        topic: str,
+        capacity: int = 4,
+        overflow: Literal["drop_oldest", "block"] | None = None,
+        *,
+        framework: FrameworkName | None = None,
     ) -> Subscription:
         """A queue of what is published from now on.
 
@@ -195,9 +230,9 @@ class Bus:
         if overflow not in ("drop_oldest", "block"):
             raise InvalidArgument(f"overflow must be 'drop_oldest' or 'block', not {overflow!r}")
         capacity = _arguments.count(capacity, "capacity", 1)
-        return Subscription(
-            topic, self._native.subscribe(text(topic, "topic"), capacity, overflow == "block")
-        )
+        _arguments.framework(framework)
+        handle = self._native.subscribe(text(topic, "topic"), capacity, overflow == "block")
+        return Subscription(self, topic, handle, framework)
 
     def publish(
         self, topic: str, value: object, timeout: float | None = None, *, copy: bool | None = None
@@ -238,15 +273,16 @@ class Bus:
         return self._native.stats()
 
     def close(self) -> None:
-        """Ends this handle, its waits, its channels and subscriptions. It ends no tensor."""
+        """Ends this handle, its waits, and the handles that it opened. It ends no tensor."""
         _open_buses.pop(id(self), None)
         self._native.close()
-        self._helpers.close()
 
     def __enter__(self) -> "Bus":
         return self
 
-    def __exit__(self, *exception: object) -> None:
+    def __exit__(self, kind: object, *details: object) -> None:
+        for channel in list(self._owners):
+            channel.__exit__(kind)
         self.close()
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -254,6 +290,15 @@ class Bus:
 
     def __repr__(self) -> str:
         return f"<tensorbus.Bus {str(self.socket)!r}>"
+
+    def _get(
+        self, name: str, newer_than: int, patience: Patience, framework: FrameworkName | None
+    ) -> tuple[int, Any]:
+        chosen = _arguments.framework(framework)
+        version, value, _, _ = self._native.get(
+            text(name, "name"), _arguments.count(newer_than, "newer_than", 0), patience
+        )
+        return version, decode(value, chosen)
 
     def _allocate(self, shape: Shape, dtype: Any, device: object, *, zeroed: bool) -> Tensor:
         return self._native.allocate(
@@ -274,11 +319,16 @@ def open_buses() -> list[Bus]:
     return [bus for reference in _open_buses.valuerefs() if (bus := reference()) is not None]
 
 
-def connect(socket: str | os.PathLike[str] | None = None) -> Bus:
+def connect(socket: str | os.PathLike[str] | None = None, *, label: str | None = None) -> Bus:
     """Connects to the broker at `socket`, or at $TENSORBUS_SOCKET, or else to this user's default broker.
 
     Only the default broker is started on demand. Raises BrokerLost or PermissionDenied.
+    `label` is what listings and errors call this process from now on, in place of its script's name.
     """
     if socket is not None and "\0" in os.fsdecode(socket):
         raise InvalidArgument(f"a socket's path cannot have a zero byte: {socket!r}")
-    return Bus(_native.connect(socket))
+    label = None if label is None else text(label, "label")
+    handle = _native.connect(socket)
+    if label is not None:
+        handle.set_label(label)
+    return Bus(handle)

@@ -54,7 +54,19 @@ class LateRefusal(Closed):
 
 
 class OwnerGone(Error):
-    """The process whose memory a storage borrows has gone."""
+    """The process whose memory a storage borrows has gone, or the owner of a channel has, unfinished."""
+
+
+class WorkerLost(Error, ConnectionError):
+    """The worker that had the request has gone. It may have carried the request out."""
+
+
+class RemoteError(Error):
+    """The worker failed the request, or dropped it unanswered. The message has its text."""
+
+
+class WouldBlock(Error):
+    """A call for asyncio has to wait. It never leaves the package."""
 
 
 class Unavailable(Error):

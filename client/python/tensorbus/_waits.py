@@ -1,75 +1,194 @@
-"""Waits for asyncio. None of them consumes anything, so each can be cancelled at any point."""
+"""Waits for asyncio. None blocks the loop, and each can be cancelled at any point."""
 
 import asyncio
-import concurrent.futures
+import collections
+import itertools
 import math
-import threading
-from collections.abc import Callable
-from typing import Protocol, TypeVar
+import time
+import weakref
+from collections.abc import Awaitable, Callable, Hashable
+from typing import TypeVar
+
+from tensorbus import _native
+from tensorbus._codec._encode import encode
+from tensorbus._errors import Timeout, Unavailable, WouldBlock
+from tensorbus._helper import helper_for
 
 Result = TypeVar("Result")
+# What a native call takes in place of a timeout, if it is not to block. It then raises WouldBlock.
+Patience = float | _native.Pending
+# It sends a value, with this policy for copies.
+Sender = Callable[[object, Patience, bool | None], Result]
+
+# How long a broker may be silent once a wait is over. A call that never meant to wait allows more.
+_SILENCE_AFTER_A_WAIT, _SILENCE_WITHOUT_A_WAIT = 1, 10
+
+_pollers: "weakref.WeakValueDictionary[tuple[int, int], Poller]" = weakref.WeakValueDictionary()
 
 
-class Closable(Protocol):
-    def close(self) -> None: ...
+def poller_for(bus: _native.Bus) -> "Poller":
+    """The one of the running loop."""
+    loop = asyncio.get_running_loop()
+    key = id(loop), bus.broker_id()
+    poller = _pollers.get(key)
+    if poller is None or not poller.native.serves(bus):
+        poller = _pollers[key] = Poller(loop, bus)
+    return poller
 
 
-class Readiness:
-    """Lets any number of tasks wait for one descriptor. An event loop takes only one reader for each."""
+def _seconds_until(deadline: float) -> float | None:
+    return None if deadline == math.inf else deadline - time.monotonic()
 
-    def __init__(self) -> None:
-        self._waiters: dict[asyncio.AbstractEventLoop, set[asyncio.Event]] = {}
 
-    async def wait(self, descriptor: int, seconds: float) -> None:
-        """Returns when the descriptor is readable, or after `seconds`."""
-        loop = asyncio.get_running_loop()
-        waiters = self._waiters.setdefault(loop, set())
-        if not waiters:
-            loop.add_reader(descriptor, self._wake, waiters)
-        woken = asyncio.Event()
-        waiters.add(woken)
-        timer = None if math.isinf(seconds) else loop.call_later(seconds, woken.set)
+def _settle(future: "asyncio.Future[bool]", result: bool) -> None:
+    if not future.done():
+        future.set_result(result)
+
+
+class Poller:
+    """Runs the calls of one event loop on one connection. Deadlines are on `time.monotonic`."""
+
+    def __init__(self, loop: asyncio.AbstractEventLoop, bus: _native.Bus) -> None:
+        self.native = _native.Poller(bus)
+        self._loop = loop
+        self._tokens = itertools.count()
+        self._parked: dict[int, asyncio.Future[bool]] = {}
+        self._lines: dict[Hashable, collections.OrderedDict[asyncio.Future[bool], None]] = {}
+        self._is_listening = False
+        self._idle_check: asyncio.TimerHandle | None = None
+        self._helper = helper_for(bus.broker_id())
+
+    async def run(self, attempt: Callable[[_native.Pending], Result], deadline: float) -> Result:
+        """Repeats the attempt until it no longer raises WouldBlock, unless it needs a thread for that."""
+        token, waits = next(self._tokens), deadline > time.monotonic()
+        pending = _native.Pending(self.native, token, waits)
+        deadline = deadline if waits else time.monotonic() + _SILENCE_WITHOUT_A_WAIT
         try:
-            await woken.wait()
-        finally:
-            if timer is not None:
-                timer.cancel()
-            waiters.remove(woken)
-            if not waiters:
-                del self._waiters[loop]
-                loop.remove_reader(descriptor)
-
-    @staticmethod
-    def _wake(waiters: set[asyncio.Event]) -> None:
-        for waiter in waiters:
-            waiter.set()
-
-
-class Helpers:
-    """Blocking waits, each in a thread and on a handle of its own. Closing that handle ends the wait."""
-
-    def __init__(self) -> None:
-        self._handles: set[Closable] = set()
-
-    async def wait(self, handle: Closable, wait: Callable[[], Result]) -> Result:
-        outcome: concurrent.futures.Future[Result] = concurrent.futures.Future()
-
-        def run() -> None:
-            if outcome.set_running_or_notify_cancel():
+            while True:
                 try:
-                    outcome.set_result(wait())
-                except Exception as error:
-                    outcome.set_exception(error)
-
-        self._handles.add(handle)
-        try:
-            # Not the loop's executor, whose few threads these waits could take for ever.
-            threading.Thread(target=run, name="tensorbus wait", daemon=True).start()
-            return await asyncio.wrap_future(outcome)
+                    return attempt(pending)
+                except WouldBlock:
+                    if not pending.is_parked():
+                        raise
+                while not await self._woken(token, deadline):
+                    if not waits:
+                        raise Timeout("the broker does not answer, and may be stopped")
+                    pending.end_wait()
+                    waits, deadline = False, time.monotonic() + _SILENCE_AFTER_A_WAIT
         finally:
-            self._handles.remove(handle)
-            handle.close()
+            pending.cancel()
 
-    def close(self) -> None:
-        for handle in list(self._handles):
-            handle.close()
+    async def poll(self, look: Callable[[_native.Pending], Result | None], deadline: float) -> Result | None:
+        """For a call that gives None in place of waiting. The result is None at the deadline."""
+        token = next(self._tokens)
+        pending = _native.Pending(self.native, token, True)
+        while (result := look(pending)) is None and await self._woken(token, deadline):
+            pass
+        return result
+
+    async def send(
+        self, bus: _native.Bus, sender: Sender[Result], value: object, copy: bool | None, deadline: float
+    ) -> Result:
+        """A copy that is long, or needs more memory from the broker, is made in a thread."""
+        try:
+            return await self.run(lambda pending: sender(value, pending, copy), deadline)
+        except WouldBlock:
+            pass
+        shared = await self._in_a_thread(lambda: bus.share(encode(bus, value, copy), copy), deadline)
+        return await self.run(lambda pending: sender(shared, pending, False), deadline)
+
+    async def flush(self, deadline: float) -> None:
+        """Returns once the kernel has all that was sent."""
+        try:
+            if self.native.has_output():
+                await self.run(_native.Pending.ping, max(deadline, time.monotonic() + _SILENCE_AFTER_A_WAIT))
+        except Timeout:
+            # After a Timeout, a caller would rightly send the value again.
+            raise Unavailable(
+                "the broker does not read, and may be stopped. The value is still delivered if it goes on "
+                "while this process is connected."
+            ) from None
+
+    async def in_turn(self, line: Hashable, deadline: float, work: Callable[[], Awaitable[Result]]) -> Result:
+        """Only the first of a line works, so a value costs the same with any number of waiters.
+
+        One whose time is up works out of turn, which is then just a look.
+        """
+        if line not in self._lines:
+            self._lines[line] = collections.OrderedDict()
+        elif not await self._turn(line, deadline):
+            return await work()
+        try:
+            return await work()
+        finally:
+            self._pass_turn_on(line)
+
+    async def _turn(self, line: Hashable, deadline: float) -> bool:
+        waiters, turn = self._lines[line], self._loop.create_future()
+        waiters[turn] = None
+        try:
+            return await self._until(turn, deadline)
+        except BaseException:
+            if turn.done() and not turn.cancelled() and turn.result():
+                self._pass_turn_on(line)
+            raise
+        finally:
+            waiters.pop(turn, None)
+
+    def _pass_turn_on(self, line: Hashable) -> None:
+        waiters = self._lines[line]
+        while waiters and not self._loop.is_closed():
+            if not (turn := waiters.popitem(last=False)[0]).done():
+                turn.set_result(True)
+                return
+        del self._lines[line]
+
+    async def _until(self, future: "asyncio.Future[bool]", deadline: float) -> bool:
+        """It is given the result False at the deadline."""
+        if deadline == math.inf:
+            return await future
+        timer = self._loop.call_later(deadline - time.monotonic(), _settle, future, False)
+        try:
+            return await future
+        finally:
+            timer.cancel()
+
+    async def _woken(self, token: int, deadline: float) -> bool:
+        if not self._is_listening:
+            self._loop.add_reader(self.native.fileno(), self._wake)
+            self._is_listening = True
+        woken = self._parked[token] = self._loop.create_future()
+        try:
+            if await self._until(woken, deadline):
+                return True
+            # The reply may be there, if it was the loop that was held up.
+            self._wake()
+            return token not in self._parked
+        finally:
+            self._parked.pop(token, None)
+            if not self._parked and self._idle_check is None and not self._loop.is_closed():
+                self._idle_check = self._loop.call_later(0.05, self._rest_if_idle)
+
+    def _wake(self) -> None:
+        tokens = self.native.take()
+        for token in list(self._parked) if tokens is None else tokens:
+            if (woken := self._parked.pop(token, None)) is not None:
+                _settle(woken, True)
+
+    def _rest_if_idle(self) -> None:
+        """Otherwise the loop would wake for the replies of other threads, and keep the connection."""
+        self._idle_check = None
+        if not self._parked:
+            self._loop.remove_reader(self.native.fileno())
+            self._is_listening = False
+
+    async def _in_a_thread(self, share: Callable[[], _native.Value], deadline: float) -> _native.Value:
+        finished = asyncio.wrap_future(self._helper.submit(share))
+        try:
+            while not (await asyncio.wait([finished], timeout=_seconds_until(deadline)))[0]:
+                # A copy times out only if the broker is silent.
+                await self.run(_native.Pending.ping, time.monotonic() + 0.001)
+                deadline = time.monotonic() + _SILENCE_AFTER_A_WAIT
+            return finished.result()
+        finally:
+            finished.cancel()

@@ -32,12 +32,6 @@ Value on_the_bus(const detail::BusState& bus, const Value& value, const PutOptio
   return detail::decode(bundle.nodes(), proto::read_storages(bundle.storages()), storages);
 }
 
-std::vector<Holder> read_holders(const google::protobuf::RepeatedPtrField<wire::Holder>& list) {
-  std::vector<Holder> holders;
-  for (const wire::Holder& holder : list) holders.push_back({holder.description(), holder.bytes()});
-  return holders;
-}
-
 }  // namespace
 
 DryRun::DryRun() { ++dry_runs; }
@@ -100,51 +94,9 @@ Value Bus::seal(const Value& value, Stream stream) {
   return on_the_bus(*state_, value, {.readonly = true, .stream = stream});
 }
 
-Stats Bus::stats() {
-  wire::Request request;
-  request.mutable_stats();
-  const wire::Stats stats = state_->call(request).stats();
-  std::vector<DeviceStats> devices;
-  for (const wire::DeviceStats& device : stats.devices()) {
-    devices.push_back({proto::describe_device(proto::read_id(device.device())), device.live_bytes(),
-                       device.borrowed_bytes(), device.reserved_bytes(), device.quota_bytes(),
-                       read_holders(device.largest_holders())});
-  }
-  return {stats.clients(),    stats.names(),          stats.storages(),
-          stats.live_bytes(), stats.reserved_bytes(), stats.quota_bytes(),
-          stats.segments(),   stats.tickets(),        read_holders(stats.largest_holders()),
-          std::move(devices)};
-}
-
-Activity Bus::activity() {
-  wire::Request request;
-  request.mutable_activity();
-  const wire::Activity activity = state_->call(request).activity();
-  std::vector<RouteInfo> routes;
-  for (const wire::RouteInfo& route : activity.routes()) {
-    routes.push_back({route.name(), route.is_topic(), route.serial(), route.depth(), route.capacity(),
-                      route.handles(), route.sent(), route.dropped()});
-  }
-  return {std::move(routes), read_holders(activity.clients()), activity.crashes(),
-          activity.descriptor_limit()};
-}
-
-std::vector<std::vector<std::string>> Bus::holders(const std::vector<Storage>& storages) {
-  wire::Request request;
-  std::string& table = *request.mutable_list_holders();
-  for (const Storage& storage : storages) {
-    const detail::StorageState* known = Access::state(storage)->as_first_sent();
-    proto::append_storage(table, {known != nullptr ? known->spec.id : proto::StorageId()});
-  }
-  if (table.size() > max_value_bytes || storages.size() > max_value_items) {
-    throw base::invalid("cannot list the holders of {} storages at once", storages.size());
-  }
-  const wire::Reply reply = state_->call(request);
-  std::vector<std::vector<std::string>> holders(storages.size());
-  for (const wire::Holder& holder : reply.holders()) {
-    for (const std::uint32_t index : holder.storages()) holders.at(index).push_back(holder.description());
-  }
-  return holders;
+void Bus::set_label(std::string_view label) {
+  const detail::BusLock lock(*state_);
+  state_->connection->set_label(label);
 }
 
 void Bus::close() {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <exception>
 #include <map>
 #include <memory>
 #include <span>
@@ -29,6 +30,8 @@ struct BusState {
   static Bus make_bus(std::shared_ptr<Connection> connection, const std::filesystem::path& socket) {
     return Bus(std::make_shared<BusState>(std::move(connection), absolute(socket)));
   }
+
+  static BusState& of(const Bus& bus) { return *bus.state_; }
 
   // Throws closed or broker_lost.
   void check_open() const EXCLUDES(connection_lock);
@@ -68,16 +71,23 @@ inline wire::Reply BusState::call(wire::Request& request, std::span<const Shared
   return link.call(request);
 }
 
-// The copies of one Channel or Subscription share this, and the handle is closed with the last of them.
+// The copies of one Channel, Subscription or Server share this, and the handle is closed with the last of
+// them.
 struct HandleOwner {
   HandleOwner(std::shared_ptr<BusState> opener, SharedHandle opened)
       : bus(std::move(opener)), handle(std::move(opened)) {}
   HandleOwner(const HandleOwner&) = delete;
   HandleOwner& operator=(const HandleOwner&) = delete;
-  ~HandleOwner() { bus->connection->housekeeper().drop_handle(handle->id); }
+  ~HandleOwner() {
+    const bool is_clean = ends_cleanly && std::uncaught_exceptions() <= earlier_exceptions;
+    bus->connection->housekeeper().drop_handle(handle->id,
+                                               is_clean ? Handle::Ending::clean : Handle::Ending::abrupt);
+  }
 
   const std::shared_ptr<BusState> bus;
   const SharedHandle handle;
+  const int earlier_exceptions = std::uncaught_exceptions();
+  bool ends_cleanly = true;
 };
 
 // Null for a storage that is on no bus.

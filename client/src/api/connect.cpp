@@ -12,6 +12,7 @@
 #include "base/unix_socket.h"
 #include "client/src/api/bus_state.h"
 #include "client/src/session/connections.h"
+#include "client/src/session/greeting.h"
 
 namespace tensorbus {
 namespace {
@@ -114,6 +115,10 @@ Bus connect(const fs::path& socket, std::uint64_t broker_id) {
   throw base::error(
       ErrorCode::broker_lost, "the broker that was at {} has stopped or lost its socket, and {}",
       base::quote(socket.native()), connection ? "another listens there" : "no broker listens there");
+}
+
+void set_default_label(std::string_view label) {
+  detail::default_label = new std::string(label.substr(0, proto::max_label_bytes));
 }
 
 std::optional<Bus> bus_of(const Storage& storage) {

@@ -1,3 +1,5 @@
+#include <set>
+
 #include <tensorbus/bus.h>
 
 #include "base/text.h"
@@ -14,6 +16,9 @@ using detail::connection_lock;
 using detail::IncomingValues;
 using proto::checked_name;
 
+// The broker, how often its connection has been forked, and the name.
+using Making = std::tuple<std::uint64_t, std::uint64_t, std::string>;
+
 // Nothing if the reply is the right to make the name.
 std::optional<Versioned> fetch(const BusState& bus, const std::function<wire::Reply()>& call,
                                IncomingValues::Gpus gpus = IncomingValues::Gpus::open) {
@@ -23,7 +28,7 @@ std::optional<Versioned> fetch(const BusState& bus, const std::function<wire::Re
   std::vector<Value> values = incoming.decode();
   if (values.empty()) return std::nullopt;
   const wire::Reply& reply = incoming.reply();
-  return Versioned{reply.number(), std::move(values.front()), reply.bundles(0).metadata(),
+  return Versioned{reply.number(), std::move(values.front()), incoming.metadata(0),
                    reply.has_tag() ? std::optional(reply.tag()) : std::nullopt};
 }
 
@@ -84,6 +89,10 @@ Versioned Bus::inspect(std::string_view name) {
 
 Value Bus::get_or_create(std::string_view name, const std::function<Value()>& make,
                          const CreateOptions& options) {
+  thread_local std::set<Making> in_the_making;
+  const Making made(broker_id(), state_->link.forks(), name);
+  if (in_the_making.contains(made))
+    throw base::invalid("this thread is making {}, and would wait for itself", base::quote(name));
   detail::Wait wait = state_->wait(options.timeout);
   wire::Request request;
   wire::Get& get = *request.mutable_get();
@@ -98,9 +107,13 @@ Value Bus::get_or_create(std::string_view name, const std::function<Value()>& ma
   // The broker granted the right to make the name just before it read this call's cancellation. That has
   // passed the right on to the next caller.
   if (wait.cancelled) throw base::error(ErrorCode::timeout, "nobody made {} in time", base::quote(name));
+  in_the_making.insert(made);
   try {
-    return put_claimed(*state_, request, make(), options);
+    Value value = put_claimed(*state_, request, make(), options);
+    in_the_making.erase(made);
+    return value;
   } catch (...) {
+    in_the_making.erase(made);
     const detail::Lock lock(state_->link.mutex());
     state_->link.calls().cancel(request.id());
     throw;

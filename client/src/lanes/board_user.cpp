@@ -25,11 +25,17 @@ bool fits_lane(proto::EntryParts parts, std::span<const SharedStorage> storages)
 // only a Receive has the broker report a watched handle as readable again.
 bool may_take_from_board(const Handle& handle) { return !handle.readable && !cuda::is_started(); }
 
+// A board wakes its senders in no order, and only a thread.
+bool may_wait_at_board(const Handle& sender) {
+  return sender.role != wire::Open::CALLER && sender.role != wire::Open::ANSWERER &&
+         ParkedCall::of_this_thread() == nullptr;
+}
+
 }  // namespace
 
 bool BoardUser::send(Handle& handle, const wire::Bundle& bundle, std::span<const SharedStorage> storages,
                      Wait& wait) {
-  const proto::EntryParts parts{bundle.storages(), bundle.nodes()};
+  const proto::EntryParts parts{bundle.storages(), bundle.nodes(), bundle.metadata()};
   if (!fits_lane(parts, storages)) {
     sends_until_asking_ = std::max(sends_until_asking_, after_values_);
     return false;
@@ -52,9 +58,9 @@ bool BoardUser::await_room(Handle& handle, Wait& wait, std::size_t lines) {
   for (bool has_nudged = false; is_on_lane_;) {
     throw_if_ended(handle);
     give_up_credit(handle);
-    const Seat::Sight sight = seat_->look_for_room(handle.capacity, lines);
+    const Seat::Sight sight = seat_->look_for_room(lines);
     if (sight.finding == Finding::go) return true;
-    if (sight.finding == Finding::ask_the_broker) return false;
+    if (sight.finding == Finding::ask_the_broker || !may_wait_at_board(handle)) return false;
     if (wait.is_over()) {
       if (sight.finding != Finding::wait) return false;
       throw base::error(ErrorCode::timeout, "channel {} is full", base::quote(handle.name));
@@ -69,7 +75,7 @@ bool BoardUser::await_room(Handle& handle, Wait& wait, std::size_t lines) {
 bool BoardUser::receive(Handle& handle, std::size_t most, Wait& wait, const Taker& taker) {
   using Finding = Seat::Sight::Finding;
   // Senders refill the board meanwhile, and a batch is to be no more than the channel holds.
-  most = std::min<std::size_t>(most, handle.capacity);
+  if (seat_) most = std::min<std::size_t>(most, seat_->capacity());
   std::size_t taken = 0;
   if (seat_) keep_in_touch();
   while (seat_ && may_take_from_board(handle) && !handle.has_unconfirmed_returns() && taken < most) {

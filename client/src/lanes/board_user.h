@@ -36,6 +36,11 @@ class BoardUser : public std::enable_shared_from_this<BoardUser> {
   void note_socket_receive(const Handle& handle, wire::Receive& request) REQUIRES(connection_lock);
   void note_put_back() REQUIRES(connection_lock);
 
+  // Whether a small value would go by the board at once.
+  [[nodiscard]] bool has_room() REQUIRES(connection_lock) {
+    return is_on_lane_ && seat_->look_for_room(1).finding == Seat::Sight::Finding::go;
+  }
+
   void on_seat(const wire::Seat& place, const base::Fd& file) REQUIRES(connection_lock);
   void on_lane(const wire::Seat& sender, const base::Fd& file) REQUIRES(connection_lock);
   void on_board_gone(std::uint64_t board) REQUIRES(connection_lock);

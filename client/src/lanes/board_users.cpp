@@ -3,7 +3,8 @@
 namespace tensorbus::detail {
 
 BoardUser* BoardUsers::of(Handle& handle) {
-  if (handle.board_user || after_values_ == 0 || handle.role != wire::Open::CHANNEL)
+  if (handle.board_user || !has_lanes() || handle.role == wire::Open::PUBLISHER ||
+      handle.role == wire::Open::SUBSCRIBER)
     return handle.board_user.get();
   if (BoardUser* known = find(handle.serial)) {
     handle.board_user = known->shared_from_this();

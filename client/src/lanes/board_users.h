@@ -14,7 +14,8 @@ class BoardUsers {
 
   // From the broker's greeting.
   void set_after_values(std::uint32_t count) { after_values_ = count; }
-  // Null unless it is a channel's, and the broker has lanes.
+  [[nodiscard]] bool has_lanes() const { return after_values_ != 0; }
+  // Null for a topic's handle, and unless the broker has lanes.
   BoardUser* of(Handle& handle);
   // Null if no handle has used the channel.
   [[nodiscard]] BoardUser* find(std::uint64_t serial) const;

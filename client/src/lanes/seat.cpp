@@ -19,6 +19,7 @@ bool is_ready(Slot slot, std::uint64_t number) {
 
 Seat::Seat(const wire::Seat& place, const base::Fd& board_file)
     : board_number_(place.board()),
+      capacity_(place.capacity()),
       number_(static_cast<proto::SeatNumber>(place.number())),
       pages_(board_file, sizeof(proto::Board), PROT_READ | PROT_WRITE) {}
 
@@ -81,7 +82,7 @@ void Seat::wake_others() {
     board().arrivals.ring(1);
 }
 
-Seat::Sight Seat::look_for_room(std::uint64_t capacity, std::size_t lines) {
+Seat::Sight Seat::look_for_room(std::size_t lines) {
   Sight sight{};
   // A pull empties slots before the status counts their values, so the slots count only between two equal
   // readings of that.
@@ -92,7 +93,7 @@ Seat::Sight Seat::look_for_room(std::uint64_t capacity, std::size_t lines) {
     const bool is_open = next == Slot::free_for(next_to_send_) ||
                          (next.lap + 1 == Slot::lap_of(next_to_send_) && next.state != Slot::closed);
     if (status.has(BoardStatus::recalled) || !is_open) return sight;
-    const std::uint64_t room = capacity - std::min<std::uint64_t>(capacity, status.queued);
+    const std::uint64_t room = capacity_ - std::min<std::uint64_t>(capacity_, status.queued);
     // Values are taken in order, so there is room unless the one that many places back is still there.
     if (room > 0 && room <= next_to_send_) {
       sight.number = next_to_send_ - room;

@@ -40,6 +40,7 @@ class Seat {
   Seat(const wire::Seat& place, const base::Fd& board_file);
 
   [[nodiscard]] std::uint64_t board_number() const { return board_number_; }
+  [[nodiscard]] std::uint64_t capacity() const { return capacity_; }
   [[nodiscard]] proto::Board& board() const { return pages_.as<proto::Board>(); }
 
   // ---- Receiving ----
@@ -58,7 +59,7 @@ class Seat {
 
   void set_own_lane(base::SharedPages lane) { own_lane_ = std::move(lane); }
   [[nodiscard]] bool has_own_lane() const { return own_lane_.has_value(); }
-  Sight look_for_room(std::uint64_t capacity, std::size_t lines);
+  Sight look_for_room(std::size_t lines);
   // For a sight that says `go`. False if another sender or a recall came first.
   bool commit(proto::EntryParts parts);
   // Whether the broker should be told of the last commit.
@@ -81,6 +82,7 @@ class Seat {
   std::optional<std::uint64_t> value_in_the_way(proto::Slot next_slot, std::size_t lines);
 
   std::uint64_t board_number_;
+  std::uint64_t capacity_;
   proto::SeatNumber number_;
   base::SharedPages pages_;
 

@@ -7,9 +7,9 @@
 
 namespace tensorbus::detail {
 
-void Calls::start(wire::Request& request) {
+void Calls::start(wire::Request& request, std::function<void()> wake) {
   request.set_id(++last_id_);
-  calls_.try_emplace(last_id_);
+  calls_[last_id_].wake = std::move(wake);
 }
 
 void Calls::start_unattended(wire::Request& request, ReplyHandler on_reply) {
@@ -22,9 +22,11 @@ std::optional<proto::HandleId> Calls::answer(wire::Reply& reply) {
   if (found == calls_.end() || found->second.reply) throw proto::ProtocolError("a reply answers no call");
   if (!found->second.is_abandoned) {
     found->second.reply = std::move(reply);
+    if (found->second.wake) found->second.wake();
     return std::nullopt;
   }
   const Call call = std::move(calls_.extract(found).mapped());
+  if (call.source != 0) abandoned_sources_.erase(abandoned_sources_.find(call.source));
   if (call.on_reply) {
     call.on_reply(reply);
     return std::nullopt;
@@ -39,9 +41,9 @@ std::optional<wire::Reply> Calls::finish(proto::RequestId id) {
   return std::move(calls_.extract(id).mapped().reply);
 }
 
-void Calls::abandon(proto::RequestId id, proto::HandleId source) {
-  calls_.at(id).is_abandoned = true;
-  calls_.at(id).source = source;
+void Calls::abandon(proto::RequestId id, proto::HandleId source, ReplyHandler on_reply) {
+  calls_.at(id) = {.is_abandoned = true, .source = source, .on_reply = std::move(on_reply)};
+  if (source != 0) abandoned_sources_.insert(source);
   cancel(id);
 }
 
@@ -79,16 +81,20 @@ bool Calls::brought_values(proto::RequestId id) const {
   return reply && !reply->bundles().empty();
 }
 
-bool Calls::has_abandoned(proto::HandleId source) const {
-  return std::ranges::any_of(calls_, [&](const auto& entry) { return entry.second.source == source; });
-}
-
 bool Calls::has_values_to_take_up() const {
-  return std::ranges::any_of(calls_, [this](const auto& entry) { return brought_values(entry.first); });
+  return kept_values > 0 ||
+         std::ranges::any_of(calls_, [this](const auto& entry) { return brought_values(entry.first); });
 }
 
 void Calls::forget_abandoned() {
   std::erase_if(calls_, [](const auto& entry) { return entry.second.is_abandoned; });
+  abandoned_sources_.clear();
+}
+
+void Calls::after_fork_in_child() {
+  calls_.clear();
+  abandoned_sources_.clear();
+  kept_values = 0;
 }
 
 }  // namespace tensorbus::detail

@@ -29,16 +29,24 @@ void Link::begin_call() {
   throw_if_lost();
 }
 
-wire::Reply Link::call(wire::Request& request, base::SharedFd descriptor) {
+wire::Reply Link::call(wire::Request& request, base::SharedFd descriptor, Aftermath aftermath) {
   throw_if_lost();
+  if (const ParkedCall* parked = ParkedCall::of_this_thread(); parked != nullptr && !parked->has_resumed)
+    throw would_block();
   calls_.start(request);
   post(request, std::move(descriptor));
-  wait_until(
-      never, [&]() REQUIRES(connection_lock) { return calls_.is_over(request.id()); }, true);
+  try {
+    wait_until(
+        never, [&]() REQUIRES(connection_lock) { return calls_.is_over(request.id()); }, true);
+  } catch (const Error&) {
+    give_up(request.id(), std::move(aftermath));
+    throw;
+  }
   return take_reply(request.id());
 }
 
 wire::Reply Link::call(wire::Request& request, Wait& wait, proto::HandleId source) {
+  if (ParkedCall* parked = ParkedCall::of_this_thread()) return resume_or_park(*parked, request, source);
   if (source != 0 && calls_.has_abandoned(source)) await_abandoned_calls(wait, source);
   throw_if_lost();
   calls_.start(request);
@@ -59,20 +67,21 @@ wire::Reply Link::greet(wire::Request& hello, Wait& wait) {
 
 wire::Reply Link::await_reply(proto::RequestId id, Wait& wait, proto::HandleId source) {
   const Condition is_answered = [this, id]() REQUIRES(connection_lock) { return calls_.is_over(id); };
-  if (wait.blocks) {
-    calls_.begin_wait(id, wait);
-    wait_until(wait, is_answered);
-    calls_.end_wait(id);
+  bool has_heard = false;
+  try {
+    if (wait.blocks) {
+      calls_.begin_wait(id, wait);
+      wait_until(wait, is_answered);
+      calls_.end_wait(id);
+    }
+    has_heard = hear_from_broker(wait, is_answered);
+  } catch (const Error&) {
+    give_up(id, {source});
+    throw;
   }
-  const bool has_heard = hear_from_broker(wait, is_answered);
   const bool was_closed = wait.cancelled && wait.is_closed() && !calls_.brought_values(id);
   if (has_heard && !was_closed) return take_reply(id);
-  if (has_heard) {
-    calls_.finish(id);
-  } else {
-    calls_.abandon(id, source);
-    if (source != 0) owner_.on_abandoned(source);
-  }
+  give_up(id, {source});
   throw was_closed ? base::error(ErrorCode::closed, "the handle was closed during the wait")
                    : silent_broker();
 }
@@ -92,6 +101,17 @@ wire::Reply Link::take_reply(proto::RequestId id) {
   return std::move(*reply);
 }
 
+void Link::give_up(proto::RequestId id, Aftermath aftermath) {
+  if (!calls_.is_over(id) && !lost_) {
+    if (aftermath.source != 0) owner_.keep_handle(aftermath.source);
+    return calls_.abandon(id, aftermath.source, std::move(aftermath.undo));
+  }
+  std::optional<wire::Reply> reply = calls_.finish(id);
+  if (!reply) return;
+  calls_.cancel(id);
+  aftermath.undo ? aftermath.undo(*reply) : owner_.on_late_reply(*reply, aftermath.source);
+}
+
 void Link::call_unattended(wire::Request& request, Calls::ReplyHandler on_reply, base::SharedFd descriptor) {
   if (lost_) return;
   calls_.start_unattended(request, std::move(on_reply));
@@ -101,6 +121,7 @@ void Link::call_unattended(wire::Request& request, Calls::ReplyHandler on_reply,
 // The broker may cut a handle's credit at any time, and takes only so much that was on its way by then.
 void Link::await_short_queue(Wait& wait) {
   constexpr std::size_t most_queued_bytes = 16 << 20;
+  if (ParkedCall* parked = ParkedCall::of_this_thread()) return await_output(*parked);
   if (lost_ || transport_->backlog() <= most_queued_bytes) return;
   const Condition is_short = [this]() REQUIRES(connection_lock) {
     return transport_->backlog() <= most_queued_bytes;
@@ -112,7 +133,7 @@ void Link::await_short_queue(Wait& wait) {
 void Link::send(const wire::Request& request, const Wait& wait) {
   throw_if_lost();
   const std::uint64_t end = post(request);
-  if (transport_->has_sent(end)) return;
+  if (transport_->has_sent(end) || ParkedCall::of_this_thread() != nullptr) return;
   const Condition is_sent = [&]() REQUIRES(connection_lock) { return transport_->has_sent(end); };
   wait_until(wait.deadline, [&] { return is_sent() || wait.is_closed(); });
   if (wait_while_moving(patience_without_a_wait, is_sent)) return;
@@ -155,8 +176,10 @@ bool Link::read_once() try {
   const auto bytes = transport_->receive([this](wire::Event& event, base::Fd file) REQUIRES(connection_lock) {
     if (lost_) return;
     if (!event.has_reply()) return owner_.on_event(event, std::move(file));
-    if (const auto source = calls_.answer(*event.mutable_reply()))
-      owner_.on_late_reply(*event.mutable_reply(), *source);
+    const std::optional<proto::HandleId> source = calls_.answer(*event.mutable_reply());
+    if (!source) return;
+    owner_.on_late_reply(*event.mutable_reply(), *source);
+    if (*source != 0) owner_.let_go_of_handle(*source);
   });
   if (!bytes) {
     lose(Error(ErrorCode::broker_lost, transport_->is_closed()
@@ -195,6 +218,7 @@ void Link::sync() {
 void Link::end_closed_waits() {
   calls_.end_closed_waits();
   owner_.on_waits_ended();
+  wake_parked_calls();
   waiter_.note_change();
 }
 
@@ -213,19 +237,35 @@ bool Link::wait_once(Clock::time_point deadline, const Condition& done, bool is_
 }
 
 bool Link::wait_until(Clock::time_point deadline, const Condition& done, bool is_due_soon) {
-  while (!done() && !lost_ && (deadline == never || Clock::now() < deadline))
-    wait_once(deadline, done, is_due_soon);
+  Interrupts interrupts(true);
+  while (!done() && !lost_ && (deadline == never || Clock::now() < deadline)) {
+    wait_once(std::min(deadline, interrupts.next()), done, is_due_soon);
+    if (!done()) check(interrupts);
+  }
   waiter_.pass_polling_on();
   return done();
 }
 
 void Link::wait_until(Wait& wait, const Condition& done) {
   const Condition is_over = [&] { return done() || wait.is_closed(); };
+  Interrupts interrupts(!wait.ends_on_signal);
   while (!is_over() && !lost_ && (wait.deadline == never || Clock::now() < wait.deadline)) {
-    const bool signalled = wait_once(wait.deadline, is_over);
-    if (!is_over()) wait.note_wake_up(signalled, Clock::now());
+    const bool signalled = wait_once(std::min(wait.deadline, interrupts.next()), is_over);
+    if (is_over()) break;
+    wait.note_wake_up(signalled, Clock::now());
+    check(interrupts);
   }
   waiter_.pass_polling_on();
+}
+
+void Link::check(Interrupts& interrupts) {
+  if (!interrupts.is_due()) return;
+  waiter_.pass_polling_on();
+  // What the check runs may make calls of its own.
+  ParkedCall* const parked = std::exchange(ParkedCall::of_this_thread(), nullptr);
+  const bool has_come = interrupts.has_come(mutex_);
+  ParkedCall::of_this_thread() = parked;
+  if (has_come) throw Error(ErrorCode::interrupted, "the call was interrupted");
 }
 
 bool Link::wait_while_moving(Clock::duration patience, const Condition& done) {
@@ -251,6 +291,7 @@ void Link::lose(const Error& reason) {
   if (transport_) transport_->drop_backlog();
   calls_.forget_abandoned();
   waiter_.wake_all();
+  wake_parked_calls();
   owner_.on_lost();
 }
 
@@ -295,6 +336,8 @@ void Link::after_fork_in_parent() {
 }
 
 void Link::after_fork_in_child() {
+  ++forks_;
+  ready_lists_.clear();
   calls_.after_fork_in_child();
   // The parent's socket and mark, left here, would hide the parent's death. But a parent that had lost its
   // connection could ask for no holds. If its broker still runs, those are all that keeps the old ones.

@@ -1,13 +1,16 @@
 #pragma once
 
+#include <atomic>
 #include <functional>
 #include <mutex>
 #include <optional>
 #include <vector>
 
 #include "client/src/link/calls.h"
+#include "client/src/link/interrupts.h"
 #include "client/src/link/lock.h"
 #include "client/src/link/mark.h"
+#include "client/src/link/parked_call.h"
 #include "client/src/link/transport.h"
 #include "client/src/link/waiter.h"
 #include "proto/protocol_error.h"
@@ -27,13 +30,23 @@ class LinkOwner {
   virtual void on_chore() REQUIRES(connection_lock) = 0;
   // Any event but a reply. Throws ProtocolError.
   virtual void on_event(const wire::Event& event, base::Fd descriptor) REQUIRES(connection_lock) = 0;
-  // A call on this handle has lost its caller. on_late_reply() follows once the broker answers it.
-  virtual void on_abandoned(proto::HandleId source) REQUIRES(connection_lock) = 0;
+  // The handle must stay open at the broker from the first to the second, for a call that has no thread.
+  virtual void keep_handle(proto::HandleId source) REQUIRES(connection_lock) = 0;
+  virtual void let_go_of_handle(proto::HandleId source) REQUIRES(connection_lock) = 0;
+  // The call has lost its caller.
   virtual void on_late_reply(wire::Reply& reply, proto::HandleId source) REQUIRES(connection_lock) = 0;
   // A handle has been closed, and threads may be waiting on it elsewhere than here.
   virtual void on_waits_ended() REQUIRES(connection_lock) = 0;
   virtual void on_lost() REQUIRES(connection_lock) = 0;
 };
+
+// What becomes of a call whose caller is interrupted.
+struct Aftermath {
+  proto::HandleId source = 0;  // The handle that it is about.
+  Calls::ReplyHandler undo{};  // For a call that has no source, and brings no value.
+};
+
+Error would_block();
 
 // Sends requests to a broker, and waits for the replies.
 //
@@ -51,7 +64,8 @@ class Link final : public Notifier {
   void begin_call() REQUIRES(connection_lock);
 
   // Both return the reply, or throw its failure unless that is about unseen devices.
-  wire::Reply call(wire::Request& request, base::SharedFd descriptor = nullptr) REQUIRES(connection_lock);
+  wire::Reply call(wire::Request& request, base::SharedFd descriptor = nullptr, Aftermath aftermath = {})
+      REQUIRES(connection_lock);
   // `source` is the handle that the call takes values from. Values that come too late go back to it.
   wire::Reply call(wire::Request& request, Wait& wait, proto::HandleId source = 0) REQUIRES(connection_lock);
   // The first call. It takes this process's mark along.
@@ -75,12 +89,20 @@ class Link final : public Notifier {
   // Handles events until `done`. False at the deadline, and once the connection is lost.
   bool wait_until(Clock::time_point deadline, const Condition& done, bool is_due_soon = false)
       REQUIRES(connection_lock);
+  // It also ends if the wait's handle is closed, and a signal may bring its deadline forward.
+  void wait_until(Wait& wait, const Condition& done) REQUIRES(connection_lock);
+  // For a change that is no event, and that another thread may wait for.
+  void note_change() REQUIRES(connection_lock) { waiter_.note_change(); }
   // Returns once this process has heard of every client that had gone by now.
   void sync() REQUIRES(connection_lock);
   void end_closed_waits() REQUIRES(connection_lock);
   void note_chore() REQUIRES(connection_lock) { owner_.on_chore(); }
   // For the housekeeper: sleeps until the flag, the deadline or, if it listens, the socket.
   void rest(const EventFlag& flag, bool listens, Clock::time_point deadline) REQUIRES(connection_lock);
+
+  void give_up(ParkedCall& parked) REQUIRES(connection_lock);
+  // It is told when any parked call may have ended without a reply.
+  void add_ready_list(const std::shared_ptr<ReadyList>& list) REQUIRES(connection_lock);
 
   // Every call fails from now on.
   void lose(const Error& reason) REQUIRES(connection_lock);
@@ -98,6 +120,8 @@ class Link final : public Notifier {
   void after_fork_in_parent() REQUIRES(connection_lock);
   // Throws Error.
   void after_fork_in_child() REQUIRES(connection_lock);
+  // It differs in a forked child, where whatever the broker has given to the parent alone counts for nothing.
+  [[nodiscard]] std::uint64_t forks() const { return forks_; }
 
  private:
   // Returns the position in the stream at which the request ends.
@@ -110,12 +134,23 @@ class Link final : public Notifier {
   wire::Reply await_reply(proto::RequestId id, Wait& wait, proto::HandleId source) REQUIRES(connection_lock);
   void await_abandoned_calls(Wait& wait, proto::HandleId source) REQUIRES(connection_lock);
   wire::Reply take_reply(proto::RequestId id) REQUIRES(connection_lock);
+  // Whether its reply has come or not.
+  void give_up(proto::RequestId id, Aftermath aftermath) REQUIRES(connection_lock);
+
+  wire::Reply resume_or_park(ParkedCall& parked, wire::Request& request, proto::HandleId source)
+      REQUIRES(connection_lock);
+  [[noreturn]] void park(ParkedCall& parked, wire::Request& request, proto::HandleId source)
+      REQUIRES(connection_lock);
+  [[noreturn]] void park_behind_the_rest(ParkedCall& parked) REQUIRES(connection_lock);
+  // Throws would_block unless the kernel has all that is queued.
+  void await_output(ParkedCall& parked) REQUIRES(connection_lock);
+  void wake_parked_calls() REQUIRES(connection_lock);
 
   // Sleeps until `done` may hold. Returns whether a signal handler ended that.
   bool wait_once(Clock::time_point deadline, const Condition& done, bool is_due_soon = false)
       REQUIRES(connection_lock);
-  // It also ends if the wait's handle is closed, and a signal may bring its deadline forward.
-  void wait_until(Wait& wait, const Condition& done) REQUIRES(connection_lock);
+  // Throws interrupted.
+  void check(Interrupts& interrupts) REQUIRES(connection_lock);
   // False once the broker has neither read nor written for that long, or the connection is lost.
   bool wait_while_moving(Clock::duration patience, const Condition& done) REQUIRES(connection_lock);
   // False if the broker stays silent. If it has gone, the caller finds that out next.
@@ -129,6 +164,8 @@ class Link final : public Notifier {
   Waiter waiter_ GUARDED_BY(connection_lock);
   std::optional<Error> lost_ GUARDED_BY(connection_lock);
   Clock::time_point last_reading_ GUARDED_BY(connection_lock);
+  std::vector<std::weak_ptr<ReadyList>> ready_lists_ GUARDED_BY(connection_lock);
+  std::atomic<std::uint64_t> forks_ = 0;
   // They must go before the socket closes, or the broker would have to look again.
   std::vector<Mark> marks_ GUARDED_BY(connection_lock);
   // It is closed for a fork, so that there is always room for the child's mark.

@@ -34,9 +34,16 @@ void HostBackend::collect_freed(bool is_last_try) {
 Arena::Claim HostBackend::claim_and_reserve(std::uint64_t bytes) {
   Arena& arena = memory_.arena;
   if (const std::optional<Arena::Claim> claim = arena.claim(bytes)) {
+    const auto give_up = [&memory = memory_, asked = *claim](const wire::Reply& late)
+                             REQUIRES(connection_lock) {
+                               late.has_failure() ? memory.arena.abandon(asked) : memory.arena.settle(asked);
+                               if (!late.has_failure()) memory.free_block(asked.block);
+                               memory.link.note_chore();
+                             };
     try {
-      reserve_pieces(memory_.link, claim->block.segment, claim->fresh);
+      reserve_pieces(memory_.link, claim->block.segment, claim->fresh, give_up);
     } catch (const Error& failure) {
+      if (failure.code() == ErrorCode::interrupted) throw;
       arena.abandon(*claim);
       memory_.link.note_chore();
       if (failure.code() != ErrorCode::out_of_memory || claim->fresh.bytes() >= bytes) throw;

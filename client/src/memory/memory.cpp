@@ -57,7 +57,8 @@ void Memory::decline(wire::Reply& reply, proto::HandleId source) {
   wire::GiveBack& values = *request.mutable_give_back();
   values.set_handle(source);
   values.mutable_bundles()->Swap(reply.mutable_bundles());
-  if (source != 0 && !values.bundles().empty()) link.notify(request);
+  if (source != 0 && !values.bundles().empty())
+    link.notify(reply.attempt() != 0 ? settlement(source, reply.id(), wire::Settle::UNUSED) : request);
   for (const wire::Bundle& bundle : values.bundles()) {
     for (const proto::StorageSpec& storage : proto::read_storages(bundle.storages()))
       releases.add(storage.id, 1);

@@ -6,12 +6,12 @@
 
 namespace tensorbus::detail {
 
-void reserve_pieces(Link& link, proto::SegmentId segment, proto::Pieces pieces) {
+void reserve_pieces(Link& link, proto::SegmentId segment, proto::Pieces pieces, Calls::ReplyHandler undo) {
   wire::Request request;
   request.mutable_reserve()->set_segment(segment);
   request.mutable_reserve()->set_first(pieces.first);
   request.mutable_reserve()->set_count(pieces.count);
-  link.call(request);
+  link.call(request, nullptr, {.undo = std::move(undo)});
 }
 
 NewSegment::NewSegment(Memory& memory) : memory_(memory) { memory_.unfinished_files.insert(file_.get()); }
@@ -34,7 +34,10 @@ void NewSegment::create(std::uint64_t bytes, proto::SegmentState state, proto::P
 }
 
 wire::Reply NewSegment::add(wire::Request& request, base::SharedFd descriptor) {
-  wire::Reply reply = memory_.link.call(request, std::move(descriptor));
+  const auto disown = [&memory = memory_](const wire::Reply& late) REQUIRES(connection_lock) {
+    if (!late.has_failure()) memory.disown(late.number());
+  };
+  wire::Reply reply = memory_.link.call(request, std::move(descriptor), {.undo = disown});
   id_ = reply.number();
   return reply;
 }
@@ -58,7 +61,19 @@ std::vector<SharedStorage> NewSegment::seal(std::span<const proto::StorageSpec> 
     proto::append_storage(*request.mutable_seal()->mutable_storages(), spec);
   std::vector<SharedStorage> storages;
   storages.reserve(specs.size());
-  memory_.link.call(request);
+  // A seal gives up the segment, and holds its storages.
+  const auto let_go = [&memory = memory_, id = id_, table = request.seal().storages()](wire::Reply& late)
+                          REQUIRES(connection_lock) {
+                            if (late.has_failure()) return memory.disown(id);
+                            late.add_bundles()->set_storages(table);
+                            memory.decline(late, 0);
+                          };
+  try {
+    memory_.link.call(request, nullptr, {.undo = let_go});
+  } catch (const Error& failure) {
+    kept_ = failure.code() == ErrorCode::interrupted;
+    throw;
+  }
   keep(std::move(mapped));
   for (const proto::StorageSpec& spec : specs) storages.push_back(memory_.obtain(spec, 1));
   return storages;

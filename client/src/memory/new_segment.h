@@ -7,7 +7,8 @@
 
 namespace tensorbus::detail {
 
-void reserve_pieces(Link& link, proto::SegmentId segment, proto::Pieces pieces) REQUIRES(connection_lock);
+void reserve_pieces(Link& link, proto::SegmentId segment, proto::Pieces pieces,
+                    Calls::ReplyHandler undo = nullptr) REQUIRES(connection_lock);
 
 // A segment that the broker has been told of. Unless it is kept, it is given up again. It must be made and
 // destroyed under the lock.

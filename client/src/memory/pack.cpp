@@ -83,6 +83,9 @@ std::vector<SharedStorage> bring_to_bus(Memory& memory, const std::vector<Storag
     }
   }
 
+  // A long copy would hold up an event loop as a wait does.
+  constexpr std::uint64_t most_bytes_in_a_loop = 16 << 20;
+  if (total > most_bytes_in_a_loop && ParkedCall::of_this_thread() != nullptr) throw would_block();
   std::uint64_t copied = 0;
   const auto on_copied = [&](std::uint64_t bytes) {
     if (options.on_progress) options.on_progress(copied += bytes, total);

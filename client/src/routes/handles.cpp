@@ -1,5 +1,8 @@
 #include "client/src/routes/handles.h"
 
+#include <algorithm>
+#include <array>
+
 #include "base/errors.h"
 #include "proto/failure.h"
 
@@ -7,7 +10,9 @@ namespace tensorbus::detail {
 namespace {
 
 bool is_inherited(const Handle& handle) {
-  return handle.state == Handle::State::open && handle.role != wire::Open::SUBSCRIBER;
+  using wire::Open;
+  constexpr std::array roles{Open::CHANNEL, Open::OWNER, Open::PUBLISHER, Open::WORKER};
+  return handle.state == Handle::State::open && std::ranges::find(roles, handle.role) != roles.end();
 }
 
 }  // namespace
@@ -22,6 +27,7 @@ SharedHandle Handles::begin_open(wire::Open& request, const void* opener) {
 void Handles::finish_open(Handle& handle, const wire::Reply& reply) {
   handle.capacity = reply.number();
   handle.serial = reply.serial();
+  handle.is_owner = handle.role == wire::Open::OWNER;
   handle.state = handle.is_closed() ? Handle::State::closing : Handle::State::open;
   end_call(handle.id);
 }
@@ -38,15 +44,21 @@ void Handles::end_call(proto::HandleId id) {
   if (--handle.calls_in_flight > 0 || handle.state != Handle::State::closing) return;
   handle.state = Handle::State::closed;
   handle.board_user.reset();
-  handles_.erase(id);
+  if (handle.last_words) handle.last_words(handle);
   wire::Request request;
+  if (handle.is_owner && handle.ending == Handle::Ending::clean) {
+    request.set_finish(id);
+    broker_.notify(request);
+  }
+  handles_.erase(id);
   request.set_close(id);
   broker_.notify(request);
 }
 
-void Handles::close(proto::HandleId id) {
+void Handles::close(proto::HandleId id, Handle::Ending ending) {
   Handle* const handle = find(id);
   if (handle == nullptr || handle->is_closed()) return;
+  handle->ending = ending;
   handle->state = handle->is_at_broker() ? Handle::State::closing : Handle::State::closed_while_opening;
   if (handle->readable) {
     handle->readable->raise();
@@ -106,6 +118,7 @@ void Handles::after_fork_in_child() {
     if (!is_inherited(handle)) handle.state = Handle::State::closed;
     handle.calls_in_flight = handle.sent = handle.limit = 0;
     handle.waits_for_room = handle.gave_up_credit_at = 0;
+    handle.is_owner = handle.must_use_credit = false;
     handle.late_refusal.reset();
     handle.board_user.reset();
     if (handle.readable) watched.push_back(entry.second);

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <map>
 #include <memory>
 #include <optional>
@@ -15,7 +16,7 @@ namespace tensorbus::detail {
 
 class BoardUser;
 
-// This process's side of one handle to a channel or a topic. The connection's lock guards what can change.
+// This process's side of one handle to a route. The connection's lock guards what can change.
 struct Handle {
   enum class State : std::uint8_t {
     opening,               // The broker has yet to answer.
@@ -26,6 +27,10 @@ struct Handle {
     closing,
     closed,
   };
+
+  enum class Ending : std::uint8_t { clean, abrupt };
+  // For `gave_up_credit_at`: an AwaitRoom is on its way, and the credit has not been given up since.
+  static constexpr std::uint64_t asking_again = UINT64_MAX;
 
   [[nodiscard]] bool is_closed() const { return state != State::opening && state != State::open; }
   [[nodiscard]] bool is_at_broker() const { return state == State::open || state == State::closing; }
@@ -47,10 +52,16 @@ struct Handle {
   std::uint64_t dropped = 0;
   std::optional<Error> late_refusal{};
   std::optional<EventFlag> readable{};  // Once it is watched.
+  bool is_owner = false;
+  Ending ending = Ending::clean;
+  std::function<void(const Handle&)> last_words{};  // They go just ahead of its close.
 
   std::shared_ptr<BoardUser> board_user{};  // From its first use, until it is closed.
   std::uint64_t gave_up_credit_at = 0;      // The number of a board.
   std::size_t waits_for_room = 0;           // At the broker.
+  // Its next send goes by the socket. It has asked for room there, where the broker keeps the senders in
+  // order.
+  bool must_use_credit = false;
   std::uint64_t returns = 0;
   std::uint64_t confirmed_returns = 0;
 };
@@ -72,7 +83,7 @@ class Handles {
   void begin_call(proto::HandleId id);
   void end_call(proto::HandleId id);
   // Neither ends the waits of the calls in flight.
-  void close(proto::HandleId id);
+  void close(proto::HandleId id, Handle::Ending ending = Handle::Ending::clean);
   void close_all_of(const void* opener);
 
   // Has the broker say when the handle is readable.

@@ -11,6 +11,7 @@ bool Connection::greet() {
   wire::Request request = hello_request();
   Wait wait(no_wait, [] { return false; });
   const Lock lock(mutex_);
+  label_ = request.hello().process().label();
   wire::Welcome welcome;
   try {
     welcome = link_.greet(request, wait).welcome();
@@ -53,6 +54,10 @@ void Connection::on_event(const wire::Event& event, base::Fd descriptor) {
       if (BoardUser* user = board_users_.find(event.board_gone().serial()))
         user->on_board_gone(event.board_gone().board());
       return;
+    case Event::kCancelled:
+      return requests_.on_cancelled({event.cancelled().inbox(), event.cancelled().call()});
+    case Event::kCallerGone:
+      return requests_.on_caller_gone(event.caller_gone());
     case Event::kFreed:
       return on_freed(event.freed());
     case Event::kSegment:
@@ -91,9 +96,11 @@ void Connection::on_freed(const wire::Freed& freed) {
   housekeeper_.note_chore();
 }
 
-void Connection::on_late_reply(wire::Reply& reply, proto::HandleId source) {
-  memory_.decline(reply, source);
-  if (source != 0) handles_.end_call(source);
+void Connection::set_label(std::string_view label) {
+  label_ = label.substr(0, proto::max_label_bytes);
+  wire::Request request;
+  describe_process(*request.mutable_rename(), label_);
+  link_.notify(request);
 }
 
 void Connection::on_lost() {
@@ -146,14 +153,13 @@ void Connection::after_fork_in_child() noexcept {
   resume(housekeeper_);
   resume(memory_);
   resume(board_users_);
+  resume(requests_);
   resume(handles_);
   if (failure) {
     link_.lose(base::error(ErrorCode::broker_lost, "this forked process has no connection to the broker: {}",
                            failure->what()));
   }
-  wire::Request request;
-  describe_process(*request.mutable_rename());
-  link_.notify(request);
+  set_label(std::string(label_));
   mutex_.unlock();
 }
 

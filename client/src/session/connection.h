@@ -6,6 +6,7 @@
 
 #include "client/src/lanes/board_users.h"
 #include "client/src/session/housekeeper.h"
+#include "client/src/session/open_requests.h"
 
 namespace tensorbus::detail {
 
@@ -31,11 +32,14 @@ class Connection final : public StorageHome, private LinkOwner {
   [[nodiscard]] const std::filesystem::path& path() const { return path_; }
   [[nodiscard]] std::uint64_t broker_id() const { return broker_id_; }
 
+  void set_label(std::string_view label) REQUIRES(connection_lock);
+
   ConnectionMutex& mutex() { return mutex_; }
   Link& link() { return link_; }
   Memory& memory() { return memory_; }
   Handles& handles() REQUIRES(connection_lock) { return handles_; }
   BoardUsers& board_users() REQUIRES(connection_lock) { return board_users_; }
+  OpenRequests& requests() REQUIRES(connection_lock) { return requests_; }
   Housekeeper& housekeeper() { return housekeeper_; }
 
   void note_dropped(proto::StorageId id, std::uint64_t shared_bytes) noexcept override {
@@ -51,10 +55,13 @@ class Connection final : public StorageHome, private LinkOwner {
   void on_request() override REQUIRES(connection_lock) { memory_.queue_releases(); }
   void on_chore() override { housekeeper_.note_chore(); }
   void on_event(const wire::Event& event, base::Fd descriptor) override REQUIRES(connection_lock);
-  void on_abandoned(proto::HandleId source) override REQUIRES(connection_lock) {
-    handles_.begin_call(source);
+  void keep_handle(proto::HandleId source) override REQUIRES(connection_lock) { handles_.begin_call(source); }
+  void let_go_of_handle(proto::HandleId source) override REQUIRES(connection_lock) {
+    handles_.end_call(source);
   }
-  void on_late_reply(wire::Reply& reply, proto::HandleId source) override REQUIRES(connection_lock);
+  void on_late_reply(wire::Reply& reply, proto::HandleId source) override REQUIRES(connection_lock) {
+    memory_.decline(reply, source);
+  }
   void on_waits_ended() override REQUIRES(connection_lock) { board_users_.wake_waits(); }
   void on_lost() override REQUIRES(connection_lock);
 
@@ -63,6 +70,7 @@ class Connection final : public StorageHome, private LinkOwner {
 
   const std::filesystem::path path_;
   std::uint64_t broker_id_ = 0;  // Set before the connection is shared.
+  std::string label_ GUARDED_BY(connection_lock);
   bool is_greeted_ GUARDED_BY(connection_lock) = false;
 
   ConnectionMutex mutex_;
@@ -71,6 +79,7 @@ class Connection final : public StorageHome, private LinkOwner {
   Trimmer trimmer_{memory_};
   BoardUsers board_users_ GUARDED_BY(connection_lock){memory_};
   Handles handles_ GUARDED_BY(connection_lock){link_};
+  OpenRequests requests_ GUARDED_BY(connection_lock){memory_, handles_, board_users_};
   Housekeeper housekeeper_{memory_, handles_, trimmer_};
 };
 

@@ -15,9 +15,9 @@ void Housekeeper::drop_storage(proto::StorageId id, std::uint64_t shared_bytes) 
 
 // Process A drops the last handle of a finished channel, and tells B by some other means. B opens that name,
 // and expects a new channel. If A's close were still to be sent, B would join the old one and find it ended.
-void Housekeeper::drop_handle(proto::HandleId id) noexcept {
+void Housekeeper::drop_handle(proto::HandleId id, Handle::Ending ending) noexcept {
   std::unique_lock held(mutex_);
-  drops_.handles.push_back(id);
+  drops_.handles.emplace_back(id, ending);
   announce_drop(held, true);
 }
 
@@ -76,7 +76,7 @@ void Housekeeper::apply_drops() {
 void Housekeeper::apply_taken() {
   for (const proto::StorageId id : taken_.storages) memory_.note_dropped(id);
   if (memory_.releases.count() > 0) memory_.releases.add_bytes(taken_.shared_bytes);
-  for (const proto::HandleId id : taken_.handles) handles_.close(id);
+  for (const auto& [id, ending] : taken_.handles) handles_.close(id, ending);
   taken_.storages.clear();
   taken_.handles.clear();
   taken_.shared_bytes = 0;

@@ -23,7 +23,7 @@ class Housekeeper {
 
   // Any thread may call these four, with or without the connection's lock.
   void drop_storage(proto::StorageId id, std::uint64_t shared_bytes) noexcept;
-  void drop_handle(proto::HandleId id) noexcept;
+  void drop_handle(proto::HandleId id, Handle::Ending ending = Handle::Ending::clean) noexcept;
   // Makes it look in within a few milliseconds.
   void note_chore();
   void wake();
@@ -44,7 +44,7 @@ class Housekeeper {
  private:
   struct Drops {
     std::vector<proto::StorageId> storages;
-    std::vector<proto::HandleId> handles;
+    std::vector<std::pair<proto::HandleId, Handle::Ending>> handles;
     std::uint64_t shared_bytes = 0;
   };
 

@@ -39,6 +39,7 @@ bool IncomingValues::take(const proto::LaneEntry& copy, const std::function<bool
   obtain_storages(table);
   taken_bytes_ += copy.storages.size() + copy.nodes.size();
   table.nodes = copy.nodes;
+  table.metadata = copy.metadata;
   tables_.push_back(std::move(table));
   usable_ = tables_.size();
   return true;
@@ -99,7 +100,9 @@ void IncomingValues::adopt() {
     memory_.link.throw_if_lost();
   }
   for (int at = 0; Table & table : tables_) {
-    table.nodes = std::move(*reply_.mutable_bundles(at++)->mutable_nodes());
+    wire::Bundle& bundle = *reply_.mutable_bundles(at++);
+    table.nodes = std::move(*bundle.mutable_nodes());
+    if (!bundle.metadata().empty()) table.metadata = std::move(*bundle.mutable_metadata());
     obtain_storages(table);
   }
   usable_ = tables_.size();
@@ -128,6 +131,7 @@ void IncomingValues::prepare() try {
     return storage->gpu_segment() != nullptr && storage->gpu_segment()->is_owner_gone();
   });
   const bool is_lost = gone != tables_[0].storages.end();
+  has_spoiled_first_ = is_lost;
   give_back(is_lost ? 1 : 0, tables_.size());
   if (is_lost) (*gone)->check_usable();
   throw;
@@ -143,13 +147,16 @@ std::vector<Value> IncomingValues::decode() {
   } catch (const Error&) {
     // The value at fault is consumed only if it is the first, and so the one that this call reports.
     give_back(std::max<std::size_t>(values.size(), 1), usable_);
-    if (values.empty()) throw;
+    has_spoiled_first_ = values.empty();
+    if (has_spoiled_first_) throw;
   }
   return values;
 }
 
 void IncomingValues::give_back(std::size_t first, std::size_t end) {
   if (source_ == 0 || first == end) return;
+  if (reply_.attempt() != 0)
+    return memory_.link.notify(settlement(source_, reply_.id(), wire::Settle::UNUSED));
   wire::Request request;
   request.mutable_give_back()->set_handle(source_);
   for (const Table& table : std::span(tables_).subspan(first, end - first)) {
@@ -157,6 +164,7 @@ void IncomingValues::give_back(std::size_t first, std::size_t end) {
     for (const proto::StorageSpec& spec : table.specs)
       proto::append_storage(*bundle.mutable_storages(), spec);
     bundle.set_nodes(table.nodes);
+    bundle.set_metadata(table.metadata);
   }
   memory_.link.notify(request);
 }

@@ -28,8 +28,11 @@ class IncomingValues {
   std::vector<Value> decode() REQUIRES(connection_lock);
 
   [[nodiscard]] std::size_t count() const { return tables_.size(); }
-  // Its bundles have lost their nodes.
+  // Its bundles have lost their nodes and metadata.
   [[nodiscard]] const wire::Reply& reply() const { return reply_; }
+  [[nodiscard]] const std::string& metadata(std::size_t index) const { return tables_.at(index).metadata; }
+  // After an error: the first value was at fault, and has not gone back.
+  [[nodiscard]] bool has_spoiled_first() const { return has_spoiled_first_; }
   // Those of the first bundle.
   [[nodiscard]] const std::vector<SharedStorage>& storages() const { return tables_.at(0).storages; }
 
@@ -38,6 +41,7 @@ class IncomingValues {
     std::vector<proto::StorageSpec> specs;
     std::vector<SharedStorage> storages{};
     std::string nodes{};
+    std::string metadata{};
   };
 
   void see_devices() REQUIRES(connection_lock);
@@ -54,6 +58,7 @@ class IncomingValues {
   std::vector<Table> tables_;
   std::size_t taken_bytes_ = 0;
   std::size_t usable_ = 0;  // So many tables, from the first.
+  bool has_spoiled_first_ = false;
 };
 
 }  // namespace tensorbus::detail

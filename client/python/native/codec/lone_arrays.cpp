@@ -2,6 +2,7 @@
 
 #include <array>
 
+#include "client/python/native/codec/values.h"
 #include "client/python/native/support/gil.h"
 #include "client/python/native/value/tensors.h"
 
@@ -54,7 +55,11 @@ nb::object lone_array_of(const Tensor& tensor) {
               as_tuple(byte_strides(tensor)));
 }
 
-void bind_lone_arrays() {
+void bind_lone_arrays(nb::module_& native) {
+  native.def("encode_lone_array", [](nb::handle array) {
+    std::optional<Tensor> tensor = tensor_of_lone_array(array);
+    return tensor ? nb::cast(PyValue{*std::move(tensor), nb::borrow(array), true}) : nb::none();
+  });
   const nb::module_ module = nb::module_::import_("numpy");
   numpy.ndarray = nb::getattr(module, "ndarray").release();
   numpy.base = PyUnicode_InternFromString("base");

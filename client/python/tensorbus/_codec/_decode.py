@@ -95,3 +95,9 @@ def decode(
     finally:
         # This frame is in the traceback, and a cycle would keep the tensors until a collection.
         del located
+
+
+def decode_quickly(value: _native.Value, framework: Framework | None) -> Any:
+    """As `decode`, with a short cut for a plain array."""
+    array = value.lone_array() if framework is None or framework is Framework.NUMPY else None
+    return decode(value, framework) if array is None else array

@@ -80,6 +80,13 @@ def encode(
     return encoded
 
 
+def encode_quickly(bus: _native.Bus, value: object, copy: bool | None) -> _native.Value:
+    """As `encode`, with a short cut for a plain array. A native value stays as it is."""
+    if type(value) is np.ndarray and copy is None and (lone := _native.encode_lone_array(value)):
+        return lone
+    return value if type(value) is _native.Value else encode(bus, value, copy)
+
+
 def encode_with_classes(
     bus: _native.Bus, value: object, copy: bool | None
 ) -> tuple[_native.Value, set[type]]:

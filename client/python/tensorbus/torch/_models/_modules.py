@@ -8,7 +8,7 @@ import torch
 from torch.nn import Module
 from torch.overrides import TorchFunctionMode
 
-from tensorbus import _arguments, _link, _native
+from tensorbus import _arguments, _link, _making, _native
 from tensorbus._arguments import seconds, text
 from tensorbus._bus import Bus
 from tensorbus._codec import _trees
@@ -131,7 +131,7 @@ def shared_module(
         made.append((module, snapshot))
         return snapshot
 
-    stored = handle.get_or_create(name, make, tag, True, seconds(timeout))
+    stored = _making.get_or_create(handle, name, make, tag, True, seconds(timeout))
     if made and _storages_of(made[0][1]) == _storages_of(stored):
         return made[0][0]
     value = decode(stored, _native.Framework.TORCH)

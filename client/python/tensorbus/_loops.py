@@ -1,0 +1,41 @@
+"""Lets go of a request that only the variable of a waiting `for` loop still has.
+
+Python binds that variable anew only when the next request has come. Until then, a request that the loop has
+passed over would keep its caller waiting, and an answered one its caller's memory.
+"""
+
+import inspect
+import opcode
+import sys
+import weakref
+from types import FrameType
+
+from tensorbus._request import Request
+
+# How long a loop waits before it looks.
+IDLE_SECONDS = 0.05
+
+_LOOP_HEADS = opcode.opmap["FOR_ITER"], opcode.opmap["GET_ANEXT"]
+
+
+def is_at_loop_head(frame: FrameType) -> bool:
+    return frame.f_code.co_code[frame.f_lasti] in _LOOP_HEADS
+
+
+def let_go_if_only_in(loop: FrameType, last: "weakref.ref[Request]") -> None:
+    """For a frame that waits at the head of a loop."""
+    request = last()
+    # It is counted here as a variable and as an argument, and once in the loop.
+    if request is None or sys.getrefcount(request) != 3 or _names_for(request, loop) == 0:
+        return
+    request._native = None
+    request.value = None
+
+
+def _names_for(request: Request, frame: FrameType) -> int:
+    variables = frame.f_locals
+    count = sum(value is request for value in list(variables.values()))
+    # Before Python 3.13 a function's variables are copied for this, and the copy would keep them alive.
+    if type(variables) is dict and frame.f_code.co_flags & inspect.CO_OPTIMIZED and sys.gettrace() is None:
+        variables.clear()
+    return count

@@ -1,0 +1,177 @@
+"""A caller's end of a service."""
+
+import asyncio
+import math
+import time
+from collections.abc import AsyncGenerator, Generator
+from typing import Any
+
+from tensorbus import _arguments, _native
+from tensorbus._arguments import FrameworkName
+from tensorbus._channel import Opener
+from tensorbus._codec._decode import decode_quickly
+from tensorbus._codec._encode import checked_copy, encode_quickly
+from tensorbus._errors import RemoteError, Timeout, WorkerLost
+from tensorbus._waits import Patience, poller_for
+
+# The value, or None if the worker has replied with none, and whether that was the last.
+Answer = tuple[_native.Value | None, bool]
+
+
+class Service:
+    """Calls the workers of one name. Get one from `Bus.service`. Thread-safe. It can go to a child process.
+
+    A call ends in an answer, or in RemoteError, WorkerLost or Timeout. One that times out, is interrupted or
+    is cancelled reaches no worker afterwards. With `retries`, a request whose worker is lost is sent again
+    so many times, and may then be carried out more than once.
+    """
+
+    def __init__(self, bus: Opener, name: str, framework: FrameworkName | None) -> None:
+        self._bus = bus
+        self._name = name
+        self._framework_name = framework
+        self._framework = _arguments.framework(framework)
+        self._native = bus._native.service(name)
+
+    def call(
+        self, value: object, timeout: float | None = None, retries: int = 0, *, copy: bool | None = None
+    ) -> Any:
+        """The timeout is for all of it: the wait for room, for a worker, and for every attempt."""
+        deadline = _arguments.deadline(timeout)
+        call, answer = self._first_answer(value, deadline, _checked_retries(retries), checked_copy(copy))
+        return self._whole(call, answer)
+
+    async def acall(
+        self, value: object, timeout: float | None = None, retries: int = 0, *, copy: bool | None = None
+    ) -> Any:
+        """`call` for asyncio."""
+        deadline = _arguments.deadline(timeout)
+        call, answer = await self._afirst_answer(
+            value, deadline, _checked_retries(retries), checked_copy(copy)
+        )
+        return self._whole(call, answer)
+
+    def stream(
+        self, value: object, timeout: float | None = None, retries: int = 0, *, copy: bool | None = None
+    ) -> Generator[Any, None, None]:
+        """Sends the request, and gives the parts of its answer. Leaving them early cancels the call.
+
+        The timeout is for each part. There is no retry after the first.
+        """
+        seconds, terms = _arguments.seconds(timeout), (_checked_retries(retries), checked_copy(copy))
+
+        def parts(sent: _native.Call) -> Generator[Any, None, None]:
+            call, (part, is_last) = self._first_answer(value, time.monotonic() + seconds, *terms, sent)
+            try:
+                while part is not None:
+                    yield decode_quickly(part, self._framework)
+                    part, is_last = (None, True) if is_last else self._in_time(call.next(seconds))
+            finally:
+                call.cancel()
+
+        return parts(self._send(value, seconds, copy))
+
+    async def astream(
+        self, value: object, timeout: float | None = None, retries: int = 0, *, copy: bool | None = None
+    ) -> AsyncGenerator[Any, None]:
+        """`stream` for asyncio. The request is sent when the first part is asked for."""
+        seconds, terms = _arguments.seconds(timeout), (_checked_retries(retries), checked_copy(copy))
+        call, (part, is_last) = await self._afirst_answer(value, time.monotonic() + seconds, *terms)
+        try:
+            while part is not None:
+                yield decode_quickly(part, self._framework)
+                if is_last:
+                    break
+                # A stream that is never empty must not starve the other tasks.
+                await asyncio.sleep(0)
+                part, is_last = await self._anext(call, time.monotonic() + seconds)
+        finally:
+            call.cancel()
+
+    def depth(self) -> int:
+        """How many requests no worker has yet."""
+        return self._native.depth()
+
+    def close(self) -> None:
+        """Ends this handle and its calls, which raise Closed."""
+        self._native.close()
+
+    def __enter__(self) -> "Service":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Service, (self._bus, self._name, self._framework_name)
+
+    def __repr__(self) -> str:
+        return f"<tensorbus.Service {self._name!r}>"
+
+    def _send(self, value: object, patience: Patience, copy: bool | None) -> _native.Call:
+        """Each attempt copies a private value anew, since a lost worker may have written to the last copy."""
+        call = self._native.prepare(patience)
+        try:
+            call.send(encode_quickly(self._bus._native, value, copy), patience, copy)
+        except BaseException:
+            call.cancel()
+            raise
+        return call
+
+    def _first_answer(
+        self,
+        value: object,
+        deadline: float,
+        retries: int,
+        copy: bool | None,
+        call: _native.Call | None = None,
+    ) -> tuple[_native.Call, Answer]:
+        while True:
+            call = call or self._send(value, deadline - time.monotonic(), copy)
+            try:
+                return call, self._in_time(call.next(deadline - time.monotonic()))
+            except BaseException as error:
+                call.cancel()
+                if not isinstance(error, WorkerLost) or retries == 0:
+                    raise
+            call, retries = None, retries - 1
+
+    async def _afirst_answer(
+        self, value: object, deadline: float, retries: int, copy: bool | None
+    ) -> tuple[_native.Call, Answer]:
+        bus = self._bus._native
+        poller = poller_for(bus)
+
+        async def send() -> _native.Call:
+            if deadline != math.inf and time.monotonic() >= deadline:
+                self._in_time(None)
+            return await poller.send(bus, self._send, value, copy, deadline)
+
+        while True:
+            call = await poller.in_turn(self, deadline, send)
+            try:
+                return call, await self._anext(call, deadline)
+            except BaseException as error:
+                call.cancel()
+                if not isinstance(error, WorkerLost) or retries == 0:
+                    raise
+            retries -= 1
+
+    async def _anext(self, call: _native.Call, deadline: float) -> Answer:
+        return self._in_time(await poller_for(self._bus._native).poll(call.next, deadline))
+
+    def _in_time(self, answer: Answer | None) -> Answer:
+        if answer is None:
+            raise Timeout(f"service {self._name!r} gave no answer in time")
+        return answer
+
+    def _whole(self, call: _native.Call, answer: Answer) -> Any:
+        value, is_last = answer
+        if not is_last:
+            call.cancel()
+            raise RemoteError(f"service {self._name!r} answers with a stream, which only stream() takes")
+        return None if value is None else decode_quickly(value, self._framework)
+
+
+def _checked_retries(retries: int) -> int:
+    return 0 if retries == 0 else _arguments.count(retries, "retries", 0)
