@@ -93,6 +93,7 @@ bench:
 	@$(call compile,dev,$(WITH_PYTHON),--target tensorbus_bench _native)
 	@build/dev/bench/tensorbus_bench
 	@$(DEV_PYTHON) bench/python/small_messages.py
+	@$(DEV_PYTHON) bench/python/calls.py
 	@$(DEV_PYTHON) bench/python/main.py --sizes build/sizes.json
 	@$(DEV_PYTHON) bench/python/plot.py build/sizes.json build/sizes.png
 	@$(DEV_PYTHON) bench/python/one_copy.py

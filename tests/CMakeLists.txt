@@ -27,7 +27,8 @@ add_test_program(unit_tests
   unit/wire_test.cpp)
 target_link_libraries(unit_tests PRIVATE tensorbus_client_parts tensorbus_server)
 
-add_test_program(model_tests model/calls_test.cpp model/holds_test.cpp model/registry_test.cpp model/succession_test.cpp)
+add_test_program(model_tests model/calls_test.cpp model/holds_test.cpp model/registry_test.cpp model/succession_test.cpp
+  model/work_test.cpp)
 target_compile_definitions(model_tests PRIVATE MODEL_FOLDER="${CMAKE_CURRENT_SOURCE_DIR}/model")
 target_link_libraries(model_tests PRIVATE tensorbus_client_parts tensorbus_rig)
 
@@ -46,6 +47,7 @@ add_test_program(process_tests
   process/fork_test.cpp
   process/isolation_test.cpp
   process/lanes_test.cpp
+  process/leases_test.cpp
   process/lifetime_test.cpp
   process/materialize_test.cpp
   process/memory_test.cpp
@@ -56,6 +58,7 @@ add_test_program(process_tests
   process/readonly_test.cpp
   process/restart_test.cpp
   process/scale_test.cpp
+  process/services_test.cpp
   process/threads_test.cpp
   process/tickets_test.cpp
   process/topics_test.cpp
@@ -68,7 +71,7 @@ add_dependencies(process_tests tensorbus_cli example_consumer example_demo examp
 foreach(way never always recalled)
   gtest_discover_tests(process_tests DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60 NO_PRETTY_VALUES
     TEST_PREFIX Lanes.${way}.
-    TEST_FILTER "Channels.*:CrashPoints.*:DaemonChild.*:Fork.*:Lifetime.*:Restart.*:Threads.*:Upgrade.*-Upgrade.WhatWasIssued*"
+    TEST_FILTER "Channels.*:CrashPoints.*:DaemonChild.*:Fork.*:Leases.*:Lifetime.*:Owned.*:Restart.*:Services.*:Threads.*:Upgrade.*-Upgrade.WhatWasIssued*"
     PROPERTIES ENVIRONMENT TENSORBUS_TEST_LANES=${way})
   add_test(NAME Lanes.${way}.Soak.AShortRun COMMAND soak 100 4 1)
   set_tests_properties(Lanes.${way}.Soak.AShortRun PROPERTIES ENVIRONMENT TENSORBUS_TEST_LANES=${way})

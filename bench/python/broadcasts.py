@@ -9,9 +9,8 @@ import torch.distributed as dist
 
 import tensorbus
 from hosts import can_make_networks, on_hosts
-from reports import at_most, print_head
+from reports import at_most, medians_of, print_head
 from tensorbus.distributed import broadcast
-from turns import medians_of
 
 BYTES = 1 << 30
 TENSORS = 256

@@ -6,13 +6,11 @@ import itertools
 import json
 import os
 import resource
-import socket
-import subprocess
-import sys
 from pathlib import Path
 
 import transports
 import workloads
+from ray_cluster import leave_the_network
 from transports import ALL, CHANNEL, INSTALL, TORCH_DEFAULT, TORCH_FILES
 from turns import Row, drivers_of, print_table
 
@@ -51,16 +49,6 @@ ROWS = [
         {},
     ),
 ]
-
-
-def leave_the_network() -> bool:
-    """Restarts this program in a network namespace that has only loopback. False if it may not make one."""
-    if [name for _, name in socket.if_nameindex()] == ["lo"]:
-        return True
-    unshare = ["unshare", "--net"] + ["--map-root-user"] * (os.getuid() != 0)
-    if subprocess.run([*unshare, "true"], check=False).returncode == 0:
-        os.execvp("unshare", [*unshare, "sh", "-c", 'ip link set lo up && exec "$@"', "sh", *sys.orig_argv])
-    return False
 
 
 def main() -> None:

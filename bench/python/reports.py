@@ -1,11 +1,13 @@
-"""What every benchmark needs: a broker of its own, and the parts of a Markdown table."""
+"""What every benchmark needs: a broker of its own, turns, and the parts of a Markdown table."""
 
 import contextlib
 import os
+import random
 import re
+import statistics
 import subprocess
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 
 @contextlib.contextmanager
@@ -18,6 +20,16 @@ def own_broker() -> Iterator[int]:
                 yield int(re.search(rb" as pid (\d+)", broker.stderr.readline())[1])
             finally:
                 broker.terminate()
+
+
+def medians_of(turns: dict[str, Callable[[], list[float]]], rounds: int) -> dict[str, float]:
+    """Median seconds. Contenders take turns in a shuffled order."""
+    samples: dict[str, list[float]] = {name: [] for name in turns}
+    order = random.Random(0)
+    for _ in range(rounds):
+        for name in order.sample(list(samples), len(samples)):
+            samples[name] += turns[name]()
+    return {name: statistics.median(seconds) for name, seconds in samples.items()}
 
 
 def at_least(ratio: float, target: float) -> str:

@@ -10,9 +10,8 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 import tensorbus
-from reports import at_most, print_head
+from reports import at_most, medians_of, print_head
 from support import MIB, Child, memory_of
-from turns import medians_of
 
 COUNT = 1_000_000
 WORKERS = 8

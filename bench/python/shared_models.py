@@ -17,9 +17,8 @@ import transformers
 
 import tensorbus
 import tensorbus.torch
-from reports import at_least, at_most, print_head
+from reports import at_least, at_most, medians_of, print_head
 from support import MIB, Child, command_line, memory_of
-from turns import medians_of
 
 GPT2 = "openai-community/gpt2"
 RESNET = "microsoft/resnet-50"

@@ -48,15 +48,20 @@ def zeromq_port(folder: str, out: str, back: str, _pipe: Connection) -> Port:
     return Port(socket.send, lambda: np.frombuffer(socket.recv(), np.int64))
 
 
+def iceoryx2_node(folder: str) -> Any:
+    """Its files lie in the folder, or are named after it."""
+    iceoryx2.set_log_level(iceoryx2.LogLevel.Error)
+    config = iceoryx2.config.default()
+    config.global_cfg.root_path = iceoryx2.Path.new(folder)
+    config.global_cfg.prefix = iceoryx2.FileName.new(os.path.basename(folder))
+    return iceoryx2.NodeBuilder.new().config(config).create(iceoryx2.ServiceType.Ipc)
+
+
 class Iceoryx2Port:
     """A subscriber cannot sleep, so each service has an event beside it."""
 
     def __init__(self, folder: str, out: str, back: str, _pipe: Connection) -> None:
-        iceoryx2.set_log_level(iceoryx2.LogLevel.Error)
-        config = iceoryx2.config.default()
-        config.global_cfg.root_path = iceoryx2.Path.new(folder)
-        config.global_cfg.prefix = iceoryx2.FileName.new(os.path.basename(folder))
-        self._node = iceoryx2.NodeBuilder.new().config(config).create(iceoryx2.ServiceType.Ipc)
+        self._node = iceoryx2_node(folder)
         payload = iceoryx2.Slice[ctypes.c_int64]
         publishing = self._service(out).publish_subscribe(payload).open_or_create().publisher_builder()
         self._publisher = publishing.initial_max_slice_len(ITEMS).create()

@@ -1,8 +1,6 @@
 """Ways to have another process run a function on a value. A process uses one: they have global state."""
 
-import os
 import tempfile
-import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -11,6 +9,7 @@ import torch.multiprocessing as mp
 
 import tensorbus
 import tensorbus.torch
+from ray_cluster import start_ray
 
 CHANNEL = "channel"
 INSTALL = "install()"
@@ -78,32 +77,17 @@ class Peer:
 
 
 class RayPeer:
-    """An actor. Run it only where there is no network but loopback: Ray probes an outside address."""
+    """An actor."""
 
     def __init__(self) -> None:
         self._folder = tempfile.TemporaryDirectory()
-        os.environ |= {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_ZERO_COPY_TORCH_TENSORS": "1"}
-        # Ray writes a token to its home.
-        os.environ["HOME"] = self._folder.name
-        import ray  # noqa: PLC0415
-
-        warnings.showwarning = lambda *_: None
+        self._ray = start_ray(self._folder.name)
 
         class Actor:
             def run(self, reply: int, value: object) -> Any:
                 return REPLIES[reply](value)
 
-        self._ray = ray
-        ray.init(
-            address="local",
-            num_cpus=1,
-            include_dashboard=False,
-            object_store_memory=4 << 30,
-            logging_level="error",
-            log_to_driver=False,
-            _temp_dir=self._folder.name,
-        )
-        self._actor = ray.remote(Actor).remote()
+        self._actor = self._ray.remote(Actor).remote()
 
     def ask(self, reply: Reply, value: object) -> Any:
         return self._ray.get(self._actor.run.remote(REPLIES.index(reply), value))

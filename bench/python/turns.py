@@ -5,12 +5,10 @@ import contextlib
 import dataclasses
 import functools
 import multiprocessing
-import random
-import statistics
 from collections.abc import Callable, Iterator
 
 import transports
-from reports import at_least, own_broker, print_head
+from reports import at_least, medians_of, own_broker, print_head
 from transports import ALL, CHANNEL, INSTALL, TORCH_DEFAULT, TORCH_FILES
 
 Turn = Callable[[transports.Peer], list[float]]
@@ -58,16 +56,6 @@ def driver(contender: str) -> Iterator[Driver]:
 def drivers_of(contenders: tuple[str, ...]) -> Iterator[dict[str, Driver]]:
     with own_broker(), contextlib.ExitStack() as stack:
         yield {name: stack.enter_context(driver(name)) for name in contenders}
-
-
-def medians_of(turns: dict[str, Callable[[], list[float]]], rounds: int) -> dict[str, float]:
-    """Median seconds. Contenders take turns in a shuffled order."""
-    samples: dict[str, list[float]] = {name: [] for name in turns}
-    order = random.Random(0)
-    for _ in range(rounds):
-        for name in order.sample(list(samples), len(samples)):
-            samples[name] += turns[name]()
-    return {name: statistics.median(seconds) for name, seconds in samples.items()}
 
 
 def measure(row: Row, drivers: dict[str, Driver]) -> dict[str, float]:

@@ -1,4 +1,4 @@
-"""Checks what producer.cpp sends, and checks it again once the producer's container has been killed."""
+"""Checks what producer.cpp sends, calls it, and checks the data again once its container has been killed."""
 
 import os
 import time
@@ -34,6 +34,8 @@ note[0] = 100 + index
 bus.channel("written").send(index)
 bus.get(f"answered {index}", PATIENCE)
 assert note[1] == 200 + index
+numbers = np.arange(12).reshape(3, 4) + index
+assert list(bus.service("row sums").stream(numbers, PATIENCE)) == numbers.sum(1).tolist()
 print("both writes arrived", flush=True)
 
 deadline = time.monotonic() + PATIENCE

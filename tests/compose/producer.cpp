@@ -1,7 +1,5 @@
-// Sends 1 GiB of aliasing views with a meta tensor, trades a write with each consumer, and waits to be
-// killed.
-#include <unistd.h>
-
+// Sends 1 GiB of aliasing views with a meta tensor, trades a write with each consumer, and serves calls until
+// it is killed.
 #include <iostream>
 #include <numeric>
 
@@ -34,7 +32,14 @@ int main() try {
     note[1] = 200 + index;
     bus.put("answered " + std::to_string(index), true);
   }
-  pause();
+  for (tensorbus::Request& request : bus.serve("row sums")) {
+    const tensorbus::Tensor& numbers = request.value().tensor();
+    for (std::int64_t row = 0; row < numbers.shape().at(0); ++row) {
+      const auto* const first = numbers.select(0, row).data<const std::int64_t>();
+      request.send(std::accumulate(first, first + numbers.shape().at(1), std::int64_t{0}));
+    }
+    request.reply();
+  }
 } catch (const std::exception& failure) {
   std::cerr << "producer: " << failure.what() << '\n';
   return 1;

@@ -95,8 +95,11 @@ class Play {
     life_->drop_everyone();
     core::Registry& registry = life_->registry;
     for (const core::Names::Info& info : registry.names().list()) registry.names().remove(info.name);
-    for (const core::RouteListing::Summary& left : registry.channels().listing().summaries())
-      registry.channels().remove(left.route->kind, std::string(left.route->name));
+    while (!registry.channels().empty()) {
+      const core::Route& left = *registry.channels().listing().summaries().at(0).route;
+      require(left.kind == RouteKind::channel, "only a channel outlasts its handles");
+      registry.channels().remove(left.kind, std::string(left.name));
+    }
     for (const proto::TicketToken token : tickets_) registry.tickets().revoke(token);
     require(registry.keeps_nothing() && registry.storages().count() + registry.segments().count() == 0,
             "nothing is left");
@@ -110,7 +113,13 @@ class Play {
     PeerId peer = 0;
     proto::SegmentId segment = 0;
     proto::SegmentId lent = 0;
+    std::uint64_t inbox = 0;
+    std::vector<proto::RequestId> leases{};
   };
+  // Each client's handles to a service.
+  static constexpr proto::HandleId worker = 1 << 20;
+  static constexpr proto::HandleId answers = worker + 1;
+  static constexpr proto::HandleId caller = worker + 2;
 
   std::uint64_t pick(std::uint64_t choices) {
     if (script_.empty()) return 0;
@@ -168,13 +177,18 @@ class Play {
     call(client, request);
     for (const auto role : {wire::Open::CHANNEL, wire::Open::PUBLISHER, wire::Open::SUBSCRIBER})
       open(client, role, static_cast<unsigned>(role) + 1);
+    open(client, wire::Open::WORKER, worker);
+    open(client, wire::Open::INBOX, answers);
+    client.inbox = journal::read_contents(life_->journal()).core.counters.last_serial;
+    open(client, wire::Open::CALLER, caller);
   }
 
   void open(const Client& client, wire::Open::Role role, proto::HandleId handle) {
     Request request;
     request.mutable_open()->set_handle(handle);
     request.mutable_open()->set_role(role);
-    request.mutable_open()->set_name(handle > 3 ? name() : "a");
+    request.mutable_open()->set_name(handle > 3 && handle < worker ? name() : "a");
+    request.mutable_open()->set_inbox(client.inbox);
     if (handle <= 3 || toss()) request.mutable_open()->set_capacity(4);
     request.mutable_open()->set_drop_oldest(toss());
     if (handle > 3 && toss()) request.mutable_open()->set_rejoin(pick(4));
@@ -209,8 +223,15 @@ class Play {
     proto::append_record(*bundle.mutable_nodes(), wire::Node());
   }
 
+  void fill(wire::Bundle& bundle, const Client& client, const proto::Envelope& envelope) {
+    fill(bundle, client);
+    bundle.set_metadata(envelope.with_text());
+  }
+
   void step(Client& client) {
-    const std::uint64_t choice = pick(32);
+    const std::uint64_t choice = pick(48);
+    if (choice >= 44) return use_a_lease(client, choice - 44);
+    if (choice >= 32) return use_a_service(client, choice - 32);
     if (choice < 12) return use_a_queue(client, choice);
     if (choice < 24) return use_the_rest(client, choice - 12);
     Request request;
@@ -262,13 +283,65 @@ class Play {
     } else if (choice == 8) {
       toss() ? request.set_watch(receiver) : request.set_cancel(last_call_ - pick(8));
     } else if (choice == 9) {
-      return open(client, static_cast<wire::Open::Role>(pick(3)), 4 + last_call_);
+      return open(client, static_cast<wire::Open::Role>(pick(5)), 4 + last_call_);
     } else if (choice == 10) {
       toss() ? request.set_finish(1) : request.set_delete_channel(name());
       return call(client, request);
     } else {
       toss() ? request.set_close(1 + pick(3)) : proto::write_id(*request.mutable_see(), gpu);
     }
+    notify(client, request);
+  }
+
+  void use_a_service(const Client& client, std::uint64_t choice) {
+    Request request;
+    const proto::CallKey some_call =
+        calls_.empty() ? proto::CallKey()
+                       : calls_[calls_.size() - 1 - pick(std::min<std::size_t>(calls_.size(), 4))];
+    if (choice < 3) {
+      request.mutable_await_room()->set_handle(caller);
+      request.mutable_await_room()->set_wait(toss());
+      call(client, request);
+      request.mutable_send()->set_handle(caller);
+      fill(*request.mutable_send()->mutable_bundle(), client,
+           {calls_.emplace_back(proto::CallKey{client.inbox, last_call_})});
+    } else if (choice < 7) {
+      request.mutable_receive()->set_handle(choice < 6 ? worker : answers);
+      request.mutable_receive()->set_most(1 + pick(3));
+      request.mutable_receive()->set_wait(toss());
+      return call(client, request);
+    } else if (choice < 9) {
+      request.mutable_send()->set_handle(worker);
+      fill(*request.mutable_send()->mutable_bundle(), client,
+           {some_call, static_cast<proto::Envelope::Kind>(1 + pick(5))});
+    } else if (choice == 9) {
+      request.mutable_withdraw()->set_handle(caller);
+      request.mutable_withdraw()->set_call(some_call.number);
+    } else if (choice == 10) {
+      request.mutable_give_back()->set_handle(worker);
+      fill(*request.mutable_give_back()->add_bundles(), client, {some_call});
+    } else if (toss()) {
+      request.set_close(worker + pick(3));
+    } else {
+      request.mutable_delete_route()->set_kind(1 + static_cast<std::uint32_t>(pick(2)));
+      request.mutable_delete_route()->set_name("a");
+      return call(client, request);
+    }
+    notify(client, request);
+  }
+
+  void use_a_lease(Client& client, std::uint64_t choice) {
+    Request request;
+    if (choice < 2 || client.leases.empty()) {
+      request.mutable_lease()->set_handle(1);
+      request.mutable_lease()->set_wait(toss());
+      request.mutable_lease()->set_most_attempts(1 + static_cast<std::uint32_t>(pick(2)));
+      call(client, request);
+      return client.leases.push_back(last_call_);
+    }
+    request.mutable_settle()->set_handle(1);
+    request.mutable_settle()->set_lease(client.leases[pick(client.leases.size())]);
+    request.mutable_settle()->set_outcome(static_cast<wire::Settle::Outcome>(pick(3)));
     notify(client, request);
   }
 
@@ -338,6 +411,7 @@ class Play {
   std::array<Client, 3> clients_{};
   std::vector<proto::StorageSpec> specs_;
   std::vector<proto::TicketToken> tickets_;
+  std::vector<proto::CallKey> calls_;
   proto::RequestId last_call_ = 0;
 };
 

@@ -15,6 +15,12 @@ struct RecordingOutbox final : core::Outbox {
   static constexpr std::uint64_t block_bytes = proto::piece_bytes / 4;
   using Block = std::pair<proto::SegmentId, std::uint64_t>;
 
+  struct Arrival {
+    std::string nodes;
+    std::string metadata;
+    std::uint32_t attempt;
+  };
+
   static void insert_blocks(std::set<Block>& blocks, proto::SegmentId segment, std::uint64_t offset,
                             std::uint64_t bytes) {
     for (auto block = offset / block_bytes; block * block_bytes < offset + bytes; ++block)
@@ -28,8 +34,9 @@ struct RecordingOutbox final : core::Outbox {
     answer(call, 0);
     for (const core::SharedBundle& bundle : delivery.bundles) {
       deliveries.emplace(call.peer, bundle->nodes);
+      arrivals.push_back({bundle->nodes, bundle->metadata, delivery.attempt});
       for (const core::Hold& storage : bundle->holds) {
-        const proto::SegmentId segment = storage->spec().segment;
+        const proto::SegmentId segment = arrived_storages.emplace_back(storage->spec()).segment;
         if (segment != proto::no_segment && !shared.contains({call.peer, segment})) ++unmappable_deliveries;
       }
     }
@@ -74,6 +81,8 @@ struct RecordingOutbox final : core::Outbox {
 
   std::multimap<core::Call, bool> outcomes;
   std::multiset<std::pair<core::PeerId, std::string>> deliveries;
+  std::vector<Arrival> arrivals;
+  std::vector<proto::StorageSpec> arrived_storages;
   std::multiset<std::uint64_t> frees;
   std::set<std::pair<core::PeerId, proto::SegmentId>> shared;
   std::map<base::SharedFd, proto::SegmentId> segment_of;

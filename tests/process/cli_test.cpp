@@ -235,11 +235,11 @@ TEST_F(Cli, ListsShowsAndRemoves) {
                         {"plan", bus.empty({9}, DType::int8, Device::meta())}});
   bus.channel("jobs").send(matrix);
   EXPECT_EQ(cli({"ls"}).out,
-            "NAME   VERSION  STORAGES  SIZE  ACCESS\nmodel  1        2         48 B  writable\n");
-  EXPECT_EQ(
-      json::parse(cli({"ls", "--json"}).out),
-      json::parse(
-          R"([{"name":"model","version":1,"storages":2,"bytes":48,"device_bytes":0,"readonly":false}])"));
+            "NAME   VERSION  STORAGES  SIZE  ACCESS\nmodel  1        2         48 B  writable\n\n"
+            "NAME  KIND     DEPTH  SIZE  OPEN IN  BLOCKED BY\njobs  channel  1/64   48 B  nobody   nobody\n");
+  EXPECT_EQ(json::parse(cli({"ls", "--kind=value", "--json"}).out),
+            json::parse(R"([{"name":"model","kind":"value","version":1,"storages":2,"bytes":48,
+                             "device_bytes":0,"readonly":false}])"));
 
   const json storages = json::parse(cli({"show", "model", "--json"}).out).at("storages");
   const std::string this_process = "pid " + std::to_string(getpid()) + " \"process_tests\"";
@@ -262,8 +262,52 @@ TEST_F(Cli, ListsShowsAndRemoves) {
   EXPECT_THAT(cli({"stats"}).out, HasSubstr("quota     32 MiB\n"));
 
   EXPECT_EQ(cli({"rm", "model"}).status, 0);
-  EXPECT_EQ(cli({"rm", "model"}).err, "tensorbus: there is no value named \"model\"\n");
+  EXPECT_EQ(cli({"rm", "model"}).err,
+            "tensorbus: there is no value, channel, topic or service named \"model\"\n");
+  EXPECT_EQ(cli({"rm", "jobs"}).status, 0);
+  EXPECT_EQ(cli({"ls", "--json"}).out, "[]\n");
   EXPECT_EQ(cli({}).status, 2);
+}
+
+TEST_F(Cli, NamesTheSubscriberThatBlocksATopicAndFreesItsPublishers) {
+  bus.set_label("slow\033[2J");
+  Subscription quick = bus.subscribe("news", {1, Overflow::drop_oldest});
+  Subscription slow = bus.subscribe("news", {1, Overflow::block});
+  bus.publish("news", counting(bus, 64));
+  const WaitingThread publisher(bus, [&] { bus.publish("news", 2); });
+  const json topic = json::parse(cli({"show", "news", "--json"}).out);
+  std::vector<std::tuple<std::string, bool, bool>> members;
+  for (const json& member : topic.at("members")) {
+    members.emplace_back(member.at("role"), member.at("blocks"), member.at("waits_for_room"));
+    EXPECT_EQ(json({member.at("label"), member.at("pid"), member.at("uid")}),
+              json({"slow\033[2J", getpid(), geteuid()}));
+  }
+  EXPECT_THAT(members,
+              ElementsAre(std::tuple("subscriber", false, false), std::tuple("subscriber", true, false),
+                          std::tuple("publisher", false, true)));
+  EXPECT_EQ(topic.at("bytes"), 64);
+  EXPECT_THAT(cli({"show", "news"}).out,
+              AllOf(HasSubstr("blocks the senders"), HasSubstr("waits for room"), Not(HasSubstr("\033"))));
+  EXPECT_THAT(cli({"ls"}).out, ::testing::ContainsRegex("topic +1/1 +64 B +pid [0-9]+ \"slow[^ ]*\" +pid"));
+
+  EXPECT_EQ(cli({"rm", "news"}).status, 0);
+  EXPECT_FAILS(slow.recv(), closed, "topic \"news\" was deleted");
+  EXPECT_TRUE(storages_become(0));
+}
+
+TEST_F(Cli, ANameOfSeveralKindsIsAValueFirstAndThenNeedsItsKind) {
+  bus.put("x", 1);
+  bus.channel("x").send(1);
+  Server server = bus.serve("x");
+  const AnswerStream call = bus.service("x").stream(0);
+  const Request request = server.recv();
+  EXPECT_EQ(json::parse(cli({"show", "x", "--kind=service", "--json"}).out).at("members").at(0).at("in_hand"),
+            1);
+  EXPECT_EQ(cli({"rm", "x"}).status, 0);
+  EXPECT_THAT(cli({"rm", "x"}).err, HasSubstr("both a channel and a service. Choose one with --kind"));
+  EXPECT_EQ(cli({"rm", "x", "--kind=service"}).status, 0);
+  EXPECT_THAT(cli({"rm", "x", "--kind=topic"}).err, HasSubstr("there is no topic named"));
+  EXPECT_EQ(json::parse(cli({"show", "x", "--json"}).out).at("depth"), 1);
 }
 
 TEST_F(Cli, UsersTextStaysText) {

@@ -53,14 +53,42 @@ void live_through_a_history(const Broker& broker) {
   bus.delete_name("name");
 }
 
+// It has an answer, a stream, a cancellation, a lease, an owned channel, and a worker that dies with both.
+void work_through_a_history(const Broker& broker) {
+  Bus bus = broker.connect();
+  Channel jobs = bus.channel("jobs", {.owned = true});
+  Service service = bus.service("s");
+  jobs.send(counting(bus, 64, 7));
+  Child worker = Child::fork([&](Link& /*parent*/) {
+    const Lease job = jobs.lease(patience);
+    for (Request& request : bus.serve("s")) {
+      if (request.value().kind() == Value::Kind::none) _exit(EXIT_SUCCESS);
+      if (request.value().kind() == Value::Kind::integer) request.send(1);
+      request.reply(request.value());
+    }
+  });
+  for (std::int64_t number = 0; number < 4; ++number)
+    EXPECT_TRUE(counts_from(service.call(counting(bus, 64, number), {patience}).tensor(), number));
+  service.stream(counting(bus, 64));
+  std::int64_t expected = 0;
+  for (const Value& part : service.stream(2, {patience})) EXPECT_EQ(part.integer(), ++expected);
+  EXPECT_EQ(expected, 2);
+  EXPECT_FAILS(service.call({}, {patience}), worker_lost, "had the request");
+  EXPECT_EQ(worker.wait(), 0);
+  Lease again = jobs.lease(patience);
+  EXPECT_TRUE(again.attempt() == 2 && counts_from(again.value().tensor(), 7));
+  again.done();
+}
+
 // False if the plan did not get to kill that many.
-bool survives(unsigned kills, const Saboteur::Plan& plan) {
+bool survives(unsigned kills, const Saboteur::Plan& plan,
+              void (*history)(const Broker&) = live_through_a_history) {
   Broker broker;
   const pid_t keeper = broker.keeper().pid();
   await_rest(keeper);
   const std::size_t descriptors = open_descriptors(keeper);
   std::optional<Saboteur> saboteur(std::in_place, keeper, broker.pid(), plan);
-  live_through_a_history(broker);
+  history(broker);
   EXPECT_TRUE(eventually([&] { return open_descriptors(keeper) == descriptors; }));
   const bool has_killed = saboteur->kills() == kills;
   saboteur.reset();
@@ -69,16 +97,21 @@ bool survives(unsigned kills, const Saboteur::Plan& plan) {
   return has_killed && !::testing::Test::HasFailure();
 }
 
-TEST(CrashPoints, BeforeAndAfterEachSystemCall) {
+void crash_at_each_step_of(void (*history)(const Broker&)) {
   unsigned step = 0;
-  while (survives(1, [left = step](long system_call) mutable {
-    return is_step(system_call) && left-- == 0 ? std::optional(0U) : std::nullopt;
-  })) {
-    ++step;
-  }
+  const auto plan = [&step] {
+    return [left = step](long system_call) mutable {
+      return is_step(system_call) && left-- == 0 ? std::optional(0U) : std::nullopt;
+    };
+  };
+  while (survives(1, plan(), history)) ++step;
   EXPECT_GT(step, 150);
-  EXPECT_FALSE(HasFailure()) << "at step " << step;
+  EXPECT_FALSE(::testing::Test::HasFailure()) << "at step " << step;
 }
+
+TEST(CrashPoints, BeforeAndAfterEachSystemCall) { crash_at_each_step_of(live_through_a_history); }
+
+TEST(CrashPoints, TheSameInCallsAndLeases) { crash_at_each_step_of(work_through_a_history); }
 
 TEST(CrashPoints, AtInstructionsBetweenThem) {
   std::mt19937 random(1);

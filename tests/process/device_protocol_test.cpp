@@ -10,12 +10,11 @@ namespace tensorbus::testing {
 namespace {
 
 using proto::StorageSpec;
-using wire::Request;
 
 constexpr proto::DeviceId some_gpu{1, 2};
 
-Request adding(std::uint64_t bytes, const std::string& ipc_handle = "") {
-  Request request;
+wire::Request adding(std::uint64_t bytes, const std::string& ipc_handle = "") {
+  wire::Request request;
   proto::write_id(*request.mutable_add_device_segment()->mutable_device(), some_gpu);
   request.mutable_add_device_segment()->set_device_bytes(1024 * mib);
   request.mutable_add_device_segment()->set_bytes(bytes);
@@ -24,13 +23,13 @@ Request adding(std::uint64_t bytes, const std::string& ipc_handle = "") {
 }
 
 wire::Reply reserve(RawClient& client, proto::SegmentId segment) {
-  Request request;
+  wire::Request request;
   request.mutable_reserve()->set_segment(segment);
   return client.call(request);
 }
 
-Request attaching(proto::SegmentId segment) {
-  Request request;
+wire::Request attaching(proto::SegmentId segment) {
+  wire::Request request;
   request.set_attach(segment);
   return request;
 }
@@ -53,7 +52,7 @@ class DeviceProtocol : public BusTest {
     reserve(client, storage.segment);
     client.call(attaching(storage.segment), some_file());
     spoil(storage, client);
-    Request request;
+    wire::Request request;
     request.mutable_send()->set_handle(1);
     *request.mutable_send()->mutable_bundle() = bundle_of(storage, {1}, {1});
     client.notify(request);
@@ -80,7 +79,7 @@ TEST_F(DeviceProtocol, AClientsFalseGpusAndFalseSizesHoldUpNoLaterClient) {
   {
     RawClient liar(broker.socket());
     for (std::uint64_t number = 3; number < 3 + 1024; ++number) {
-      Request request = adding(2 * mib);
+      wire::Request request = adding(2 * mib);
       request.mutable_add_device_segment()->mutable_device()->set_low(number);
       ASSERT_FALSE(liar.call(request).has_failure());
     }
@@ -88,7 +87,7 @@ TEST_F(DeviceProtocol, AClientsFalseGpusAndFalseSizesHoldUpNoLaterClient) {
   }
   ASSERT_TRUE(eventually([&] { return bus.stats().segments == 0; }));
   RawClient client(broker.socket());
-  Request tiny = adding(2 * mib);
+  wire::Request tiny = adding(2 * mib);
   tiny.mutable_add_device_segment()->set_device_bytes(0);
   EXPECT_FALSE(client.call(tiny).has_failure());
   EXPECT_FALSE(reserve(client, client.call(adding(2 * mib)).number()).has_failure());
@@ -99,7 +98,7 @@ TEST_F(DeviceProtocol, AFloodOfRequestsToTrimIsNotPassedOn) {
   RawClient owner(broker.socket());
   owner.add_segment();
   RawClient flooder(broker.socket());
-  Request request;
+  wire::Request request;
   request.mutable_ask_to_trim();
   for (int sent = 0; sent < flood; ++sent) flooder.notify(request);
   request.mutable_ping();
@@ -113,7 +112,7 @@ TEST_F(DeviceProtocol, AFloodOfRequestsToTrimIsNotPassedOn) {
 
 TEST_F(DeviceProtocol, ASegmentMustBePossibleAndPaidForBeforeItIsAttached) {
   RawClient client(broker.socket());
-  for (const Request& request : {adding(0), adding(std::uint64_t{1} << 60), adding(2 * mib, "short")}) {
+  for (const wire::Request& request : {adding(0), adding(std::uint64_t{1} << 60), adding(2 * mib, "short")}) {
     EXPECT_THAT(client.call(request).failure().message(), HasSubstr("possible sizes"));
   }
   const proto::SegmentId too_large = client.call(adding(2048 * mib)).number();

@@ -16,7 +16,6 @@ namespace tensorbus::testing {
 namespace {
 
 using proto::StorageSpec;
-using wire::Request;
 
 // Whatever one client does, a bystander's name, queued value and connection are as they were.
 class Protocol : public BusTest {
@@ -38,7 +37,7 @@ class Protocol : public BusTest {
   std::string fate_of_sending(const std::function<wire::Bundle(StorageSpec own)>& make) {
     RawClient client(broker.socket());
     client.open_channel("jobs");
-    Request request;
+    wire::Request request;
     request.mutable_send()->set_handle(1);
     *request.mutable_send()->mutable_bundle() = make({{1, 1}, StorageKind::cpu, 64, client.add_segment(), 0});
     client.notify(request);
@@ -52,9 +51,10 @@ class Protocol : public BusTest {
     });
   }
 
-  std::string fate_of_notice(const std::function<void(Request&)>& fill, base::SharedFd descriptor = nullptr) {
+  std::string fate_of_notice(const std::function<void(wire::Request&)>& fill,
+                             base::SharedFd descriptor = nullptr) {
     RawClient client(broker.socket());
-    Request request;
+    wire::Request request;
     fill(request);
     client.notify(request, std::move(descriptor));
     return client.farewell();
@@ -84,7 +84,7 @@ base::SharedFd memfd_with(int seals) {
 
 TEST_F(Protocol, TextThatEndsInTheMiddleOfALetterIsOnlyEscaped) {
   RawClient client(broker.socket(), false);
-  Request request;
+  wire::Request request;
   request.mutable_hello()->set_version(proto::protocol_version);
   request.mutable_hello()->set_features(proto::required_features);
   request.mutable_hello()->mutable_process()->set_label(std::string(63, 'a') + "名");
@@ -99,7 +99,7 @@ TEST_F(Protocol, AMalformedFrameEndsItsConnection) {
   EXPECT_THAT(fate_of_bytes("\3\0\0\0\0\0\0\0\xff\xff\xff"s), HasSubstr("not a request"));
   EXPECT_THAT(fate_of_bytes("\0\0\0\0\1\0\0\0"s), HasSubstr("claims descriptors"));
   EXPECT_THAT(fate_of_bytes("\0\0\0\0\0\0\0\0"s), HasSubstr("no known notice"));
-  EXPECT_THAT(fate_of_notice([](Request& request) { request.set_id(1); }),
+  EXPECT_THAT(fate_of_notice([](wire::Request& request) { request.set_id(1); }),
               HasSubstr("not larger than the last"));
   RawClient rude(broker.socket(), false);
   rude.try_post({});
@@ -142,20 +142,21 @@ TEST_F(Protocol, AStorageMustLieInWhatItsSenderReserved) {
 TEST_F(Protocol, KnowingAnIdGrantsNothing) {
   EXPECT_THAT(fate_of_storage([&](StorageSpec& storage) { storage.id = treasure_id(); }),
               HasSubstr("does not hold"));
-  EXPECT_THAT(fate_of_notice([&](Request& request) {
+  EXPECT_THAT(fate_of_notice([&](wire::Request& request) {
                 request.mutable_release()->add_id_high(treasure_id().high);
                 request.mutable_release()->add_id_low(treasure_id().low);
                 request.mutable_release()->add_count(1);
               }),
               HasSubstr("more holds than its sender has"));
-  EXPECT_THAT(fate_of_notice([](Request& request) { request.set_disown(1); }), HasSubstr("not its sender's"));
-  EXPECT_THAT(fate_of_notice([](Request& request) { request.set_close(1); }), HasSubstr("not open"));
+  EXPECT_THAT(fate_of_notice([](wire::Request& request) { request.set_disown(1); }),
+              HasSubstr("not its sender's"));
+  EXPECT_THAT(fate_of_notice([](wire::Request& request) { request.set_close(1); }), HasSubstr("not open"));
 }
 
 TEST_F(Protocol, ADescriptorMustBeASealedMemfd) {
   constexpr int sound = F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_SEAL;
   RawClient client(broker.socket());
-  Request request;
+  wire::Request request;
   request.mutable_add_segment();
   for (const int seals : {0, sound & ~F_SEAL_SHRINK, sound & ~F_SEAL_SEAL, sound | F_SEAL_FUTURE_WRITE}) {
     EXPECT_THAT(client.call(request, memfd_with(seals)).failure().message(), HasSubstr("exactly the seals"));
@@ -167,13 +168,13 @@ TEST_F(Protocol, ADescriptorMustBeASealedMemfd) {
   const proto::SegmentId segment = client.call(request, memfd_with(sound)).number();
   request.mutable_seal()->set_segment(segment);
   EXPECT_THAT(client.call(request).failure().message(), HasSubstr("exactly the seals"));
-  EXPECT_THAT(fate_of_notice([](Request& fork) { fork.mutable_fork(); }, device),
+  EXPECT_THAT(fate_of_notice([](wire::Request& fork) { fork.mutable_fork(); }, device),
               HasSubstr("Unix stream socket"));
 }
 
 TEST_F(Protocol, AReadonlyNameTakesOnlySealedStorages) {
   RawClient client(broker.socket());
-  Request request;
+  wire::Request request;
   request.mutable_put()->set_name("name");
   request.mutable_put()->set_readonly(true);
   *request.mutable_put()->mutable_bundle() =
@@ -185,7 +186,7 @@ TEST_F(Protocol, ASendNeedsCredit) {
   const Channel narrow = bus.channel("narrow", 1);
   RawClient client(broker.socket());
   client.open_channel("narrow");
-  Request request;
+  wire::Request request;
   request.mutable_send()->set_handle(1);
   proto::append_record(*request.mutable_send()->mutable_bundle()->mutable_nodes(), wire::Node());
   client.notify(request);
@@ -196,7 +197,7 @@ TEST_F(Protocol, ASendNeedsCredit) {
 TEST_F(Protocol, AnExpelledClientKeepsItsHoldsUntilItHangsUp) {
   bus.put("other", counting(bus, 64));
   RawClient client(broker.socket());
-  Request request;
+  wire::Request request;
   request.mutable_get()->set_name("other");
   client.call(request);
   bus.delete_name("other");
@@ -208,7 +209,7 @@ TEST_F(Protocol, AnExpelledClientKeepsItsHoldsUntilItHangsUp) {
 TEST_F(Protocol, SoDoesAChildThatItForksUnawares) {
   bus.put("other", counting(bus, 64));
   std::optional<RawClient> client(broker.socket());
-  Request request;
+  wire::Request request;
   request.mutable_get()->set_name("other");
   client->call(request);
   bus.delete_name("other");
@@ -226,7 +227,7 @@ TEST_F(Protocol, SoDoesAChildThatItForksUnawares) {
 }
 
 TEST_F(Protocol, EachDescriptorGoesWithItsOwnFrameWhateverIsAheadOfIt) {
-  Request filler;
+  wire::Request filler;
   // Some of these put the header of a frame with a descriptor across the end of one read.
   for (const std::size_t ahead : {2030U, 2040U, 2041U, 2044U, 2047U, 2048U, 2049U, 3000U, 30'000U}) {
     RawClient client(broker.socket());
@@ -240,7 +241,7 @@ TEST_F(Protocol, EachDescriptorGoesWithItsOwnFrameWhateverIsAheadOfIt) {
       client.queue(filler);
       left -= bytes;
     }
-    Request add;
+    wire::Request add;
     add.mutable_add_segment();
     for (const std::uint64_t pieces : {1U, 2U}) {
       ASSERT_TRUE(client.try_post(add, std::make_shared<base::Fd>(proto::create_segment_file(
@@ -248,7 +249,7 @@ TEST_F(Protocol, EachDescriptorGoesWithItsOwnFrameWhateverIsAheadOfIt) {
     }
     broker.resume();
     EXPECT_FALSE(client.next_event().value().reply().has_failure()) << ahead;
-    Request reserve;
+    wire::Request reserve;
     reserve.mutable_reserve()->set_segment(client.next_event().value().reply().number());
     reserve.mutable_reserve()->set_count(2);
     EXPECT_FALSE(client.call(reserve).has_failure()) << ahead;
@@ -259,7 +260,7 @@ TEST_F(Protocol, AHandleMayBeReopenedWhileItsValuesAreUnread) {
   bus.channel("large").send(Bytes(mib));
   RawClient client(broker.socket());
   client.open_channel("large");
-  Request request;
+  wire::Request request;
   request.mutable_receive()->set_handle(1);
   request.mutable_receive()->set_most(1);
   client.try_post(request);
@@ -275,7 +276,7 @@ TEST_F(Protocol, AHandleMayBeReopenedWhileItsValuesAreUnread) {
 
 TEST_F(Protocol, NoRequestGetsAnAnswerOutOfProportion) {
   RawClient client(broker.socket());
-  Request request;
+  wire::Request request;
   request.set_delete_name(std::string(mib, '\0'));
   EXPECT_THAT(client.call(request).failure().message(), HasSubstr("1 to 1024 bytes"));
   request.set_delete_channel(std::string(mib, '\0'));
@@ -286,7 +287,7 @@ TEST_F(Protocol, NoRequestGetsAnAnswerOutOfProportion) {
 
 TEST_F(Protocol, ANewerClientGetsThisVersionAndAnErrorForANewerCall) {
   RawClient client(broker.socket(), false);
-  Request request;
+  wire::Request request;
   request.mutable_hello()->set_version(99);
   request.mutable_hello()->set_features(~std::uint64_t{0});
   const wire::Welcome welcome = client.call(request).welcome();
@@ -298,7 +299,7 @@ TEST_F(Protocol, ANewerClientGetsThisVersionAndAnErrorForANewerCall) {
 
 TEST_F(Protocol, AClientThatLacksAFeatureIsRefusedInTheGreeting) {
   for (const std::uint64_t features : {0U, 3U, 5U, 6U}) {
-    Request request;
+    wire::Request request;
     request.mutable_hello()->set_version(1);
     request.mutable_hello()->set_features(features);
     EXPECT_THAT(RawClient(broker.socket(), false).call(request).failure().message(),
@@ -327,7 +328,7 @@ TEST(OlderBroker, ItIsRefusedInTheGreeting) {
 
 TEST_F(Protocol, ABindThatIsRefusedForTooManyWaitingCallsStillRegistersItsStorages) {
   RawClient client(broker.socket());
-  Request request;
+  wire::Request request;
   request.mutable_get()->set_name("never");
   request.mutable_get()->set_wait(true);
   for (std::size_t call = 0; call < proto::max_waiting_calls; ++call) client.try_post(request);
@@ -348,7 +349,7 @@ TEST_F(Protocol, RequestsWithRandomDamageHarmNobodyElse) {
   for (int round = 0; round < 500; ++round) {
     RawClient client(broker.socket());
     client.open_channel("scratch");
-    Request request;
+    wire::Request request;
     request.mutable_send()->set_handle(1);
     *request.mutable_send()->mutable_bundle() =
         bundle_of({{2, static_cast<std::uint64_t>(round)}, StorageKind::cpu, 64, client.add_segment(), 0},

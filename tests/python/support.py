@@ -1,5 +1,8 @@
 """Real brokers and real processes."""
 
+import asyncio
+import contextlib
+import json
 import multiprocessing
 import os
 import pickle
@@ -36,6 +39,16 @@ class Broker:
         """The keeper starts another."""
         os.kill(self.pid, signal.SIGKILL)
         self._await_listening()
+
+    @contextlib.contextmanager
+    def stopped(self):
+        os.kill(self.pid, signal.SIGSTOP)
+        try:
+            stat = Path(f"/proc/{self.pid}/stat")
+            assert eventually(lambda: ") T " in stat.read_text())
+            yield
+        finally:
+            os.kill(self.pid, signal.SIGCONT)
 
     def upgrade(self):
         self.process.send_signal(signal.SIGHUP)
@@ -122,6 +135,19 @@ def command_line(*words):
     finished = subprocess.run(["tensorbus", *words], capture_output=True, text=True, check=False)
     assert finished.returncode == 0, finished.stderr
     return finished.stderr
+
+
+def report_of(*words):
+    """What `tensorbus` prints with --json."""
+    return json.loads(subprocess.run(["tensorbus", *words, "--json"], capture_output=True, check=True).stdout)
+
+
+def members_of(name):
+    return [member for entry in report_of("ls") if entry["name"] == name for member in entry["members"]]
+
+
+def run(coroutine):
+    return asyncio.run(asyncio.wait_for(coroutine, PATIENCE))
 
 
 def memory_of(pid, field):

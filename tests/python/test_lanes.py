@@ -1,9 +1,6 @@
 """A value that arrives while the broker is stopped has taken a lane."""
 
 import asyncio
-import contextlib
-import os
-import signal
 
 import numpy as np
 import pytest
@@ -34,19 +31,10 @@ def relayed(bus):
     child.result()
 
 
-@contextlib.contextmanager
-def stopped(broker):
-    os.kill(broker.pid, signal.SIGSTOP)
-    try:
-        yield
-    finally:
-        os.kill(broker.pid, signal.SIGCONT)
-
-
 def test_arrays_and_tensors_pass_while_the_broker_is_stopped(broker, bus, relayed):
     there, back = relayed
     shared = bus.share(torch.arange(12.0).reshape(3, 4))
-    with stopped(broker):
+    with broker.stopped():
         for number in range(50):
             there.send({"array": np.full(8, number)[::-2], "views": (shared, shared.T), "number": number})
             answer = back.recv(PATIENCE)

@@ -21,8 +21,8 @@ ROOT = Path(__file__).parents[2]
         ("client/src/stray.cpp", "", "client/src is in no list"),
         (
             "client/python/tensorbus/_codec/_paths.py",
-            "def f():\n from tensorbus import _waits",
-            "_paths imports _waits",
+            "def f():\n from tensorbus import _labels",
+            "_paths imports _labels",
         ),
         ("client/python/tensorbus/_waits.py", "from tensorbus._bus import Bus", "import each other"),
     ],

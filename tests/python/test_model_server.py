@@ -2,12 +2,8 @@
 
 import concurrent.futures
 import contextlib
-import http.client
-import json
 import os
-import re
 import signal
-import socket
 import subprocess
 import sys
 import threading
@@ -18,39 +14,8 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from models import save_tiny_gpt2
-from support import EXAMPLES, PATIENCE, eventually
-
-
-class Server:
-    def __init__(self, path):
-        self.path = path
-        command = [sys.executable, "-m", "uvicorn", "model_server:app", "--workers=4", f"--uds={path}"]
-        command += ["--no-access-log", f"--timeout-worker-healthcheck={PATIENCE}"]
-        self.process = subprocess.Popen(command, cwd=EXAMPLES, stderr=subprocess.PIPE, text=True)
-
-    def await_workers(self, count):
-        """Returns their pids."""
-        pids, log = [], ""
-        while log.count("startup complete") < count:
-            line = self.process.stderr.readline()
-            log += line
-            assert line, log
-            assert "Traceback" not in line, log + self.process.stderr.readline()
-            pids += map(int, re.findall(r"Started server process \[(\d+)", line))
-        return pids
-
-    def ask(self):
-        with contextlib.closing(http.client.HTTPConnection("localhost")) as connection:
-            connection.sock = socket.socket(socket.AF_UNIX)
-            connection.sock.connect(self.path)
-            connection.request("GET", "/next?text=Hello")
-            response = connection.getresponse()
-            assert response.status == 200
-            return json.load(response)
-
-    def close(self):
-        self.process.terminate()
-        self.process.communicate(timeout=PATIENCE)
+from support import EXAMPLES, eventually
+from web import WebServer
 
 
 def chance_under(model, tokenizer):
@@ -80,9 +45,9 @@ def test_four_workers_share_one_copy_through_a_kill_and_a_swap_under_load(broker
     assert chances[1] != chances[2]
     monkeypatch.setenv("MODEL", str(tmp_path / "1"))
 
-    with contextlib.closing(Server(f"{broker.socket}.http")) as server:
+    with contextlib.closing(WebServer("model_server", f"{broker.socket}.http", 4)) as server:
         workers = server.await_workers(4)
-        assert server.ask()["chance"] == chances[1]
+        assert server.ask("/next?text=Hello")["chance"] == chances[1]
         assert bus.stats()["live_bytes"] == one_copy
 
         # The tag stays as it is, and a reload would fail.
@@ -99,7 +64,7 @@ def test_four_workers_share_one_copy_through_a_kill_and_a_swap_under_load(broker
 
         def load():
             while not enough.is_set():
-                answers.append(server.ask())
+                answers.append(server.ask("/next?text=Hello"))
 
         with concurrent.futures.ThreadPoolExecutor(8) as pool:
             clients = [pool.submit(load) for _ in range(8)]

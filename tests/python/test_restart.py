@@ -11,7 +11,7 @@ import pytest
 import torch
 
 import tensorbus
-from support import PATIENCE, Broker, becomes_empty, run_python
+from support import PATIENCE, Broker, becomes_empty, members_of, run_python
 
 
 def test_a_torch_tensor_is_still_one_storage_after_a_crash(bus, broker):
@@ -31,16 +31,12 @@ def test_asyncio_waits_go_on(bus, broker):
 
     async def main():
         waits = [asyncio.create_task(wait) for wait in (empty.arecv(), full.asend(1), bus.aget("name", None))]
-        while sum(route.endswith(" 2") for route in await asyncio.to_thread(top_lines, "full")) == 0:
+        while not any(member["waits_for_room"] for member in await asyncio.to_thread(members_of, "full")):
             pass
         await asyncio.to_thread(broker.crash)
         await empty.asend(3, PATIENCE)
         bus.put("name", 4)
         return [await full.arecv(PATIENCE) for _ in range(2)], await asyncio.gather(*waits)
-
-    def top_lines(start):
-        view = subprocess.check_output(["tensorbus", "top", "--interval=0.01"], text=True)
-        return [line for line in view.splitlines() if line.startswith(start)]
 
     assert asyncio.run(main()) == ([0, 1], [3, None, 4])
 

@@ -1,8 +1,10 @@
 """tensorbusd as an operator meets it: variables, systemd, metrics, top and doctor."""
 
 import contextlib
+import json
 import os
 import pty
+import pwd
 import re
 import select
 import signal
@@ -10,6 +12,7 @@ import socket
 import subprocess
 import termios
 import threading
+import time
 import urllib.request
 from pathlib import Path
 from shutil import which
@@ -168,16 +171,17 @@ def test_a_keeper_takes_an_activated_socket_and_reports_readiness(manager):
     assert "needs a socket from systemd" in run("tensorbusd", "--systemd").stderr
 
 
+def scrape(broker):
+    port = re.search(r"metrics on port (\d+)", broker.greeting)[1]
+    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    text = direct.open(f"http://127.0.0.1:{port}/metrics", timeout=PATIENCE).read().decode()
+    assert "\x1b" not in text
+    samples = (sample for family in text_string_to_metric_families(text) for sample in family.samples)
+    return port, {(sample.name, *sample.labels.values()): sample.value for sample in samples}
+
+
 def test_metrics_parse_whatever_a_channel_is_called_and_outlast_restarts(broker, monkeypatch):
     monkeypatch.setenv("TENSORBUS_METRICS", "127.0.0.1:0")
-
-    def scrape():
-        port = re.search(r"metrics on port (\d+)", other.greeting)[1]
-        direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-        text = direct.open(f"http://127.0.0.1:{port}/metrics", timeout=PATIENCE).read().decode()
-        assert "\x1b" not in text
-        samples = (sample for family in text_string_to_metric_families(text) for sample in family.samples)
-        return port, {(sample.name, *sample.labels.values()): sample.value for sample in samples}
 
     with broker_beside(broker) as other, tensorbus.connect(other.socket) as bus:
         bus.put("model", np.zeros(MIB, np.uint8))
@@ -189,7 +193,7 @@ def test_metrics_parse_whatever_a_channel_is_called_and_outlast_restarts(broker,
         other.upgrade()
         with pytest.raises(tensorbus.OutOfMemory):
             bus.empty((128 * MIB,), "uint8")
-        port, metrics = scrape()
+        port, metrics = scrape(other)
         label = r"a \"b\"\\\n\x1b[2J} 1 é"
         assert metrics["tensorbus_queue_depth", "channel", label] == 2
         assert metrics["tensorbus_sent_total", "channel", label] == 3
@@ -201,6 +205,49 @@ def test_metrics_parse_whatever_a_channel_is_called_and_outlast_restarts(broker,
         taken = run("tensorbusd", "--socket", broker.socket + "3", "--metrics", f"127.0.0.1:{port}")
         assert taken.returncode == 1
         assert "cannot serve metrics" in taken.stderr
+
+
+def test_metrics_count_a_services_calls_and_their_latency(broker, monkeypatch):
+    monkeypatch.setenv("TENSORBUS_METRICS", "127.0.0.1:0")
+    with broker_beside(broker) as other, tensorbus.connect(other.socket) as bus:
+        server, doomed, service = bus.serve("s"), bus.serve("s"), bus.service("s")
+        began = time.monotonic()
+        for _ in range(100):
+            parts = service.stream(0)
+            server.recv().reply(0)
+            list(parts)
+        seconds = time.monotonic() - began
+        calls = [service.stream(0) for _ in range(6)]
+        server.recv().fail("no")
+        with pytest.raises(SystemExit), doomed:  # noqa: PT012
+            _lost = doomed.recv_many(2)
+            raise SystemExit
+        del calls[3:]
+        assert service.depth() == 0
+        metrics = scrape(other)[1]
+    outcomes = "answered", "remote_error", "worker_lost", "cancelled"
+    assert [metrics["tensorbus_calls_total", "s", outcome] for outcome in outcomes] == [100, 1, 2, 3]
+    assert metrics["tensorbus_sent_total", "service", "s"] == 106
+    assert (
+        metrics["tensorbus_call_seconds_count", "s"]
+        == metrics["tensorbus_call_seconds_bucket", "s", "+Inf"]
+        == 100
+    )
+    assert 0 < metrics["tensorbus_call_seconds_sum", "s"] < seconds
+
+
+def test_top_gives_a_line_of_json_for_each_view(bus):
+    tensorbus.connect(label=AWKWARD).put("name", np.zeros(MIB, np.uint8))
+    bus.channel("jobs", 8).send(1)
+    output = run("tensorbus", "top", "--json", "--count=2", "--interval=0.01").stdout
+    first, second = map(json.loads, output.splitlines())
+    assert output.isascii()
+    assert (first["stats"]["live_bytes"], first["names"][0]["name"]) == (MIB, "name")
+    assert {"name": "jobs", "kind": "channel", "depth": 1, "sent_per_second": 0}.items() <= second["queues"][
+        0
+    ].items()
+    (own,) = (client for client in second["clients"] if client["pid"] == os.getpid())
+    assert (own["label"], own["user"]) == (AWKWARD, pwd.getpwuid(os.geteuid()).pw_name)
 
 
 def test_top_shows_quota_names_channels_and_clients_as_text(bus):
@@ -218,7 +265,7 @@ def test_top_shows_quota_names_channels_and_clients_as_text(bus):
     assert "\x1b" not in view
     assert re.search(r"^cpu +\[ +\] +0% +1 MiB +2 MiB +4 GiB$", view, re.MULTILINE)
     assert re.search(r'^"a .*x1b.* é" +1 MiB +1$', view, re.MULTILINE)
-    assert re.search(rf'^pid {os.getpid()} ".*" +1 MiB$', view, re.MULTILINE)
+    assert re.search(rf'^pid {os.getpid()} ".*" +\S+ +1 MiB$', view, re.MULTILINE)
     rows = re.findall(r"^jobs +channel +(\S+) +(\S+)", view, re.MULTILINE)
     assert rows[0] == ("1/8", "0.0")
     assert rows[1][0] == "2/8"

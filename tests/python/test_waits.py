@@ -1,4 +1,5 @@
 import concurrent.futures
+import contextlib
 import signal
 import threading
 
@@ -6,7 +7,16 @@ import numpy as np
 import pytest
 
 import tensorbus
-from support import PATIENCE, await_sleep, start_python
+from support import (
+    PATIENCE,
+    Child,
+    await_sleep,
+    becomes_empty,
+    eventually,
+    report_of,
+    run_python,
+    start_python,
+)
 
 WAITS = {
     "recv": "bus.channel('empty').recv()",
@@ -17,6 +27,10 @@ WAITS = {
     "publish": "slow = bus.subscribe('slow', 1, 'block'); [bus.publish('slow', n) for n in range(3)]",
     "get": "bus.get('absent', timeout=None)",
     "get_or_create": "bus.get_or_create('in the making', list)",
+    "lease": "bus.channel('empty').lease()",
+    "call": "bus.service('unserved').call(0)",
+    "call of a full service": "full = bus.service('full'); sent = [full.stream(n) for n in range(999)]",
+    "serve": "list(bus.serve('idle'))",
     "asyncio": "asyncio.run(bus.aget('absent', timeout=None))",
 }
 
@@ -52,6 +66,87 @@ def test_ctrl_c_ends_a_wait_and_the_bus_stays_usable(bus, wait, beside_a_thread)
     assert bus.get_or_create("in the making", interrupt_a_program) == ("interrupted 7\n", "")
 
 
+CALLS = {
+    "put": "bus.put('name', 1)",
+    "readonly put": "bus.put('name', np.ones(1 << 20), readonly=True)",
+    "get": "bus.get('name')",
+    "open": "bus.channel('other')",
+    "service": "bus.service('other')",
+    "recv": "jobs.recv(0)",
+    "lease": "jobs.lease(0)",
+    "finish": "ended.finish()",
+    "depth": "jobs.depth()",
+    "first memory": "bus.empty(1 << 31, 'uint8')",
+    "more memory": "bus.empty(8 << 20, 'uint8')",
+    "redeem": "bus.redeem(ticket)",
+    "stats": "bus.stats()",
+    "connect": "tensorbus.connect()",
+}
+
+
+class Alarm(Exception):
+    pass
+
+
+@pytest.mark.parametrize("call", CALLS)
+def test_a_signal_ends_any_call_to_a_stopped_broker_and_leaves_nothing_behind(
+    bus, broker, call, no_collector
+):
+    def ring(*_):
+        raise Alarm
+
+    def interrupt():
+        jobs, ended, ticket = bus.channel("jobs"), bus.channel("ended"), bus.ticket(np.ones(2))
+        jobs.send(np.ones(1))
+        bus.put("name", np.ones(3))
+        signal.signal(signal.SIGALRM, ring)
+        with broker.stopped():
+            signal.setitimer(signal.ITIMER_REAL, 0.1)
+            with pytest.raises(Alarm):
+                eval(CALLS[call])
+            ended.close()
+        assert jobs.lease(PATIENCE).attempt == 1
+        for name in "jobs", "ended":
+            with contextlib.suppress(tensorbus.NotFound):
+                bus.delete_channel(name)
+        bus.delete("name"), bus.cancel(ticket)
+        assert becomes_empty(bus)
+        assert eventually(lambda: report_of("ls") == [] and bus.stats()["reserved_bytes"] <= 2 << 20)
+
+    Child(interrupt).result()
+
+
+def test_greenlets_of_one_thread_share_a_make():
+    source = """
+        from gevent import monkey
+        monkey.patch_all()
+        import threading, gevent, tensorbus
+        bus, all_wait, makes = tensorbus.connect(), threading.Event(), []
+
+        def make():
+            makes.append(all_wait.wait())
+            return 1 / (len(makes) - 1)
+
+        def ask(name, make, timeout=None):
+            try:
+                return bus.get_or_create(name, make, timeout=timeout)
+            except Exception as error:
+                return type(error).__name__
+
+        asked = [gevent.spawn(ask, "name", make) for _ in range(3)]
+        print(gevent.spawn(ask, "name", make, 0.01).get(), gevent.spawn(ask, "other", int).get())
+        all_wait.set()
+        print([greenlet.get() for greenlet in asked], len(makes))
+    """
+    assert run_python(source) == "Timeout 0\n['ZeroDivisionError', 1.0, 1.0] 2\n"
+
+
+def test_a_make_that_asks_for_its_own_name_is_refused(bus):
+    with pytest.raises(tensorbus.InvalidArgument, match="would wait for itself"):
+        bus.get_or_create("name", lambda: bus.get_or_create("name", int))
+    assert bus.get_or_create("name", lambda: bus.get_or_create("other", int)) == 0
+
+
 def test_a_signal_handler_that_returns_does_not_end_a_wait(bus):
     jobs = bus.channel("jobs")
     main = threading.main_thread()
@@ -64,10 +159,6 @@ def test_a_signal_handler_that_returns_does_not_end_a_wait(bus):
     threading.Thread(target=signal_the_waiter).start()
     assert jobs.recv(PATIENCE) == "from the handler"
     signal.signal(signal.SIGUSR1, previous)
-
-
-class Alarm(Exception):
-    pass
 
 
 def fail_once(monkeypatch, owner, name, error):

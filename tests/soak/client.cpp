@@ -3,6 +3,7 @@
 #include <csignal>
 #include <deque>
 #include <iostream>
+#include <list>
 #include <numeric>
 #include <random>
 #include <thread>
@@ -29,21 +30,19 @@ class Client {
 
   void step() {
     try {
-      if (board_.resting == 0) act();
+      board_.resting == 0 ? act() : wind_down();
     } catch (const Error& failure) {
       // A stopped client may be what another waits for.
       if (failure.code() != ErrorCode::timeout) throw;
     }
+    board_.open_calls.at(slot_) = std::ssize(calls_);
     ++board_.steps.at(slot_);
     std::this_thread::sleep_for(1us * (random_() % 20'000));
   }
 
  private:
   Value make(std::int64_t first) {
-    const Tensor whole =
-        bus_.empty({std::int64_t{2} << (random_() % (random_() % 64 == 0 ? 19 : 12))}, DType::int64);
-    std::iota(whole.data<std::int64_t>(), whole.data<std::int64_t>() + whole.numel(), first);
-    return Dict{{"first", first}, {"whole", whole}, {"tail", whole.slice(0, 1, whole.numel())}};
+    return make_whole(bus_, first, std::int64_t{2} << (random_() % (random_() % 64 == 0 ? 19 : 12)));
   }
 
   // New, or one that has been held for a while, perhaps across a crash.
@@ -62,7 +61,7 @@ class Client {
 
   void act() {
     const SendOptions uncopied{.timeout = no_wait, .copy = Copy::never};
-    switch (random_() % 12) {
+    switch (random_() % 16) {
       case 0: {
         const std::int64_t first = board_.last_put.at(slot_) + 1;
         bus_.put(std::to_string(slot_), make(first), {.readonly = random_() % 4 == 0});
@@ -95,9 +94,67 @@ class Client {
         return add_to_ledger();
       case 10:
         return keep_tickets();
+      case 11:
+        return call();
+      case 12:
+      case 13:
+        return serve();
+      case 14:
+        return work_on_a_task();
       default:
         if (random_() % 8 == 0) fork_a_checker();
     }
+  }
+
+  // Requests, calls and leases are each kept for some steps, so that kills find them in hand.
+  void call() {
+    collect_answers();
+    if (!calls_.empty() && random_() % 8 == 0) calls_.pop_back();
+    if (calls_.size() >= 4) return;
+    const auto first = static_cast<std::int64_t>(random_());
+    Call sent = service_.prepare(no_wait);
+    sent.send(make(first), {.timeout = no_wait});
+    calls_.emplace_back(sent, first);
+  }
+
+  // Each part of an answer counts from one more than the last.
+  void collect_answers() {
+    calls_.remove_if([this](std::pair<Call, std::int64_t>& open) {
+      try {
+        while (const std::optional<Call::Answer> answer = open.first.next(no_wait)) {
+          require(check_whole(answer->value.value()) == ++open.second,
+                  "an answer is another call's, or out of turn");
+          if (answer->is_last) return ++board_.answers > 0;
+        }
+        return false;
+      } catch (const Error& failure) {
+        if (failure.code() != ErrorCode::worker_lost) throw;
+        return ++board_.lost_workers > 0;
+      }
+    });
+  }
+
+  void serve() {
+    if (std::optional<Request> request = std::exchange(request_, std::nullopt)) {
+      std::int64_t first = check_whole(request->value());
+      while (random_() % 3 == 0) request->send(make(++first));
+      request->reply(make(++first));
+    }
+    request_ = server_.recv(no_wait);
+  }
+
+  void work_on_a_task() {
+    if (std::optional<Lease> task = std::exchange(task_, std::nullopt); task && random_() % 8 != 0) {
+      const auto number = static_cast<std::size_t>(check_whole(task->value()));
+      require(++board_.tasks_done.at(number) <= task->attempt(), "a task that was done has come back");
+      task->done();
+    }
+    task_ = tasks_.lease(no_wait, UINT32_MAX);
+  }
+
+  void wind_down() {
+    collect_answers();
+    random_() % 2 == 0 ? serve() : work_on_a_task();
   }
 
   void materialize() {
@@ -158,9 +215,21 @@ class Client {
   std::int64_t last_received_ = 0;
   std::deque<std::pair<std::string, std::int64_t>> tickets_;
   std::deque<Value> held_;
+  Service service_ = bus_.service("next");
+  Server server_ = bus_.serve("next");
+  Channel tasks_ = bus_.channel("tasks");
+  std::list<std::pair<Call, std::int64_t>> calls_;  // With what the last part counted from.
+  std::optional<Request> request_;
+  std::optional<Lease> task_;
 };
 
 }  // namespace
+
+Value make_whole(Bus& bus, std::int64_t first, std::int64_t count) {
+  const Tensor whole = bus.empty({count}, DType::int64);
+  std::iota(whole.data<std::int64_t>(), whole.data<std::int64_t>() + count, first);
+  return Dict{{"first", first}, {"whole", whole}, {"tail", whole.slice(0, 1, count)}};
+}
 
 std::int64_t check_whole(const Value& value) {
   const Tensor& whole = value.at("whole").tensor();

@@ -6,6 +6,8 @@
 
 namespace tensorbus::soak {
 
+// A tensor of so many elements that counts up from `first`, with a view of it.
+Value make_whole(Bus& bus, std::int64_t first, std::int64_t count);
 // Throws unless the value is as its maker wrote it. Returns the number that it counts from.
 std::int64_t check_whole(const Value& value);
 

@@ -15,6 +15,7 @@ import tensorbus
 
 CLIENTS = 32
 FAULTS, RESTING, STEPS, LAST_PUT, LAST_SENT = 0, 1, 2, 2 + CLIENTS, 2 + 2 * CLIENTS
+TASKS_DONE = 4 + 4 * CLIENTS
 
 board = np.memmap(sys.argv[1], np.int64, "r+")
 slot, seed = map(int, sys.argv[2:])
@@ -64,6 +65,27 @@ def add_to_ledger():
     board[LAST_SENT + slot] = number
 
 
+def call():
+    first = dice.randrange(1 << 32)
+    with contextlib.suppress(tensorbus.WorkerLost):
+        for number, part in enumerate(service.stream(make(first), timeout=0.05), first + 1):
+            check_whole(part)
+            assert part["first"] == number, "an answer is another call's, or out of turn"
+
+
+def serve():
+    for request in server.recv_many(2, timeout=0, window=0.002):
+        check_whole(request.value)
+        request.reply(make(request.value["first"] + 1))
+
+
+def work_on_a_task():
+    with tasks.lease(timeout=0, attempts=1 << 32) as task:
+        check_whole(task.value)
+        board[TASKS_DONE + task.value["first"]] += 1
+        assert board[TASKS_DONE + task.value["first"]] <= task.attempt, "a task that was done has come back"
+
+
 def fork_a_checker():
     if dice.random() < 0.05 and os.fork() == 0:
         reporting_faults(check_and_send)
@@ -80,6 +102,9 @@ ACTIONS = [
     get_other,
     add_to_ledger,
     fork_a_checker,
+    call,
+    serve,
+    work_on_a_task,
     lambda: hold(bus.get_or_create("made", any_value, tag=str(dice.randrange(2)), timeout=0.05)),
     lambda: jobs.send(any_value(), timeout=0, copy=False),
     lambda: hold(jobs.recv(timeout=0)),
@@ -109,6 +134,11 @@ def reporting_faults(work):
 
 signal.signal(signal.SIGCHLD, signal.SIG_IGN)
 bus = tensorbus.connect()
-ledger = bus.channel("ledger")
+ledger, tasks, server, service = (
+    bus.channel("ledger"),
+    bus.channel("tasks"),
+    bus.serve("next"),
+    bus.service("next"),
+)
 jobs, news = bus.channel("jobs", 16), bus.subscribe("news", overflow="drop_oldest")
 reporting_faults(run)

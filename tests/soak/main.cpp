@@ -58,6 +58,8 @@ class Tormentor {
         "As at the start: no shared memory, {} descriptors in the broker, {} in its keeper.\n",
         std::accumulate(received_.begin(), received_.end(), std::int64_t{0}), at_start.counts[0],
         at_start.counts[1]);
+    fmt::print("Every call ended, {} in an answer and {} with a lost worker, and all {} tasks were done.\n",
+               board_.answers.load(), board_.lost_workers.load(), tasks_sent_);
     const Footprint at_end = footprint();
     fmt::print("Private memory went from {} to {} in the broker, and from {} to {} in its keeper.\n",
                base::describe_bytes(at_start.broker_heap), base::describe_bytes(at_end.broker_heap),
@@ -104,6 +106,7 @@ class Tormentor {
       clients_.at(random_() % client_count)->stop();
       ++stops_;
     }
+    if (random_() % 2 == 0) tasks_.send(make_whole(bus_, tasks_sent_++, 2));
     // Python takes long to start, and is to die at work.
     std::size_t slot = random_() % client_count;
     while (is_python(slot) && board_.steps.at(slot) < steps_at_start_.at(slot) + 100)
@@ -151,6 +154,11 @@ class Tormentor {
     for (const auto& client : clients_) {
       if (client) client->resume();
     }
+    await("every call to end, and every task to be done", [&] {
+      const auto is_zero = [](const Board::Word& count) { return count == 0; };
+      return std::ranges::all_of(board_.open_calls, is_zero) &&
+             std::none_of(board_.tasks_done.begin(), board_.tasks_done.begin() + tasks_sent_, is_zero);
+    });
     await("memory to follow the live bytes", [&] {
       read_ledger();
       const Stats stats = bus_.stats();
@@ -170,11 +178,13 @@ class Tormentor {
 
   void clear_up() {
     clients_ = {};
+    std::ranges::fill(board_.open_calls, 0);
     await("the clients' children to end", [&] { return bus_.activity().clients.size() == 1; });
     check_memory_at_rest(0);
     for (const NameInfo& info : bus_.names()) bus_.delete_name(info.name);
     const Channel exists = bus_.channel("jobs");
     bus_.delete_channel("jobs");
+    bus_.delete_channel("tasks");
   }
 
   void await(std::string_view what, const std::function<bool()>& condition) {
@@ -194,6 +204,8 @@ class Tormentor {
   testing::Broker broker_;
   Bus bus_ = broker_.connect();
   Channel ledger_ = bus_.channel("ledger", 1024);
+  Channel tasks_ = bus_.channel("tasks", most_tasks);
+  std::int64_t tasks_sent_ = 0;
   std::array<std::int64_t, client_count> received_{};
   std::array<std::shared_ptr<Process>, client_count> clients_;
   std::array<std::int64_t, client_count> steps_at_start_{};

@@ -91,7 +91,7 @@ Value Bus::get_or_create(std::string_view name, const std::function<Value()>& ma
                          const CreateOptions& options) {
   thread_local std::set<Making> in_the_making;
   const Making made(broker_id(), state_->link.forks(), name);
-  if (in_the_making.contains(made))
+  if (in_the_making.contains(made) && options.timeout.duration() != detail::Clock::duration::zero())
     throw base::invalid("this thread is making {}, and would wait for itself", base::quote(name));
   detail::Wait wait = state_->wait(options.timeout);
   wire::Request request;
