@@ -1,7 +1,6 @@
 """A caller's end of a service."""
 
 import asyncio
-import math
 import time
 from collections.abc import AsyncGenerator, Generator
 from typing import Any
@@ -11,7 +10,7 @@ from tensorbus._arguments import FrameworkName
 from tensorbus._channel import Opener
 from tensorbus._codec._decode import decode_quickly
 from tensorbus._codec._encode import checked_copy, encode_quickly
-from tensorbus._errors import RemoteError, Timeout, WorkerLost
+from tensorbus._errors import RemoteError, Timeout, WorkerLost, WouldBlock
 from tensorbus._waits import Patience, poller_for
 
 # The value, or None if the worker has replied with none, and whether that was the last.
@@ -38,7 +37,7 @@ class Service:
     ) -> Any:
         """The timeout is for all of it: the wait for room, for a worker, and for every attempt."""
         deadline = _arguments.deadline(timeout)
-        call, answer = self._first_answer(value, deadline, _checked_retries(retries), checked_copy(copy))
+        call, answer = self._answer(value, deadline, _checked_retries(retries), checked_copy(copy))
         return self._whole(call, answer)
 
     async def acall(
@@ -46,9 +45,7 @@ class Service:
     ) -> Any:
         """`call` for asyncio."""
         deadline = _arguments.deadline(timeout)
-        call, answer = await self._afirst_answer(
-            value, deadline, _checked_retries(retries), checked_copy(copy)
-        )
+        call, answer = await self._aanswer(value, deadline, _checked_retries(retries), checked_copy(copy))
         return self._whole(call, answer)
 
     def stream(
@@ -61,7 +58,7 @@ class Service:
         seconds, terms = _arguments.seconds(timeout), (_checked_retries(retries), checked_copy(copy))
 
         def parts(sent: _native.Call) -> Generator[Any, None, None]:
-            call, (part, is_last) = self._first_answer(value, time.monotonic() + seconds, *terms, sent)
+            call, (part, is_last) = self._answer(value, time.monotonic() + seconds, *terms, sent)
             try:
                 while part is not None:
                     yield decode_quickly(part, self._framework)
@@ -76,7 +73,7 @@ class Service:
     ) -> AsyncGenerator[Any, None]:
         """`stream` for asyncio. The request is sent when the first part is asked for."""
         seconds, terms = _arguments.seconds(timeout), (_checked_retries(retries), checked_copy(copy))
-        call, (part, is_last) = await self._afirst_answer(value, time.monotonic() + seconds, *terms)
+        call, (part, is_last) = await self._aanswer(value, time.monotonic() + seconds, *terms)
         try:
             while part is not None:
                 yield decode_quickly(part, self._framework)
@@ -84,7 +81,7 @@ class Service:
                     break
                 # A stream that is never empty must not starve the other tasks.
                 await asyncio.sleep(0)
-                part, is_last = await self._anext(call, time.monotonic() + seconds)
+                _, (part, is_last) = await self._aanswer(None, time.monotonic() + seconds, 0, None, call)
         finally:
             call.cancel()
 
@@ -118,7 +115,7 @@ class Service:
             raise
         return call
 
-    def _first_answer(
+    def _answer(
         self,
         value: object,
         deadline: float,
@@ -126,6 +123,7 @@ class Service:
         copy: bool | None,
         call: _native.Call | None = None,
     ) -> tuple[_native.Call, Answer]:
+        """The next part of `call`. The value is sent if there is no call yet, and for each retry."""
         while True:
             call = call or self._send(value, deadline - time.monotonic(), copy)
             try:
@@ -136,29 +134,45 @@ class Service:
                     raise
             call, retries = None, retries - 1
 
-    async def _afirst_answer(
-        self, value: object, deadline: float, retries: int, copy: bool | None
+    async def _aanswer(
+        self,
+        value: object,
+        deadline: float,
+        retries: int,
+        copy: bool | None,
+        call: _native.Call | None = None,
     ) -> tuple[_native.Call, Answer]:
+        """`_answer` for asyncio. A call that need not wait for room takes a short cut."""
+        poller = poller_for(self._bus._native)
+        while True:
+            token, pending = poller.new_call()
+            if call is None and not poller.has_line(self) and time.monotonic() < deadline:
+                try:
+                    call = self._send(value, pending, copy)
+                except WouldBlock:
+                    pending.cancel()
+            call = call or await self._asend(value, deadline, copy)
+            try:
+                while (answer := call.next(pending)) is None and await poller.park(token, deadline):
+                    pass
+                return call, self._in_time(answer)
+            except BaseException as error:
+                poller.unpark(token)
+                call.cancel()
+                if not isinstance(error, WorkerLost) or retries == 0:
+                    raise
+            call, retries = None, retries - 1
+
+    async def _asend(self, value: object, deadline: float, copy: bool | None) -> _native.Call:
         bus = self._bus._native
         poller = poller_for(bus)
 
         async def send() -> _native.Call:
-            if deadline != math.inf and time.monotonic() >= deadline:
+            if time.monotonic() >= deadline:
                 self._in_time(None)
             return await poller.send(bus, self._send, value, copy, deadline)
 
-        while True:
-            call = await poller.in_turn(self, deadline, send)
-            try:
-                return call, await self._anext(call, deadline)
-            except BaseException as error:
-                call.cancel()
-                if not isinstance(error, WorkerLost) or retries == 0:
-                    raise
-            retries -= 1
-
-    async def _anext(self, call: _native.Call, deadline: float) -> Answer:
-        return self._in_time(await poller_for(self._bus._native).poll(call.next, deadline))
+        return await poller.in_turn(self, deadline, send)
 
     def _in_time(self, answer: Answer | None) -> Answer:
         if answer is None:

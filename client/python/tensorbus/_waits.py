@@ -50,18 +50,48 @@ class Poller:
 
     def __init__(self, loop: asyncio.AbstractEventLoop, bus: _native.Bus) -> None:
         self.native = _native.Poller(bus)
-        self._loop = loop
+        self.loop = loop
         self._tokens = itertools.count()
-        self._parked: dict[int, asyncio.Future[bool]] = {}
+        self._parked: dict[int, tuple[asyncio.Future[bool], asyncio.TimerHandle | None]] = {}
         self._lines: dict[Hashable, collections.OrderedDict[asyncio.Future[bool], None]] = {}
         self._is_listening = False
         self._idle_check: asyncio.TimerHandle | None = None
         self._helper = helper_for(bus.broker_id())
 
+    def new_call(self, waits: bool = True) -> tuple[int, _native.Pending]:
+        """With its token."""
+        token = next(self._tokens)
+        return token, _native.Pending(self.native, token, waits)
+
+    def park(self, token: int, deadline: float) -> "asyncio.Future[bool]":
+        """True once the call is worth another try, or False at the deadline. If cancelled, unpark it."""
+        if not self._is_listening:
+            self.loop.add_reader(self.native.fileno(), self._wake)
+            self._is_listening = True
+        woken = self.loop.create_future()
+        timer = None
+        if deadline != math.inf:
+            timer = self.loop.call_later(deadline - time.monotonic(), self._time_out, token)
+        self._parked[token] = woken, timer
+        return woken
+
+    def unpark(self, token: int, is_woken: bool = False) -> None:
+        if parked := self._parked.pop(token, None):
+            woken, timer = parked
+            if timer is not None:
+                timer.cancel()
+            if not self.loop.is_closed():
+                _settle(woken, is_woken)
+                if not self._parked and self._idle_check is None:
+                    self._idle_check = self.loop.call_later(0.05, self._rest_if_idle)
+
+    def has_line(self, line: Hashable) -> bool:
+        return line in self._lines
+
     async def run(self, attempt: Callable[[_native.Pending], Result], deadline: float) -> Result:
         """Repeats the attempt until it no longer raises WouldBlock, unless it needs a thread for that."""
-        token, waits = next(self._tokens), deadline > time.monotonic()
-        pending = _native.Pending(self.native, token, waits)
+        waits = deadline > time.monotonic()
+        token, pending = self.new_call(waits)
         deadline = deadline if waits else time.monotonic() + _SILENCE_WITHOUT_A_WAIT
         try:
             while True:
@@ -70,21 +100,14 @@ class Poller:
                 except WouldBlock:
                     if not pending.is_parked():
                         raise
-                while not await self._woken(token, deadline):
+                while not await self.park(token, deadline):
                     if not waits:
                         raise Timeout("the broker does not answer, and may be stopped")
                     pending.end_wait()
                     waits, deadline = False, time.monotonic() + _SILENCE_AFTER_A_WAIT
         finally:
+            self.unpark(token)
             pending.cancel()
-
-    async def poll(self, look: Callable[[_native.Pending], Result | None], deadline: float) -> Result | None:
-        """For a call that gives None in place of waiting. The result is None at the deadline."""
-        token = next(self._tokens)
-        pending = _native.Pending(self.native, token, True)
-        while (result := look(pending)) is None and await self._woken(token, deadline):
-            pass
-        return result
 
     async def send(
         self, bus: _native.Bus, sender: Sender[Result], value: object, copy: bool | None, deadline: float
@@ -124,62 +147,44 @@ class Poller:
             self._pass_turn_on(line)
 
     async def _turn(self, line: Hashable, deadline: float) -> bool:
-        waiters, turn = self._lines[line], self._loop.create_future()
+        waiters, turn = self._lines[line], self.loop.create_future()
         waiters[turn] = None
+        seconds = _seconds_until(deadline)
+        timer = None if seconds is None else self.loop.call_later(seconds, _settle, turn, False)
         try:
-            return await self._until(turn, deadline)
+            return await turn
         except BaseException:
             if turn.done() and not turn.cancelled() and turn.result():
                 self._pass_turn_on(line)
             raise
         finally:
             waiters.pop(turn, None)
+            if timer is not None:
+                timer.cancel()
 
     def _pass_turn_on(self, line: Hashable) -> None:
         waiters = self._lines[line]
-        while waiters and not self._loop.is_closed():
+        while waiters and not self.loop.is_closed():
             if not (turn := waiters.popitem(last=False)[0]).done():
                 turn.set_result(True)
                 return
         del self._lines[line]
 
-    async def _until(self, future: "asyncio.Future[bool]", deadline: float) -> bool:
-        """It is given the result False at the deadline."""
-        if deadline == math.inf:
-            return await future
-        timer = self._loop.call_later(deadline - time.monotonic(), _settle, future, False)
-        try:
-            return await future
-        finally:
-            timer.cancel()
-
-    async def _woken(self, token: int, deadline: float) -> bool:
-        if not self._is_listening:
-            self._loop.add_reader(self.native.fileno(), self._wake)
-            self._is_listening = True
-        woken = self._parked[token] = self._loop.create_future()
-        try:
-            if await self._until(woken, deadline):
-                return True
-            # The reply may be there, if it was the loop that was held up.
-            self._wake()
-            return token not in self._parked
-        finally:
-            self._parked.pop(token, None)
-            if not self._parked and self._idle_check is None and not self._loop.is_closed():
-                self._idle_check = self._loop.call_later(0.05, self._rest_if_idle)
-
     def _wake(self) -> None:
         tokens = self.native.take()
         for token in list(self._parked) if tokens is None else tokens:
-            if (woken := self._parked.pop(token, None)) is not None:
-                _settle(woken, True)
+            self.unpark(token, True)
+
+    def _time_out(self, token: int) -> None:
+        # The reply may be there, if it was the loop that was held up.
+        self._wake()
+        self.unpark(token)
 
     def _rest_if_idle(self) -> None:
         """Otherwise the loop would wake for the replies of other threads, and keep the connection."""
         self._idle_check = None
         if not self._parked:
-            self._loop.remove_reader(self.native.fileno())
+            self.loop.remove_reader(self.native.fileno())
             self._is_listening = False
 
     async def _in_a_thread(self, share: Callable[[], _native.Value], deadline: float) -> _native.Value:

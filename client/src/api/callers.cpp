@@ -141,6 +141,8 @@ void Call::send(const Value& request, const SendOptions& options) {
   const detail::CallLock lock(call.bus.link);
   call.check_stage(CallState::Stage::prepared);
   detail::Handle& handle = *call.caller->requests.handle;
+  constexpr std::size_t least_burst = 64;
+  handle.is_in_a_burst = detail::ParkedCall::of_this_thread() != nullptr && call.caller->inbox->open_calls() >= least_burst;
   const auto note_outcome = [&]() REQUIRES(detail::connection_lock) {
     call.leave_line();
     if (!outgoing.may_arrive()) return;

@@ -13,6 +13,13 @@ BoardUser* board_user_of(const BusState& bus, Handle& handle) REQUIRES(connectio
   return bus.connection->board_users().of(handle);
 }
 
+// Null also while the broker's word counts for more than the board's.
+BoardUser* board_for_sending(const BusState& bus, Handle& sender) REQUIRES(connection_lock) {
+  BoardUser* const board = board_user_of(bus, sender);
+  if (board != nullptr && sender.must_use_credit && board->has_room()) sender.must_use_credit = false;
+  return sender.must_use_credit ? nullptr : board;
+}
+
 void await_credit(const BusState& bus, Handle& sender, Wait& wait) REQUIRES(connection_lock) {
   const ParkedCall* const parked = ParkedCall::of_this_thread();
   for (bus.link.await_short_queue(wait); !sender.has_credit(); bus.link.await_short_queue(wait)) {
@@ -111,8 +118,7 @@ bool has_room(const BusState& bus, Handle& sender) {
 
 void await_room(const BusState& bus, Handle& sender, Wait& wait) {
   const ParkedCall* const parked = ParkedCall::of_this_thread();
-  const bool has_asked = sender.must_use_credit || (parked != nullptr && parked->id != 0);
-  BoardUser* const board = has_asked ? nullptr : board_user_of(bus, sender);
+  BoardUser* const board = parked != nullptr && parked->id != 0 ? nullptr : board_for_sending(bus, sender);
   if (board == nullptr || !board->await_room(sender, wait)) await_credit(bus, sender, wait);
 }
 
@@ -126,7 +132,7 @@ OutgoingValue::OutgoingValue(const BusState& bus, const Value& value, const Send
 void OutgoingValue::send(Handle& sender, Timeout timeout) {
   Wait wait = wait_on(sender, timeout);
   BoardUser* const board = board_user_of(bus_, sender);
-  may_arrive_ = board != nullptr && !sender.must_use_credit && board->send(sender, bundle_, storages_, wait);
+  may_arrive_ = board_for_sending(bus_, sender) != nullptr && board->send(sender, bundle_, storages_, wait);
   if (may_arrive_) return;
   // The broker may have stopped, or lowered the credit, as for a new subscriber that blocks. A sender that
   // then left would never know.

@@ -61,6 +61,7 @@ Poller::Woken Poller::take() {
   const Lock lock(link.mutex());
   ready.is_being_taken = true;
   link.read_events();
+  link.do_loops_chores();
   ready.is_being_taken = false;
   ready.flag.clear();
   if (link.is_lost()) state_->watch(EPOLL_CTL_DEL, std::exchange(state_->socket, -1));

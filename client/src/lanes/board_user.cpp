@@ -44,10 +44,29 @@ bool BoardUser::send(Handle& handle, const wire::Bundle& bundle, std::span<const
   do {
     if (!await_room(handle, wait, proto::Lane::lines_for(parts))) return false;
   } while (!seat_->commit(parts));
+  announce(handle);
   memory_.note_sent(storages);
   memory_.note_passed_on(storages);
   if (seat_->must_nudge()) nudge();
   return true;
+}
+
+// A worker that is woken for each call of a burst spends more on its wake-ups than on the calls.
+void BoardUser::announce(const Handle& sender) {
+  constexpr std::uint32_t most_unannounced = 16;
+  if (++unannounced_ == most_unannounced || !sender.is_in_a_burst) return announce_now();
+  if (std::exchange(announces_soon_, true)) return;
+  link_.leave_to_a_loop([user = weak_from_this()]() REQUIRES(connection_lock) {
+    const auto alive = user.lock();
+    if (!alive) return;
+    alive->announces_soon_ = false;
+    alive->announce_now();
+  });
+}
+
+void BoardUser::announce_now() {
+  const std::uint32_t values = std::exchange(unannounced_, 0);
+  if (seat_ && values > 0 && seat_->announce(values)) nudge();
 }
 
 bool BoardUser::await_room(Handle& handle, Wait& wait, std::size_t lines) {
@@ -238,7 +257,7 @@ void BoardUser::after_fork_in_child() {
   waits_ = 0;
   leave_seat();
   offered_lane_.reset();
-  is_asking_ = false;
+  is_asking_ = announces_soon_ = false;
   sends_until_asking_ = receives_until_asking_ = after_values_;
 }
 

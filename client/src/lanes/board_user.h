@@ -49,6 +49,8 @@ class BoardUser : public std::enable_shared_from_this<BoardUser> {
   void after_fork_in_child() REQUIRES(connection_lock);
 
  private:
+  void announce(const Handle& sender) REQUIRES(connection_lock);
+  void announce_now() REQUIRES(connection_lock);
   void ask_for_lane(const Handle& handle, const Wait& wait) REQUIRES(connection_lock);
   void on_barrier(const wire::Reply& reply, std::uint64_t board, std::uint64_t socket_sends)
       REQUIRES(connection_lock);
@@ -73,6 +75,8 @@ class BoardUser : public std::enable_shared_from_this<BoardUser> {
   // All that this process has sent by the socket is in the broker's queue, so the lane cannot overtake it.
   bool is_on_lane_ = false;
   bool is_asking_ = false;
+  std::uint32_t unannounced_ = 0;
+  bool announces_soon_ = false;
   std::optional<base::SharedPages> offered_lane_;
   std::uint64_t socket_sends_ = 0;
   std::uint32_t sends_until_asking_ = after_values_;

@@ -144,7 +144,6 @@ bool Seat::commit(proto::EntryParts parts) {
     return false;
   own_entries_.push_back({next_to_send_++, start});
   next_line_ = start + lines;
-  board().arrivals.ring(1);
   return true;
 }
 
@@ -153,7 +152,12 @@ bool Seat::must_nudge() {
   const bool is_due =
       next_to_send_ % (proto::board_slots / 4) == 0 || next_line_ - nudged_at_line_ >= lane_lines / 4;
   if (is_due) nudged_at_line_ = next_line_;
-  return is_due || board().status.load().has(BoardStatus::broker_waits);
+  return is_due;
+}
+
+bool Seat::announce(std::uint32_t values) const {
+  board().arrivals.ring(values);
+  return board().status.load().has(BoardStatus::broker_waits);
 }
 
 void Seat::after_fork_in_child() {

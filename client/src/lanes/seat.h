@@ -62,7 +62,9 @@ class Seat {
   Sight look_for_room(std::size_t lines);
   // For a sight that says `go`. False if another sender or a recall came first.
   bool commit(proto::EntryParts parts);
-  // Whether the broker should be told of the last commit.
+  // Wakes receivers for so many commits. Returns whether one waits at the broker, which must then be told.
+  [[nodiscard]] bool announce(std::uint32_t values) const;
+  // Whether the broker should audit after the last commit.
   bool must_nudge();
 
   void after_fork_in_child();

@@ -338,6 +338,7 @@ void Link::after_fork_in_parent() {
 void Link::after_fork_in_child() {
   ++forks_;
   ready_lists_.clear();
+  loops_chores_.clear();
   calls_.after_fork_in_child();
   // The parent's socket and mark, left here, would hide the parent's death. But a parent that had lost its
   // connection could ask for no holds. If its broker still runs, those are all that keeps the old ones.

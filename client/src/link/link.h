@@ -104,6 +104,11 @@ class Link final : public Notifier {
   // It is told when any parked call may have ended without a reply.
   void add_ready_list(const std::shared_ptr<ReadyList>& list) REQUIRES(connection_lock);
 
+  // The next event loop that looks in does this, and so once for all that its tasks have done meanwhile.
+  // If all loops are held up, the housekeeper does.
+  void leave_to_a_loop(std::function<void()> chore) REQUIRES(connection_lock);
+  void do_loops_chores() REQUIRES(connection_lock);
+
   // Every call fails from now on.
   void lose(const Error& reason) REQUIRES(connection_lock);
   void lose(const proto::ProtocolError& violation) REQUIRES(connection_lock);
@@ -165,6 +170,7 @@ class Link final : public Notifier {
   std::optional<Error> lost_ GUARDED_BY(connection_lock);
   Clock::time_point last_reading_ GUARDED_BY(connection_lock);
   std::vector<std::weak_ptr<ReadyList>> ready_lists_ GUARDED_BY(connection_lock);
+  std::vector<std::function<void()>> loops_chores_ GUARDED_BY(connection_lock);
   std::atomic<std::uint64_t> forks_ = 0;
   // They must go before the socket closes, or the broker would have to look again.
   std::vector<Mark> marks_ GUARDED_BY(connection_lock);

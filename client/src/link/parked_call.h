@@ -14,10 +14,13 @@ namespace tensorbus::detail {
 struct ReadyList {
   void add(std::uint64_t token) {
     tokens.push_back(token);
-    if (!is_being_taken) flag.raise();
+    wake();
   }
   void add_all() {
     has_all = true;
+    wake();
+  }
+  void wake() {
     if (!is_being_taken) flag.raise();
   }
 

@@ -54,6 +54,18 @@ void Link::add_ready_list(const std::shared_ptr<ReadyList>& list) {
   ready_lists_.push_back(list);
 }
 
+void Link::leave_to_a_loop(std::function<void()> chore) {
+  loops_chores_.push_back(std::move(chore));
+  note_chore();
+  for (const std::weak_ptr<ReadyList>& known : ready_lists_) {
+    if (const auto list = known.lock()) list->wake();
+  }
+}
+
+void Link::do_loops_chores() {
+  for (const std::function<void()>& chore : std::exchange(loops_chores_, {})) chore();
+}
+
 void Link::wake_parked_calls() {
   for (const std::weak_ptr<ReadyList>& known : ready_lists_) {
     if (const auto list = known.lock()) list->add_all();

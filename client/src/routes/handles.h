@@ -59,9 +59,9 @@ struct Handle {
   std::shared_ptr<BoardUser> board_user{};  // From its first use, until it is closed.
   std::uint64_t gave_up_credit_at = 0;      // The number of a board.
   std::size_t waits_for_room = 0;           // At the broker.
-  // Its next send goes by the socket. It has asked for room there, where the broker keeps the senders in
-  // order.
+  // The broker has given it room that the board may not show, and its next send is not to ask again.
   bool must_use_credit = false;
+  bool is_in_a_burst = false;  // An event loop has many calls open on it, and is making one more.
   std::uint64_t returns = 0;
   std::uint64_t confirmed_returns = 0;
 };

@@ -104,6 +104,7 @@ void Housekeeper::run() {
     apply_drops();
     memory_.queue_releases();
     link_.read_events();
+    link_.do_loops_chores();
     trimmer_.trim_if_due();
     if (!link_.is_lost() && !rest(trimmer_.is_in_a_hurry(), trimmer_.next_deadline())) return;
   }

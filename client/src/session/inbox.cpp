@@ -56,7 +56,7 @@ std::optional<Inbox::Answer> Inbox::await(CallKey call, Wait& wait) {
     if (ParkedCall* parked = ParkedCall::of_this_thread()) {
       if (!std::exchange(at(call).wake, parked->wake)) ++parked_calls_;
       parked->awaits_answer = true;
-      fetch();
+      calls_.size() == 1 ? fetch() : fetch_soon();
       return std::nullopt;
     }
     if (std::optional<Answer> answer; await_at_board(call, wait, answer)) {
@@ -128,6 +128,14 @@ void Inbox::fetch() {
                                      REQUIRES(connection_lock) { self->on_fetched(reply); });
 }
 
+void Inbox::fetch_soon() {
+  if (is_fetching_ || std::exchange(fetches_soon_, true)) return;
+  link_.leave_to_a_loop([self = shared_from_this()]() REQUIRES(connection_lock) {
+    self->fetches_soon_ = false;
+    if (self->parked_calls_ > 0) self->fetch();
+  });
+}
+
 void Inbox::on_fetched(wire::Reply& reply) {
   is_fetching_ = false;
   for (wire::Bundle& bundle : *reply.mutable_bundles()) sort_in(bundle);
@@ -137,7 +145,7 @@ void Inbox::on_fetched(wire::Reply& reply) {
       wake(call);
     }
   }
-  if (parked_calls_ > 0) fetch();
+  if (parked_calls_ > 0) fetch_soon();
 }
 
 void Inbox::sort_in(wire::Bundle& bundle) {

@@ -33,6 +33,8 @@ class Inbox : public std::enable_shared_from_this<Inbox> {
   // Nothing if the wait ends first, or if this thread parks its calls. Throws Error.
   std::optional<Answer> await(proto::CallKey call, Wait& wait) REQUIRES(connection_lock);
 
+  [[nodiscard]] std::size_t open_calls() const { return calls_.size(); }
+
   // It is told of a stream that has been cut off here, as the broker would have.
   std::function<void(proto::CallKey)> on_overrun;
 
@@ -54,6 +56,8 @@ class Inbox : public std::enable_shared_from_this<Inbox> {
       REQUIRES(connection_lock);
   void leave_board() REQUIRES(connection_lock);
   void fetch() REQUIRES(connection_lock);
+  // For parked calls. Answers that came while their loop is busy would only cost the broker a turn each.
+  void fetch_soon() REQUIRES(connection_lock);
   void on_fetched(wire::Reply& reply) REQUIRES(connection_lock);
   void sort_in(wire::Bundle& bundle) REQUIRES(connection_lock);
   void drop(wire::Bundle& bundle) REQUIRES(connection_lock);
@@ -67,6 +71,7 @@ class Inbox : public std::enable_shared_from_this<Inbox> {
   std::map<proto::CallKey, OpenCall> calls_;
   std::size_t parked_calls_ = 0;
   bool is_fetching_ = false;
+  bool fetches_soon_ = false;
   Wait* wait_at_board_ = nullptr;
 };
 
