@@ -186,9 +186,8 @@ void Channels::tell_of_end(Route& route) {
   const auto gets_no_more = [&](HandleKey receiver) { return !route.may_have_more_for(receiver); };
   for (Queue& queue : route.queues) {
     const bool is_seen = queue.refuse_receivers(gets_no_more, route.drained()) > 0;
-    if (!route.leases.all().empty()) continue;
     if (is_seen && route.state == ChannelState::finished) routes_.set_state(route, ChannelState::end_seen);
-    queue.wake_watchers();
+    if (route.leases.all().empty()) queue.wake_watchers();
   }
 }
 

@@ -55,7 +55,7 @@ class Channels {
 
   void send(HandleKey key, const SharedBundle& bundle);
   // Spends the credit of a send that cannot be kept, and tells its sender.
-  void refuse_send(HandleKey key, const Error& reason);
+  void refuse_send(HandleKey key, std::string_view metadata, const Error& reason);
   void await_room(Call call, HandleId handle_id, bool wait);
   // With `most_attempts`, the one value is leased under the call's id.
   void receive(Call call, HandleId handle_id, std::uint64_t most, bool wait, std::uint32_t most_attempts = 0);
@@ -98,6 +98,7 @@ class Channels {
   LimitCharge admit(HandleKey key);
   // A subscriber's queue must be its route's last.
   Handle& add_handle(HandleKey key, LimitCharge charge, std::shared_ptr<Route> route, Queue* queue);
+  void make_caller(Handle& handle, std::uint64_t inbox);
   void set_capacity(Route& route, Capacity capacity);
   std::shared_ptr<Route> inbox_at(std::uint64_t serial) const;
   [[nodiscard]] const Handle* find(HandleKey key) const;
@@ -106,6 +107,7 @@ class Channels {
   Handle& sender_at(HandleKey key);
   Handle& receiver_at(HandleKey key);
 
+  void end_waits(Handle& handle);
   // What a handle that closes leaves undone.
   void end_duties(Handle& handle);
   void settle(Route& route, Leases::Key key, Outcome outcome);
@@ -117,6 +119,7 @@ class Channels {
 
   BoardsChannel for_board(Route& route);
   void note_damaged_board(Route& route);
+  void tell_callers_of_damage();
   // Of its route, or of that route's handles with this role.
   [[nodiscard]] static bool is_peers_last(const Handle& handle, std::optional<RouteRole> role = std::nullopt);
   // A seat lasts as long as its board, so a peer's last handle takes the board with it.
@@ -137,6 +140,7 @@ class Channels {
   struct State {
     std::map<HandleKey, Handle> handles;
     std::set<HandleKey> braked;
+    std::vector<std::uint64_t> damaged_inboxes;  // Their callers may be waiting for an answer that is lost.
   };
 
   Accounts& accounts_;

@@ -97,7 +97,7 @@ Channels::Opened Channels::open_caller(HandleKey key, std::uint64_t inbox) {
   routes_.note_change(*answers);
   boards_.pull(route->queue());
   Handle& caller = add_handle(key, std::move(charge), route, &route->queue());
-  caller.inbox = inbox;
+  make_caller(caller, inbox);
   caller.save(recorder_);
   top_up(caller);
   return {route->queue().capacity(), route->serial};
@@ -121,21 +121,25 @@ void Channels::inherit(HandleKey key, PeerId child) {
 void Channels::close(HandleKey key) {
   Handle& handle = handle_at(key);
   const auto route = handle.route;
-  const Error closed = base::error(ErrorCode::closed, "the handle is closed");
-  refuse_senders(
-      *route, [&](const Route::BlockedSender& sender) { return sender.handle == &handle; }, closed);
-  if (handle.queue != nullptr) {
-    handle.queue->disarm(key);
-    handle.queue->refuse_receivers([&](HandleKey receiver) { return receiver == key; }, closed);
-  }
+  end_waits(handle);
   leave_board(handle);
   end_duties(handle);
   recorder_.add(records::Handle{key.first, key.second});
   route->senders.erase(&handle);
   route->subscribers.erase(&handle);
+  route->callers.erase(handle.inbox);
   state_.handles.erase(key);
   unblock_senders(*route);
   routes_.drop_if_unused(route);
+}
+
+void Channels::end_waits(Handle& handle) {
+  const Error closed = base::error(ErrorCode::closed, "the handle is closed");
+  refuse_senders(
+      *handle.route, [&](const Route::BlockedSender& sender) { return sender.handle == &handle; }, closed);
+  if (handle.queue == nullptr) return;
+  handle.queue->disarm(handle.key);
+  handle.queue->refuse_receivers([&](HandleKey receiver) { return receiver == handle.key; }, closed);
 }
 
 void Channels::end_duties(Handle& handle) {
@@ -165,7 +169,9 @@ void Channels::end_duties(Handle& handle) {
   routes_.unlist(handle.route);
 }
 
+// What one of its handles gives back must not go to another.
 void Channels::forget(PeerId peer) {
+  for (auto& [key, handle] : of_peer(state_.handles, peer)) end_waits(handle);
   for (const HandleKey& key : keys_of_peer(state_.handles, peer)) close(key);
 }
 
@@ -188,6 +194,12 @@ Handle& Channels::add_handle(HandleKey key, LimitCharge charge, std::shared_ptr<
   if (queue != nullptr) boards_.note_not_quiet(key, *queue);
   handle.save(recorder_);
   return handle;
+}
+
+void Channels::make_caller(Handle& handle, std::uint64_t inbox) {
+  handle.inbox = inbox;
+  handle.answers = accounts_.limit(handle.key.first, Resource::subscribed_bytes);
+  handle.route->callers[inbox] = handle.key.first;
 }
 
 // A board's seats know the capacity.

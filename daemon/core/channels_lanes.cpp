@@ -8,8 +8,10 @@
 namespace tensorbus::core {
 
 std::uint64_t Channels::open_lane(HandleKey key, base::SharedFd file) {
-  Route& route = *sender_at(key).route;
-  if (route.kind == RouteKind::topic || route.state != ChannelState::open || route.had_damaged_board)
+  const Handle& sender = sender_at(key);
+  Route& route = *sender.route;
+  if (route.kind == RouteKind::topic || (sender.answers && sender.answers->is_spent()) ||
+      route.state != ChannelState::open || route.had_damaged_board)
     throw base::error(ErrorCode::unavailable, "{} can have no lanes", route.describe());
   return boards_.open_lane(key.first, for_board(route), std::move(file));
 }
@@ -32,9 +34,7 @@ BoardsChannel Channels::for_board(Route& route) {
     if (is_damaged) note_damaged_board(route);
   };
   const auto may_admit = [&route](PeerId sender, std::string_view metadata) {
-    if (route.kind != RouteKind::inbox) return true;
-    const std::optional<proto::Envelope> answer = proto::Envelope::of(metadata);
-    return answer && route.service && route.service->note_answer(sender, *answer);
+    return route.admit_from_board(sender, metadata);
   };
   const auto on_taken = [&route](PeerId taker, std::string_view metadata) {
     if (route.kind == RouteKind::service) route.note_taken(taker, metadata);
@@ -44,9 +44,29 @@ BoardsChannel Channels::for_board(Route& route) {
 }
 
 void Channels::note_damaged_board(Route& route) {
-  route.had_damaged_board = route.has_untold_loss = true;
+  route.had_damaged_board = true;
+  route.has_untold_loss = route.kind != RouteKind::service;
   routes_.note_change(route);
   outbox_.report_damage(route.loss().what());
+  if (route.kind == RouteKind::inbox) state_.damaged_inboxes.push_back(route.serial);
+  for (const auto& [serial, caller] : route.callers) {
+    const std::shared_ptr<Route> inbox = routes_.unlisted(serial);
+    if (!inbox) continue;
+    inbox->had_damaged_board = inbox->has_untold_loss = true;
+    routes_.note_change(*inbox);
+    state_.damaged_inboxes.push_back(serial);
+  }
+}
+
+void Channels::tell_callers_of_damage() {
+  for (const std::uint64_t serial : std::exchange(state_.damaged_inboxes, {})) {
+    const std::shared_ptr<Route> inbox = routes_.unlisted(serial);
+    if (!inbox || !inbox->has_untold_loss) continue;
+    boards_.recall(inbox->queue());
+    if (inbox->queue().refuse_receivers([](HandleKey /*any*/) { return true; }, inbox->loss()) == 0) continue;
+    inbox->has_untold_loss = false;
+    routes_.note_change(*inbox);
+  }
 }
 
 void Channels::leave_board(const Handle& handle) {

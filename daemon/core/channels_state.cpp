@@ -5,8 +5,9 @@
 namespace tensorbus::core {
 
 void Channels::save(Recorder& recorder) const {
-  // The calls of the blocked senders give `braked` again.
-  const auto& [handles, braked] = state_;
+  // The calls of the blocked senders give `braked` again. Those of the receivers meet the loss that each
+  // of the `damaged_inboxes` has.
+  const auto& [handles, braked, damaged_inboxes] = state_;
   std::set<const Route*> reached;
   for (const auto& [key, handle] : handles) {
     reached.insert(handle.route.get());
@@ -46,7 +47,7 @@ void Channels::restore_handle(Restorer& restorer, const records::Handle& saved,
   if (queue == nullptr && saved.queue != 0)
     queue = &routes_.restore_queue(restorer, *route, saved.queue, subscriber);
   Handle& handle = add_handle(key, {restorer.limit_of(saved.peer, Resource::handles), 1}, route, queue);
-  handle.inbox = saved.inbox;
+  if (saved.inbox != 0) make_caller(handle, saved.inbox);
   handle.sent = saved.sent;
   handle.limit = saved.limit;
   handle.highest_limit = saved.highest_limit;

@@ -15,9 +15,11 @@ void Channels::spend_credit(Handle& sender) {
   sender.save(recorder_);
 }
 
-void Channels::refuse_send(HandleKey key, const Error& reason) {
+void Channels::refuse_send(HandleKey key, std::string_view metadata, const Error& reason) {
   Handle& sender = sender_at(key);
   if (sender.role() != RouteRole::worker) spend_credit(sender);
+  if (sender.route->kind == RouteKind::service)
+    return services_.refuse_value(sender, metadata, reason.what());
   outbox_.refuse_send(key.first, key.second, reason);
 }
 
@@ -59,6 +61,7 @@ void Channels::await_room(Call call, HandleId handle_id, bool wait) {
 
 void Channels::advance(Time now) {
   boards_.advance(now);
+  tell_callers_of_damage();
   if (state_.braked.empty()) return;
   for (const HandleKey& key : std::exchange(state_.braked, {})) {
     if (const auto sender = state_.handles.find(key); sender != state_.handles.end())

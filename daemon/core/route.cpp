@@ -55,6 +55,18 @@ bool Route::note_answer(PeerId worker, const proto::Envelope& answer) {
   return true;
 }
 
+bool Route::admit_from_board(PeerId sender, std::string_view metadata) {
+  if (kind == RouteKind::channel) return true;
+  const std::optional<proto::Envelope> envelope = proto::Envelope::of(metadata);
+  if (!envelope) return false;
+  if (kind == RouteKind::inbox)
+    return envelope->call.inbox == serial && envelope->ends_call() && service &&
+           service->note_answer(sender, *envelope);
+  const auto caller = callers.find(envelope->call.inbox);
+  return envelope->kind == proto::Envelope::Kind::request && caller != callers.end() &&
+         caller->second == sender;
+}
+
 bool Route::refuses(const Bundle& part, std::uint64_t bound) const {
   return backlog.refuses({specs_of(part), part.encoded_bytes()}, bound);
 }
@@ -88,7 +100,7 @@ bool Handle::may_receive() const {
 }
 
 std::uint64_t Handle::window() const {
-  if (route->state != ChannelState::open) return 0;
+  if (route->state != ChannelState::open || (answers && answers->is_spent())) return 0;
   std::uint64_t room = route->kind == RouteKind::topic ? proto::max_publish_window : proto::max_send_window;
   for (const Queue& target : route->queues) room = std::min(room, target.room(queued));
   // Each caller has a place in a full service's queue, so the queue itself is the line that callers wait in.
@@ -97,6 +109,7 @@ std::uint64_t Handle::window() const {
 }
 
 const ClientLimit* Handle::brake() const {
+  if (answers && answers->is_spent()) return answers.get();
   for (const Queue& target : route->queues) {
     if (const ClientLimit* spent = target.brake(queued)) return spent;
   }
@@ -104,9 +117,9 @@ const ClientLimit* Handle::brake() const {
 }
 
 void Handle::save(Recorder& recorder) const {
-  // Opening the handle again gives its `charge`, its `queued` limit and its `own_queue`.
-  const auto& [its_key, its_route, its_queue, its_charge, its_queued, its_inbox, its_sent, its_limit,
-               its_highest_limit, is_watched, it_has_received, its_own_queue] = *this;
+  // Opening the handle again gives its `charge`, its two limits and its `own_queue`.
+  const auto& [its_key, its_route, its_queue, its_charge, its_queued, its_inbox, its_answers, its_sent,
+               its_limit, its_highest_limit, is_watched, it_has_received, its_own_queue] = *this;
   recorder.add(records::Handle{its_key.first, its_key.second, its_route->number,
                                its_queue != nullptr ? its_queue->number() : 0, its_sent, its_limit,
                                its_highest_limit, is_watched, its_inbox, it_has_received});

@@ -60,6 +60,8 @@ struct Route final : QueueObserver {
   void note_taken(PeerId worker, std::string_view metadata);
   // For a service. False unless the worker has that call.
   bool note_answer(PeerId worker, const proto::Envelope& answer);
+  // Whether the sender may have put a value with this metadata on its board. An answer is then noted.
+  bool admit_from_board(PeerId sender, std::string_view metadata);
   // For an inbox.
   [[nodiscard]] bool refuses(const Bundle& part, std::uint64_t bound) const;
 
@@ -87,6 +89,7 @@ struct Route final : QueueObserver {
 
   // A service's.
   TakenRequests taken;
+  std::unordered_map<std::uint64_t, PeerId> callers;  // By inbox.
   std::unordered_map<std::uint64_t, std::size_t> queued_by_inbox;
   CallTally tally;
   // An inbox's.
@@ -101,6 +104,7 @@ struct Handle {
   LimitCharge charge{};
   SharedLimit queued{};
   std::uint64_t inbox = 0;  // A caller's, by its serial.
+  SharedLimit answers{};    // What pays for that.
   std::uint64_t sent = 0;
   std::uint64_t limit = 0;
   std::uint64_t highest_limit = 0;  // Sends may be on their way when a limit is lowered.

@@ -104,10 +104,11 @@ void Routes::remember(const records::End& end) {
 
 void Routes::record(Recorder& recorder, const Route& route) const {
   // Queues, handles, leases and taken requests record themselves, and record_tally() has the two counts. The
-  // queue gives `queued_by_inbox` and the `backlog` again, and the `tally` starts anew with each broker.
+  // handles give the `callers` again and the queue `queued_by_inbox` and the `backlog`, and the `tally`
+  // starts anew with each broker.
   const auto& [kind, name, serial, number, state, queues, senders, subscribers, blocked, sent, dropped,
-               end_charge, has_untold_loss, had_damaged_board, owner, leases, taken, queued_by_inbox, tally,
-               service, backlog] = route;
+               end_charge, has_untold_loss, had_damaged_board, owner, leases, taken, callers, queued_by_inbox,
+               tally, service, backlog] = route;
   recorder.add(records::Route{number, name, static_cast<std::uint32_t>(kind), serial,
                               static_cast<std::uint32_t>(state), listed(kind, name).get() == &route,
                               kind != RouteKind::topic ? queues.front().number() : 0, end_charge.payer(),

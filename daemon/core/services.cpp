@@ -33,6 +33,8 @@ void Services::answer(const Handle& worker, const SharedBundle& bundle) {
   boards_.pull(inbox->queue());
   if (envelope->ends_call() || !inbox->refuses(*bundle, most_backlog_bytes_)) {
     inbox->queue().push(bundle, worker.queued);
+    // Only credit can hold back a caller that takes no answers.
+    if (inbox->queue().payer(nullptr)->is_spent()) boards_.recall(service.queue());
   } else if (service.taken.cancel(envelope->call)) {
     fail(service, envelope->call, Envelope::Kind::remote_error, proto::describe_overrun(most_backlog_bytes_));
   }
@@ -78,6 +80,16 @@ void Services::lose_worker(Route& service, PeerId worker) {
     }
     service.taken.end(call);
   }
+}
+
+void Services::refuse_value(const Handle& sender, std::string_view metadata, const std::string& why) {
+  Route& service = *sender.route;
+  const Envelope envelope = Envelope::of(metadata).value_or(Envelope());
+  const bool is_its_request = sender.inbox != 0 && envelope.call.inbox == sender.inbox;
+  const bool is_its_answer = service.taken.find(envelope.call, sender.key.first) != nullptr;
+  if (is_its_request || (is_its_answer && service.taken.cancel(envelope.call)))
+    fail(service, envelope.call, Envelope::Kind::remote_error, why);
+  if (is_its_answer && envelope.ends_call()) service.taken.end(envelope.call);
 }
 
 void Services::refuse(Route& service, CallKey call) {

@@ -26,6 +26,8 @@ class Services {
   static std::vector<SharedBundle> take_back(const Handle& worker, std::span<const SharedBundle> requests);
   // For a worker that closes its last handle, whose requests on the board have all been retired.
   void lose_worker(Route& service, PeerId worker);
+  // For a request or an answer that cannot be kept.
+  void refuse_value(const Handle& sender, std::string_view metadata, const std::string& why);
   // For a service that has been deleted: one request that comes too late, and all its calls.
   void refuse(Route& service, proto::CallKey call);
   void refuse_all(Route& service);

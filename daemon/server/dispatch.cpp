@@ -199,7 +199,8 @@ void dispatch(const RequestContext& context, Request& request) {
     context.broker.events.report_damage(fmt::format("client {}: {}", context.call.peer, damage.what()));
     if (request.id() != 0) context.broker.events.refuse(context.call, damage);
     if (request.has_send())
-      context.registry().channels().refuse_send(context.key(request.send().handle()), damage);
+      context.registry().channels().refuse_send(context.key(request.send().handle()),
+                                                request.send().bundle().metadata(), damage);
   } catch (const Error& refusal) {
     if (request.id() == 0) throw ProtocolError(refusal.what());
     context.broker.events.refuse(context.call, refusal);

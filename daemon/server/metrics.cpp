@@ -109,7 +109,13 @@ std::vector<MetricFamily> families_of(const Readings& readings) {
     families.add("borrowed_bytes", "The size of borrowed storages.", device.borrowed_bytes(),
                  {{"device", uuid}});
   }
-  for (const wire::RouteInfo& route : readings.activity.routes()) families.add_route(route);
+  // An earlier run's channel may still be there under the same name.
+  std::map<std::pair<std::uint32_t, std::string>, const wire::RouteInfo*> newest;
+  for (const wire::RouteInfo& route : readings.activity.routes()) {
+    const wire::RouteInfo*& known = newest[{route.kind(), route.name()}];
+    if (known == nullptr || known->serial() < route.serial()) known = &route;
+  }
+  for (const auto& [name, route] : newest) families.add_route(*route);
   for (const auto& [name, tally] : readings.services) families.add_service(name, tally);
   for (std::size_t kind = 0; kind < warning_names.size(); ++kind) {
     families.add("warnings_total", "Warnings, logged or not.", readings.troubles.at(kind),

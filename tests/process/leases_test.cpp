@@ -34,6 +34,31 @@ TEST_F(Leases, AJobComesBackFirstWhenItsWorkerDiesAndAtLastMoves) {
   EXPECT_TRUE(storages_become(0));
 }
 
+TEST_F(Leases, ADeadWorkersJobGoesToNoneOfItsOtherThreads) {
+  jobs.send(1);
+  Child worker = Child::spawn([](Link& parent) {
+    Bus own = connect();
+    const Lease job = own.channel("jobs").lease();
+    std::array others{own.channel("jobs"), own.channel("jobs")};
+    const WaitingThread leaser(own, [&] { others[0].lease(); });
+    const WaitingThread receiver(own, [&] { others[1].recv(); });
+    parent.say_and_hang();
+  });
+  worker.hear();
+  worker.kill();
+  EXPECT_EQ(jobs.lease(no_wait).attempt(), 2);
+}
+
+TEST_F(Leases, AnEndThatWasSeenBesideALeaseFreesTheName) {
+  jobs.send(1);
+  jobs.finish();
+  Lease job = jobs.lease();
+  EXPECT_FAILS(jobs.lease(), closed, "is finished");
+  job.done();
+  jobs.close();
+  EXPECT_THAT(bus.routes(), IsEmpty());
+}
+
 TEST_F(Leases, OnlyDoneEndsAJobAndOnlyItsFirstEndingCounts) {
   jobs.send(7);
   for (int lap = 0; lap < 100; ++lap) jobs.send(jobs.recv());

@@ -315,10 +315,48 @@ TEST_F(ServicesWithLittleMemory, ViewsOfOneStorageCountOnce) {
   EXPECT_EQ(count, 100);
 }
 
+class ServicesWithASmallShare : public Services {
+ protected:
+  ServicesWithASmallShare() : Services({.arguments = {"--client-memory=2MiB"}}) {}
+};
+
+TEST_F(ServicesWithASmallShare, ACallerThatTakesNoAnswersIsHeldBackUntilItDoes) {
+  Server server = bus.serve("s", 2);
+  std::vector<Call> calls;
+  const auto call_on = [&] {
+    while (calls.size() < 100) {
+      calls.push_back(service.prepare(no_wait));
+      calls.back().send(0, {.timeout = no_wait});
+      server.recv(patience).reply(Bytes(100 << 10));
+    }
+  };
+  EXPECT_FAILS(call_on(), timeout, "service \"s\" is full: ");
+  answer_to(calls.front());
+  service.prepare(patience);
+}
+
 class ServicesOnLanes : public Services {
  protected:
   ServicesOnLanes() : Services({.lanes = "as by default"}) {}
 };
+
+TEST_F(ServicesOnLanes, ARequestInAnotherCallersNameEndsTheCallsInAnError) {
+  Server server = bus.serve("s");
+  warm_up(server);
+  broker.stop();
+  Call call = begin(service, "forged");
+  bool has_forged = false;
+  for (const std::span<std::uint8_t> lane : mappings_of(getpid(), "lane", true)) {
+    const auto text = std::ranges::search(lane, std::string_view("forged"), {}, {},
+                                          [](char c) { return static_cast<std::uint8_t>(c); });
+    if (!text.empty()) has_forged = (*text.end() ^= 0x40) != 0;  // The envelope's inbox follows the tree.
+  }
+  broker.resume();
+  ASSERT_TRUE(has_forged);
+  EXPECT_FAILS(call.next(patience), unavailable, "has overwritten the shared memory");
+  EXPECT_EQ(server.depth(), 0);
+  warm_up(server);
+}
 
 TEST_F(ServicesOnLanes, CallsGoOnWhileTheBrokerIsStoppedAndItsDeathLosesNoWorkersLoss) {
   Child worker = Child::spawn([](Link& parent) {

@@ -169,14 +169,14 @@ def test_a_stopped_broker_holds_up_no_loop_and_loses_nothing(bus, broker):
 def test_large_values_keep_their_turn_and_their_views(bus):
     jobs = bus.channel("jobs")
     large = np.arange(3 * MIB)
-    values = [0, {"all": large, "end": large[-2:]}, "x" * MIB, 3]
+    values = ["x" * MIB, {"all": large, "end": large[-2:]}, "y" * MIB, 3]
 
     async def main():
         await asyncio.gather(*map(jobs.asend, values))
 
     Child(lambda: run(main())).result()
     first, views, text, last = (jobs.recv(PATIENCE) for _ in values)
-    assert (first, text, last) == (0, values[2], 3)
+    assert (first, text, last) == (values[0], values[2], 3)
     assert np.array_equal(views["all"], large)
     assert np.shares_memory(views["all"], views["end"])
 

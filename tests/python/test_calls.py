@@ -291,6 +291,24 @@ def test_threads_and_tasks_share_a_handle(bus, pool):
     assert run(in_tasks()) == list(in_threads) == [*range(0, 600, 2)]
 
 
+def test_a_signal_handler_can_call_while_its_thread_waits_for_room(bus):
+    server, service, parts = bus.serve("s", capacity=1), bus.service("s"), []
+
+    def make_room_and_call(*_):
+        server.recv().reply()
+        parts.append(service.stream("handler"))
+        assert server.recv(0).value == "handler"
+
+    def work():
+        parts.append(service.stream("first"))
+        signal.signal(signal.SIGALRM, make_room_and_call)
+        signal.setitimer(signal.ITIMER_REAL, 0.05)
+        parts.append(service.stream("interrupted"))
+        return server.recv(0).value
+
+    assert Child(work).result() == "interrupted"
+
+
 def call_once(service, results):
     results.put(service.call(21, PATIENCE))
 

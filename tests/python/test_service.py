@@ -176,6 +176,8 @@ def scrape(broker):
     direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
     text = direct.open(f"http://127.0.0.1:{port}/metrics", timeout=PATIENCE).read().decode()
     assert "\x1b" not in text
+    series = [line.rpartition(" ")[0] for line in text.splitlines() if not line.startswith("#")]
+    assert len(series) == len(set(series))
     samples = (sample for family in text_string_to_metric_families(text) for sample in family.samples)
     return port, {(sample.name, *sample.labels.values()): sample.value for sample in samples}
 
@@ -186,6 +188,8 @@ def test_metrics_parse_whatever_a_channel_is_called_and_outlast_restarts(broker,
     with broker_beside(broker) as other, tensorbus.connect(other.socket) as bus:
         bus.put("model", np.zeros(MIB, np.uint8))
         other.crash()
+        earlier_run = bus.channel(AWKWARD)
+        bus.channel(AWKWARD, owned=True).close()
         jobs = bus.channel(AWKWARD, 8)
         for job in range(3):
             jobs.send(job)
@@ -194,6 +198,7 @@ def test_metrics_parse_whatever_a_channel_is_called_and_outlast_restarts(broker,
         with pytest.raises(tensorbus.OutOfMemory):
             bus.empty((128 * MIB,), "uint8")
         port, metrics = scrape(other)
+        earlier_run.close()
         label = r"a \"b\"\\\n\x1b[2J} 1 é"
         assert metrics["tensorbus_queue_depth", "channel", label] == 2
         assert metrics["tensorbus_sent_total", "channel", label] == 3

@@ -137,6 +137,8 @@ class TENSORBUS_API Service {
   Value call(const Value& request, const CallOptions& options = {});
   /// Sends the request. The timeout is for each part, and there is no retry after the first.
   AnswerStream stream(const Value& request, const CallOptions& options = {});
+  /// Whether prepare() would return at once, as far as this process knows. It never waits.
+  bool has_room();
   /// Waits until the service has room, behind this handle's earlier calls. Throws timeout.
   Call prepare(Timeout timeout = forever);
 

@@ -239,7 +239,7 @@ void bind_bus(nb::module_& module) {
       .def("watch_pipe", &Bus::watch_pipe, ReleasesGil())
       .def("cancel", &Bus::cancel, ReleasesGil())
       .def("stats", stats)
-      .def("close", &Bus::close);
+      .def("close", &Bus::close, ReleasesGil());
   module.def(
       "connect",
       [](const std::optional<std::filesystem::path>& socket) {

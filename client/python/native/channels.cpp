@@ -18,12 +18,11 @@ void recv_into(Receiver& self, nb::list arrived, std::size_t most, Patience pati
   }
 }
 
-void put_back(Receiver& self, const std::vector<const PyValue*>& received) {
+void put_back(Receiver& self, const std::vector<const PyValue*>& received, Patience patience) {
   std::vector<Value> values;
   values.reserve(received.size());
   for (const PyValue* value : received) values.push_back(value->value);
-  const WithoutGil released;
-  self.put_back(values);
+  wait_once(patience, [&](Timeout /*there is always room*/) { self.put_back(values); });
 }
 
 void send(Channel& self, const PyValue& value, Patience patience, std::optional<bool> copy) {
@@ -36,7 +35,7 @@ void send(Channel& self, const PyValue& value, Patience patience, std::optional<
 }
 
 // False unless it is a plain array. Its owner is the caller's argument, and so cannot be resized meanwhile.
-bool send_if_plain(Channel& self, nb::handle array, Patience patience) {
+bool send_if_plain(Channel& self, nb::handle array, nb::float_ patience) {
   std::optional<Tensor> tensor = tensor_of_lone_array(array);
   if (!tensor) return false;
   const Value value = *std::move(tensor);
@@ -56,7 +55,7 @@ void bind_channels(nb::module_& module) {
       .def("fileno", &Receiver::native_handle)
       .def("capacity", &Receiver::capacity)
       .def("depth", &Receiver::depth, ReleasesGil())
-      .def("close", &Receiver::close);
+      .def("close", &Receiver::close, ReleasesGil());
   nb::class_<Lease>(module, "Lease")
       .def("value", [](const Lease& self) { return PyValue{self.value()}; })
       .def("attempt", &Lease::attempt)
@@ -74,7 +73,7 @@ void bind_channels(nb::module_& module) {
            [](Channel& self, Patience patience, std::uint32_t attempts) {
              return wait_for(patience, [&](Timeout timeout) { return self.lease(timeout, attempts); });
            })
-      .def("abort", &Channel::abort)
+      .def("abort", &Channel::abort, ReleasesGil())
       .def("serial", &Channel::serial)
       .def("flush", &Channel::flush, ReleasesGil())
       .def("finish", &Channel::finish, ReleasesGil());

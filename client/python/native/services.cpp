@@ -16,6 +16,10 @@ void recv_requests_into(Server& self, nb::list arrived, std::size_t most, Patien
     arrived.append(std::move(request));
 }
 
+void put_requests_back(Server& self, const std::vector<Request>& requests, Patience patience) {
+  wait_once(patience, [&](Timeout /*there is always room*/) { self.put_back(requests); });
+}
+
 bool answer(Request& self, const PyValue& value, bool is_last, Patience patience, std::optional<bool> copy) {
   return wait_once(patience, [&](Timeout /*no answer waits for room*/) {
     return is_last ? self.reply(value.value, copy_policy(copy), value.stream)
@@ -54,7 +58,7 @@ void bind_services(nb::module_& module) {
       .def("fail", &Request::fail, ReleasesGil());
   nb::class_<Server>(module, "Server")
       .def("recv_into", recv_requests_into)
-      .def("put_back", &Server::put_back, ReleasesGil())
+      .def("put_back", put_requests_back)
       .def("depth", &Server::depth, ReleasesGil())
       .def("close", &Server::close)
       .def("abort", &Server::abort);
@@ -63,6 +67,7 @@ void bind_services(nb::module_& module) {
       .def("next", next_answer)
       .def("cancel", &Call::cancel);
   nb::class_<Service>(module, "Service")
+      .def("has_room", &Service::has_room)
       .def("prepare", prepare)
       .def("depth", &Service::depth, ReleasesGil())
       .def("close", &Service::close);

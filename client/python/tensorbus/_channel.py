@@ -14,7 +14,7 @@ from tensorbus._codec._decode import decode_quickly
 from tensorbus._codec._encode import checked_copy, encode_quickly
 from tensorbus._errors import Closed, Error, LateRefusal
 from tensorbus._leases import Job
-from tensorbus._waits import Patience, poller_for
+from tensorbus._waits import Patience, poller_for, rest_of
 
 Self = TypeVar("Self", bound="Receiver")
 Result = TypeVar("Result")
@@ -116,19 +116,19 @@ class Receiver:
             return values
         except BaseException as error:
             if not isinstance(error, Error) or error.value is None:
-                self._put_back(arrived)
+                self._put_back(arrived, patience)
                 raise
             # A value that cannot be converted is raised by a call of its own, with the value in the error.
-            self._put_back(arrived[len(values) or 1 :])
+            self._put_back(arrived[len(values) or 1 :], patience)
             if values:
                 return values
             raise
 
-    def _put_back(self, values: list[_native.Value]) -> None:
+    def _put_back(self, values: list[_native.Value], patience: Patience) -> None:
         if values:
             # If the queue or the broker has gone, so would these values have.
             with contextlib.suppress(Error):
-                self._receiver.put_back(values)
+                self._receiver.put_back(values, patience)
 
 
 @contextlib.contextmanager
@@ -159,18 +159,34 @@ class Channel(Receiver):
         After Timeout it was not sent. It raises Closed if the channel has ended. If that ends just then, this
         handle's next call raises Closed.
         """
-        self._send(value, _arguments.seconds(timeout), copy)
+        seconds = _arguments.seconds(timeout)
+        if (
+            type(value) is not np.ndarray
+            or copy is not None
+            or not self._sender.send_if_plain(value, seconds)
+        ):
+            self._send(value, seconds, copy)
 
     async def asend(self, value: object, timeout: float | None = None, *, copy: bool | None = None) -> None:
-        """`send` for asyncio. Tasks get room in order. One that is cancelled as it waits has sent nothing."""
+        """`send` for asyncio. Tasks get room in order. One that is cancelled as it waits has sent nothing.
+
+        But a value with more text or bytes than the socket takes at once is sent once it has begun to go.
+        """
         bus, deadline = self._bus._native, _arguments.deadline(timeout)
         poller = poller_for(bus)
+
+        def send(outgoing: object, pending: Patience, policy: bool | None) -> bool:
+            """Returns whether the kernel has yet to take some of it."""
+            had_output = poller.native.has_output()
+            self._send(outgoing, pending, policy)
+            return not had_output and poller.native.has_output()
+
         # A queue that is never full must not starve the other tasks.
         await asyncio.sleep(0)
-        await poller.in_turn(
-            self._sender, deadline, lambda: poller.send(bus, self._send, value, copy, deadline)
-        )
-        await poller.flush(deadline)
+        if await poller.in_turn(
+            self._sender, deadline, lambda: poller.send(bus, send, value, copy, deadline)
+        ):
+            await poller.flush(deadline)
 
     def lease(
         self, timeout: float | None = None, attempts: int = 3, *, framework: FrameworkName | None = None
@@ -203,13 +219,10 @@ class Channel(Receiver):
         return _rejoin, (self._bus, self._name, self.capacity, self._sender.serial(), self._framework)
 
     def _send(self, value: object, patience: Patience, copy: bool | None) -> None:
-        if type(value) is np.ndarray and copy is None and self._sender.send_if_plain(value, patience):
-            return
         began, policy = time.monotonic(), checked_copy(copy)
         # An encoded value has addresses, and torch may move a storage during a wait.
         self._sender.wait_for_room(patience)
-        left = patience - (time.monotonic() - began) if isinstance(patience, float) else patience
-        self._sender.send(encode_quickly(self._bus._native, value, policy), left, policy)
+        self._sender.send(encode_quickly(self._bus._native, value, policy), rest_of(patience, began), policy)
 
     def _lease(self, patience: Patience, attempts: int, framework: FrameworkName | None) -> Job:
         chosen = self._chosen(framework)

@@ -9,6 +9,7 @@ import opcode
 import sys
 import weakref
 from types import FrameType
+from typing import Any
 
 from tensorbus._request import Request
 
@@ -18,15 +19,26 @@ IDLE_SECONDS = 0.05
 _LOOP_HEADS = opcode.opmap["FOR_ITER"], opcode.opmap["GET_ANEXT"]
 
 
+def _references_to(weak: "weakref.ref[Any]") -> int:
+    return sys.getrefcount(weak())
+
+
+# What the counting itself adds differs between releases of Python.
+_sample: set[None] = set()
+_WITH_ONE_HOLDER = _references_to(weakref.ref(_sample))
+
+
 def is_at_loop_head(frame: FrameType) -> bool:
     return frame.f_code.co_code[frame.f_lasti] in _LOOP_HEADS
 
 
 def let_go_if_only_in(loop: FrameType, last: "weakref.ref[Request]") -> None:
     """For a frame that waits at the head of a loop."""
-    request = last()
-    # It is counted here as a variable and as an argument, and once in the loop.
-    if request is None or sys.getrefcount(request) != 3 or _names_for(request, loop) == 0:
+    if (
+        _references_to(last) != _WITH_ONE_HOLDER
+        or (request := last()) is None
+        or _names_for(request, loop) == 0
+    ):
         return
     request._native = None
     request.value = None

@@ -15,7 +15,7 @@ from tensorbus._arguments import FrameworkName
 from tensorbus._codec._decode import decode_quickly
 from tensorbus._errors import Closed, Error, Timeout
 from tensorbus._request import Request, failure_text
-from tensorbus._waits import poller_for
+from tensorbus._waits import Patience, poller_for
 
 
 class Server:
@@ -101,7 +101,7 @@ class Server:
                 if requests := self._convert(arrived, window > 0):
                     return requests
             except BaseException:
-                self._put_back(arrived)
+                self._put_back(arrived, math.inf)
                 raise
 
     async def _areceive(self, most: int, deadline: float, window: float) -> list[Request]:
@@ -121,7 +121,7 @@ class Server:
                 if requests := self._convert(arrived, window > 0):
                     return requests
             except BaseException:
-                self._put_back(arrived)
+                self._put_back(arrived, poller.new_call()[1])
                 raise
             arrived.clear()
 
@@ -136,10 +136,10 @@ class Server:
                 request.fail(failure_text(error))
         return requests
 
-    def _put_back(self, arrived: list[_native.Request]) -> None:
+    def _put_back(self, arrived: list[_native.Request], patience: Patience) -> None:
         if arrived:
             with contextlib.suppress(Error):
-                self._native.put_back(arrived)
+                self._native.put_back(arrived, patience)
 
 
 class _Requests:

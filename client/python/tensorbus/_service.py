@@ -10,11 +10,14 @@ from tensorbus._arguments import FrameworkName
 from tensorbus._channel import Opener
 from tensorbus._codec._decode import decode_quickly
 from tensorbus._codec._encode import checked_copy, encode_quickly
-from tensorbus._errors import RemoteError, Timeout, WorkerLost, WouldBlock
-from tensorbus._waits import Patience, poller_for
+from tensorbus._errors import RemoteError, Timeout, WorkerLost
+from tensorbus._waits import Patience, poller_for, rest_of
 
 # The value, or None if the worker has replied with none, and whether that was the last.
 Answer = tuple[_native.Value | None, bool]
+
+# A burst of so many calls that fills the queue waits so long, before it asks the broker for room.
+_LEAST_BURST, _NAP_SECONDS = 32, 0.001
 
 
 class Service:
@@ -31,6 +34,7 @@ class Service:
         self._framework_name = framework
         self._framework = _arguments.framework(framework)
         self._native = bus._native.service(name)
+        self._sent_at_once = 0
 
     def call(
         self, value: object, timeout: float | None = None, retries: int = 0, *, copy: bool | None = None
@@ -107,9 +111,10 @@ class Service:
 
     def _send(self, value: object, patience: Patience, copy: bool | None) -> _native.Call:
         """Each attempt copies a private value anew, since a lost worker may have written to the last copy."""
+        began = time.monotonic()
         call = self._native.prepare(patience)
         try:
-            call.send(encode_quickly(self._bus._native, value, copy), patience, copy)
+            call.send(encode_quickly(self._bus._native, value, copy), rest_of(patience, began), copy)
         except BaseException:
             call.cancel()
             raise
@@ -146,11 +151,8 @@ class Service:
         poller = poller_for(self._bus._native)
         while True:
             token, pending = poller.new_call()
-            if call is None and not poller.has_line(self) and time.monotonic() < deadline:
-                try:
-                    call = self._send(value, pending, copy)
-                except WouldBlock:
-                    pending.cancel()
+            if call is None and not poller.has_line(self):
+                call = self._send_at_once(value, deadline, copy, pending)
             call = call or await self._asend(value, deadline, copy)
             try:
                 while (answer := call.next(pending)) is None and await poller.park(token, deadline):
@@ -163,16 +165,35 @@ class Service:
                     raise
             call, retries = None, retries - 1
 
+    def _send_at_once(
+        self, value: object, deadline: float, copy: bool | None, pending: _native.Pending
+    ) -> _native.Call | None:
+        """None if it takes a wait, or fails. `_asend` then finds out which."""
+        try:
+            if self._native.has_room() and time.monotonic() < deadline:
+                self._sent_at_once += 1
+                return self._send(value, pending, copy)
+        except Exception:
+            pending.cancel()
+        return None
+
     async def _asend(self, value: object, deadline: float, copy: bool | None) -> _native.Call:
         bus = self._bus._native
         poller = poller_for(bus)
 
         async def send() -> _native.Call:
+            # Asking the broker for room moves the queue there, which slows workers that are catching up.
+            if self._sent_at_once >= _LEAST_BURST:
+                self._sent_at_once = 0
+                await asyncio.sleep(0)
+                await asyncio.sleep(_NAP_SECONDS if poller.count_waiters(self) else 0)
             if time.monotonic() >= deadline:
                 self._in_time(None)
             return await poller.send(bus, self._send, value, copy, deadline)
 
-        return await poller.in_turn(self, deadline, send)
+        return await poller.in_turn(
+            self, deadline, send, lambda: self._send_at_once(value, deadline, copy, poller.new_call()[1])
+        )
 
     def _in_time(self, answer: Answer | None) -> Answer:
         if answer is None:

@@ -7,7 +7,7 @@ import math
 import time
 import weakref
 from collections.abc import Awaitable, Callable, Hashable
-from typing import TypeVar
+from typing import Any, TypeVar, cast
 
 from tensorbus import _native
 from tensorbus._codec._encode import encode
@@ -19,6 +19,7 @@ Result = TypeVar("Result")
 Patience = float | _native.Pending
 # It sends a value, with this policy for copies.
 Sender = Callable[[object, Patience, bool | None], Result]
+ShortCut = Callable[[], object] | None
 
 # How long a broker may be silent once a wait is over. A call that never meant to wait allows more.
 _SILENCE_AFTER_A_WAIT, _SILENCE_WITHOUT_A_WAIT = 1, 10
@@ -36,11 +37,15 @@ def poller_for(bus: _native.Bus) -> "Poller":
     return poller
 
 
+def rest_of(patience: Patience, began: float) -> Patience:
+    return patience if isinstance(patience, _native.Pending) else patience - (time.monotonic() - began)
+
+
 def _seconds_until(deadline: float) -> float | None:
     return None if deadline == math.inf else deadline - time.monotonic()
 
 
-def _settle(future: "asyncio.Future[bool]", result: bool) -> None:
+def _settle(future: "asyncio.Future[Any]", result: bool) -> None:
     if not future.done():
         future.set_result(result)
 
@@ -53,7 +58,7 @@ class Poller:
         self.loop = loop
         self._tokens = itertools.count()
         self._parked: dict[int, tuple[asyncio.Future[bool], asyncio.TimerHandle | None]] = {}
-        self._lines: dict[Hashable, collections.OrderedDict[asyncio.Future[bool], None]] = {}
+        self._lines: dict[Hashable, collections.OrderedDict[asyncio.Future[object], ShortCut]] = {}
         self._is_listening = False
         self._idle_check: asyncio.TimerHandle | None = None
         self._helper = helper_for(bus.broker_id())
@@ -87,6 +92,10 @@ class Poller:
 
     def has_line(self, line: Hashable) -> bool:
         return line in self._lines
+
+    def count_waiters(self, line: Hashable) -> int:
+        """Behind the one whose turn it is."""
+        return len(self._lines.get(line, ()))
 
     async def run(self, attempt: Callable[[_native.Pending], Result], deadline: float) -> Result:
         """Repeats the attempt until it no longer raises WouldBlock, unless it needs a thread for that."""
@@ -132,42 +141,54 @@ class Poller:
                 "while this process is connected."
             ) from None
 
-    async def in_turn(self, line: Hashable, deadline: float, work: Callable[[], Awaitable[Result]]) -> Result:
+    async def in_turn(
+        self,
+        line: Hashable,
+        deadline: float,
+        work: Callable[[], Awaitable[Result]],
+        short_cut: Callable[[], Result | None] | None = None,
+    ) -> Result:
         """Only the first of a line works, so a value costs the same with any number of waiters.
 
-        One whose time is up works out of turn, which is then just a look.
+        One whose time is up works out of turn, which is then just a look. The one ahead tries `short_cut` on
+        its behalf, which saves a round of the loop. A cancellation may then drop that result.
         """
         if line not in self._lines:
             self._lines[line] = collections.OrderedDict()
-        elif not await self._turn(line, deadline):
-            return await work()
+        elif (outcome := await self._turn(line, deadline, short_cut)) is not True:
+            return await work() if outcome is False else cast(Result, outcome)
         try:
             return await work()
         finally:
             self._pass_turn_on(line)
 
-    async def _turn(self, line: Hashable, deadline: float) -> bool:
+    async def _turn(self, line: Hashable, deadline: float, short_cut: ShortCut) -> object:
+        """True for its turn, False at the deadline, or what the short cut gave."""
         waiters, turn = self._lines[line], self.loop.create_future()
-        waiters[turn] = None
+        waiters[turn] = short_cut
         seconds = _seconds_until(deadline)
         timer = None if seconds is None else self.loop.call_later(seconds, _settle, turn, False)
         try:
             return await turn
         except BaseException:
-            if turn.done() and not turn.cancelled() and turn.result():
+            if turn.done() and not turn.cancelled() and turn.result() is True:
                 self._pass_turn_on(line)
             raise
         finally:
             waiters.pop(turn, None)
             if timer is not None:
                 timer.cancel()
+            del turn  # A traceback is not to keep its result.
 
     def _pass_turn_on(self, line: Hashable) -> None:
         waiters = self._lines[line]
         while waiters and not self.loop.is_closed():
-            if not (turn := waiters.popitem(last=False)[0]).done():
-                turn.set_result(True)
-                return
+            turn, short_cut = waiters.popitem(last=False)
+            if not turn.done():
+                outcome = short_cut and short_cut()
+                turn.set_result(outcome or True)
+                if not outcome:
+                    return
         del self._lines[line]
 
     def _wake(self) -> None:

@@ -1,7 +1,7 @@
 #include <tensorbus/bus.h>
 #include <tensorbus/meta.h>
 
-#include "client/src/api/bus_state.h"
+#include "client/src/api/handle_calls.h"
 #include "client/src/codec/decode.h"
 #include "client/src/memory/allocation.h"
 #include "client/src/memory/pack.h"
@@ -102,8 +102,9 @@ void Bus::set_label(std::string_view label) {
 void Bus::close() {
   const detail::Lock lock(state_->link.mutex());
   state_->is_closed = true;
-  state_->connection->handles().close_all_of(state_.get());
+  const bool had_owners = state_->connection->handles().close_all_of(state_.get());
   state_->link.end_closed_waits();
+  if (had_owners) detail::await_end(state_->link);
 }
 
 }  // namespace tensorbus

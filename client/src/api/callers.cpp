@@ -1,4 +1,5 @@
 #include <list>
+#include <thread>
 
 #include <tensorbus/bus.h>
 
@@ -94,8 +95,13 @@ struct CallState {
   void await_turn(Timeout timeout) REQUIRES(connection_lock) {
     Handle& handle = *caller->requests.handle;
     Wait wait = wait_on(handle, timeout);
+    constexpr std::size_t least_burst = 64;
+    const bool is_of_a_loop = ParkedCall::of_this_thread() != nullptr;
+    handle.is_in_a_burst = is_of_a_loop && caller->inbox->open_calls() >= least_burst;
     // The calls of an event loop keep their own order, and a thread that waited for one could be the loop's.
-    if (ParkedCall::of_this_thread() == nullptr && (!caller->line.empty() || !has_room(bus, handle))) {
+    // A signal handler would wait for the call that it has interrupted.
+    const bool passes_line = is_of_a_loop || std::ranges::count(caller->line, thread, &CallState::thread) > 0;
+    if (!passes_line && (!caller->line.empty() || !has_room(bus, handle))) {
       place = caller->line.insert(caller->line.end(), this);
       const Link::Condition is_first = [this] { return caller->line.front() == this; };
       bus.link.wait_until(wait, is_first);
@@ -126,6 +132,7 @@ struct CallState {
   const BusState& bus;
   const proto::CallKey key;
   const Clock::time_point made = Clock::now();
+  const std::thread::id thread = std::this_thread::get_id();
   Stage stage = Stage::prepared;  // Only changed under the lock.
   std::optional<std::list<const CallState*>::iterator> place;
 };
@@ -141,8 +148,6 @@ void Call::send(const Value& request, const SendOptions& options) {
   const detail::CallLock lock(call.bus.link);
   call.check_stage(CallState::Stage::prepared);
   detail::Handle& handle = *call.caller->requests.handle;
-  constexpr std::size_t least_burst = 64;
-  handle.is_in_a_burst = detail::ParkedCall::of_this_thread() != nullptr && call.caller->inbox->open_calls() >= least_burst;
   const auto note_outcome = [&]() REQUIRES(detail::connection_lock) {
     call.leave_line();
     if (!outgoing.may_arrive()) return;
@@ -207,6 +212,12 @@ Call Service::prepare(Timeout timeout) {
   detail::call_on(bus, *call->caller->requests.handle,
                   [&]() REQUIRES(detail::connection_lock) { call->await_turn(timeout); });
   return Call(call);
+}
+
+bool Service::has_room() {
+  const detail::Lock lock(state_->bus->link.mutex());
+  detail::Handle& handle = *state_->opened->requests.handle;
+  return !handle.is_closed() && detail::has_room(*state_->bus, handle);
 }
 
 std::size_t Service::depth() {

@@ -91,8 +91,19 @@ std::shared_ptr<HandleOwner> open_handle(const std::shared_ptr<BusState>& bus, w
 }
 
 void close_handle(const HandleOwner& owner, Handle::Ending ending) {
+  const bool ends_channel = owner.handle->is_owner && !owner.handle->is_closed();
   owner.bus->connection->handles().close(owner.handle->id, ending);
   if (owner.handle->calls_in_flight > 0) owner.bus->link.end_closed_waits();
+  if (ends_channel) await_end(owner.bus->link);
+}
+
+void await_end(Link& link) try {
+  wire::Request request;
+  request.mutable_ping();
+  Wait wait(std::chrono::milliseconds(100), [] { return false; });
+  link.call(request, wait);
+} catch (const Error& failure) {
+  if (failure.code() == ErrorCode::interrupted) throw;
 }
 
 void check_open(const Handle& handle) {

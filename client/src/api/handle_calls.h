@@ -15,6 +15,10 @@ std::shared_ptr<HandleOwner> open_handle(const std::shared_ptr<BusState>& bus, w
 // It also ends the waits on the handle.
 void close_handle(const HandleOwner& owner, Handle::Ending ending) REQUIRES(connection_lock);
 
+// After an owner's close, so that every later send fails. It gives up soon on a broker that is silent or
+// lost.
+void await_end(Link& link) REQUIRES(connection_lock);
+
 void check_open(const Handle& handle) REQUIRES(connection_lock);
 // It also throws the refusal of an earlier send.
 void check_usable(Handle& handle) REQUIRES(connection_lock);

@@ -70,7 +70,7 @@ Poller::Woken Poller::take() {
 
 Pending::Scope::Scope(Pending& pending) {
   ParkedCall& parked = pending.state_->parked;
-  parked.has_resumed = parked.awaits_answer = false;
+  parked.has_resumed = parked.will_be_woken = false;
   ParkedCall::of_this_thread() = &parked;
 }
 
@@ -86,7 +86,7 @@ Pending::~Pending() { cancel(); }
 
 Timeout Pending::timeout() const { return state_->waits ? forever : no_wait; }
 
-bool Pending::is_parked() const { return state_->parked.id != 0 || state_->parked.awaits_answer; }
+bool Pending::is_parked() const { return state_->parked.will_be_woken; }
 
 void Pending::end_wait() {
   detail::Link& link = state_->connection->link();

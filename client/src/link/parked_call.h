@@ -43,7 +43,7 @@ struct ParkedCall {
   proto::RequestId id = 0;  // 0 if no request is out.
   wire::Request::BodyCase body = wire::Request::BODY_NOT_SET;
   proto::HandleId source = 0;
-  bool awaits_answer = false;  // Of a service, which needs no request of its own.
+  bool will_be_woken = false;  // This run has left off at a wait.
   // This run has got its reply. What is left must not be run again, and so may wait in the rare case.
   bool has_resumed = false;
 };

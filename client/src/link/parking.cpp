@@ -26,6 +26,7 @@ void Link::park_behind_the_rest(ParkedCall& parked) {
 
 void Link::park(ParkedCall& parked, wire::Request& request, proto::HandleId source) {
   throw_if_lost();
+  parked.will_be_woken = true;
   if (parked.id != 0 && !calls_.is_over(parked.id)) throw would_block();
   give_up(parked);
   calls_.start(request, parked.wake);

@@ -68,10 +68,15 @@ void Handles::close(proto::HandleId id, Handle::Ending ending) {
   end_call(id);
 }
 
-void Handles::close_all_of(const void* opener) {
+bool Handles::close_all_of(const void* opener) {
+  bool had_owners = false;
   for (auto next = handles_.begin(); next != handles_.end();) {
-    if (const Handle& handle = *next++->second; handle.opener == opener) close(handle.id);
+    const Handle& handle = *next++->second;
+    if (handle.opener != opener) continue;
+    had_owners = had_owners || handle.is_owner;
+    close(handle.id);
   }
+  return had_owners;
 }
 
 void Handles::watch(Handle& handle) {

@@ -84,7 +84,8 @@ class Handles {
   void end_call(proto::HandleId id);
   // Neither ends the waits of the calls in flight.
   void close(proto::HandleId id, Handle::Ending ending = Handle::Ending::clean);
-  void close_all_of(const void* opener);
+  // Returns whether any was an owner.
+  bool close_all_of(const void* opener);
 
   // Has the broker say when the handle is readable.
   void watch(Handle& handle);

@@ -55,7 +55,6 @@ std::optional<Inbox::Answer> Inbox::await(CallKey call, Wait& wait) {
     if (is_last_look) return std::nullopt;
     if (ParkedCall* parked = ParkedCall::of_this_thread()) {
       if (!std::exchange(at(call).wake, parked->wake)) ++parked_calls_;
-      parked->awaits_answer = true;
       calls_.size() == 1 ? fetch() : fetch_soon();
       return std::nullopt;
     }
@@ -70,6 +69,7 @@ std::optional<Inbox::Answer> Inbox::await(CallKey call, Wait& wait) {
 
 Inbox::Answer Inbox::take_arrived(OpenCall& call) {
   if (call.arrived.empty()) throw Error(*call.failure);  // NOLINT(bugprone-unchecked-optional-access)
+  if (ParkedCall* parked = ParkedCall::of_this_thread()) parked->has_resumed = true;
   wire::Reply reply;
   wire::Bundle& bundle = *reply.add_bundles();
   bundle.Swap(&call.arrived.front());
