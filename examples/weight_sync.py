@@ -35,7 +35,6 @@ def train(weights: tensorbus.Channel) -> None:
         # One message, and one copy on the GPU. So training can go on, and the trainer can exit.
         weights.send({"round": number, "state": model.state_dict()})
         print(f"round {number}: loss {loss_of(model).item():.6f}")
-    weights.finish()
 
 
 def serve(weights: tensorbus.Channel) -> None:
@@ -49,5 +48,7 @@ def serve(weights: tensorbus.Channel) -> None:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("role", choices=["trainer", "engine"])
-    role = train if parser.parse_args().role == "trainer" else serve
-    role(tensorbus.connect().channel("weights", capacity=2))
+    is_trainer = parser.parse_args().role == "trainer"
+    # The trainer owns the channel, so the engine hears if it dies, and never loads an earlier run's weights.
+    with tensorbus.connect().channel("weights", capacity=2, owned=is_trainer) as channel:
+        (train if is_trainer else serve)(channel)

@@ -58,6 +58,7 @@ std::vector<double> rates_between(const Sample& before, const Sample& now) {
   for (const RouteInfo& route : before.activity.routes) sent_before[route.serial] = route.sent;
   const double seconds = std::chrono::duration<double>(now.time - before.time).count();
   std::vector<double> rates;
+  rates.reserve(now.activity.routes.size());
   for (const RouteInfo& route : now.activity.routes)
     rates.push_back(static_cast<double>(route.sent - sent_before[route.serial]) / seconds);
   return rates;

@@ -63,7 +63,7 @@ void Channels::settle(Route& route, Leases::Key key, Outcome outcome) {
       ++failed->sent;
       routes_.note_tally(*failed);
       failed->queue().push_back(std::move(value));
-      outcome = Outcome::done;
+      return tell_of_end(route);
     }
   }
   if (outcome != Outcome::done) {
@@ -74,7 +74,7 @@ void Channels::settle(Route& route, Leases::Key key, Outcome outcome) {
 }
 
 void Channels::withdraw(HandleKey caller, std::uint64_t call) {
-  Handle& handle = handle_at(caller);
+  const Handle& handle = handle_at(caller);
   if (handle.role() != RouteRole::caller) throw proto::ProtocolError("only a caller can withdraw a call");
   services_.withdraw(handle, call, call);
   unblock_senders(*handle.route);
@@ -91,9 +91,9 @@ void Channels::check_may_give_back(HandleKey key) const {
 
 void Channels::give_back(HandleKey key, std::span<const SharedBundle> bundles) {
   const Handle* const handle = find(key);
+  if (handle == nullptr) return;
   std::vector<SharedBundle> wanted;
-  if (handle != nullptr && handle->route->kind == RouteKind::service)
-    bundles = wanted = Services::take_back(*handle, bundles);
+  if (handle->route->kind == RouteKind::service) bundles = wanted = Services::take_back(*handle, bundles);
   Queue* const queue = find_queue(key);
   if (queue == nullptr) return;
   queue->push_front(bundles, handle->queued);

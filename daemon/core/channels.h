@@ -100,7 +100,7 @@ class Channels {
   Handle& add_handle(HandleKey key, LimitCharge charge, std::shared_ptr<Route> route, Queue* queue);
   void make_caller(Handle& handle, std::uint64_t inbox);
   void set_capacity(Route& route, Capacity capacity);
-  std::shared_ptr<Route> inbox_at(std::uint64_t serial) const;
+  [[nodiscard]] std::shared_ptr<Route> inbox_at(std::uint64_t serial) const;
   [[nodiscard]] const Handle* find(HandleKey key) const;
   [[nodiscard]] Queue* find_queue(HandleKey key) const;
   Handle& handle_at(HandleKey key);

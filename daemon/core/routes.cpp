@@ -76,7 +76,7 @@ std::vector<std::shared_ptr<Route>> Routes::all_named(RouteKind kind, const std:
   return routes;
 }
 
-void Routes::set_state(Route& route, ChannelState state) {
+void Routes::set_state(Route& route, ChannelState state) const {
   route.state = state;
   note_change(route);
 }

@@ -30,7 +30,7 @@ class Routes {
   [[nodiscard]] std::vector<std::shared_ptr<Route>> all() const;
   [[nodiscard]] std::vector<std::shared_ptr<Route>> all_named(RouteKind kind, const std::string& name) const;
 
-  void set_state(Route& route, ChannelState state);
+  void set_state(Route& route, ChannelState state) const;
   // From now on, its name opens a new one.
   void unlist(const std::shared_ptr<Route>& route);
   void drop_if_unused(const std::shared_ptr<Route>& route);

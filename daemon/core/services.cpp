@@ -13,9 +13,8 @@ using proto::Envelope;
 
 template <typename Requests>
 std::vector<CallKey> calls_in(Requests&& requests) {  // NOLINT(cppcoreguidelines-missing-std-forward)
-  std::vector<CallKey> calls;
-  for (const auto& [call, taken] : requests) calls.push_back(call);
-  return calls;
+  auto calls = std::views::keys(requests);
+  return {calls.begin(), calls.end()};
 }
 
 }  // namespace

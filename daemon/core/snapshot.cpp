@@ -97,8 +97,8 @@ struct Applier {
 
 }  // namespace
 
-void check_record(bool is_possible, const char* what) {
-  if (!is_possible) throw proto::ProtocolError(fmt::format("the journal has an impossible {}", what));
+void refuse_record(const char* what) {
+  throw proto::ProtocolError(fmt::format("the journal has an impossible {}", what));
 }
 
 void Snapshot::apply(records::Record record) { std::visit(Applier{*this}, record); }

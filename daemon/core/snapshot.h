@@ -56,6 +56,9 @@ struct Snapshot {
 };
 
 // Throws "the journal has an impossible <what>".
-void check_record(bool is_possible, const char* what);
+[[noreturn]] void refuse_record(const char* what);
+inline void check_record(bool is_possible, const char* what) {
+  if (!is_possible) refuse_record(what);
+}
 
 }  // namespace tensorbus::core

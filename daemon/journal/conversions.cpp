@@ -368,7 +368,7 @@ void write(Changes& changes, records::GonePeer gone) { changes.add_gone_peers(go
 
 template <typename Record>
 std::size_t string_bytes(const Record& record) {
-  std::size_t bytes = 0;
+  std::size_t bytes = 0;  // NOLINT(misc-const-correctness): it is only for a record with no string.
   if constexpr (requires { record.name; }) bytes += record.name.size();
   if constexpr (requires { record.storages; }) bytes += record.storages.size();
   if constexpr (requires { record.nodes; }) bytes += record.nodes.size() + record.metadata.size();

@@ -74,6 +74,7 @@ std::vector<core::Call> BrokerState::resume(std::unique_ptr<Restoration> restora
   }
   pipes.look_at_all_soon(now);
   std::vector<core::Call> calls;
+  calls.reserve(contents.calls.size());
   for (const auto& [call, saved] : contents.calls) calls.push_back(call);
   std::ranges::stable_sort(calls, {}, [&](core::Call call) { return contents.calls.at(call).since_ns(); });
   return calls;

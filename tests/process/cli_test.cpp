@@ -271,7 +271,7 @@ TEST_F(Cli, ListsShowsAndRemoves) {
 
 TEST_F(Cli, NamesTheSubscriberThatBlocksATopicAndFreesItsPublishers) {
   bus.set_label("slow\033[2J");
-  Subscription quick = bus.subscribe("news", {1, Overflow::drop_oldest});
+  const Subscription quick = bus.subscribe("news", {1, Overflow::drop_oldest});
   Subscription slow = bus.subscribe("news", {1, Overflow::block});
   bus.publish("news", counting(bus, 64));
   const WaitingThread publisher(bus, [&] { bus.publish("news", 2); });

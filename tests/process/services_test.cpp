@@ -46,6 +46,7 @@ TEST_F(Services, ACallWaitsForAWorkerAndSharesItsTensors) {
 TEST_F(Services, ThreadsAndWorkersNeverMixUpAnswers) {
   const std::array workers{start_echo(), start_echo()};
   std::vector<std::jthread> threads;
+  threads.reserve(4);
   for (std::int64_t thread = 0; thread < 4; ++thread) {
     threads.emplace_back([&, thread] {
       for (std::int64_t number = 1000 * thread; number < 1000 * thread + 150 * (thread + 1); ++number)
@@ -72,6 +73,7 @@ TEST_F(Services, EachWayOfNotAnsweringEndsTheCall) {
   Server other = bus.serve("s");
   warm_up(server);
   std::vector<Call> calls;
+  calls.reserve(4);
   for (int number = 0; number < 4; ++number) calls.push_back(begin(service, number));
   server.recv().fail("out of paper");
   server.recv();
@@ -132,7 +134,7 @@ TEST_F(Services, WhatNobodyWaitsForIsNeverDeliveredAndHoldsNothing) {
     EXPECT_FAILS(server.recv(no_wait), timeout, "no request came");
     warm_up(server);
     Call late = begin(service, counting(bus, 64));
-    Call unread = begin(service, counting(bus, 64));
+    const Call unread = begin(service, counting(bus, 64));
     Request taken = server.recv(patience);
     server.recv(patience).reply(counting(bus, 64));
     EXPECT_FALSE(taken.cancelled());
@@ -144,7 +146,7 @@ TEST_F(Services, WhatNobodyWaitsForIsNeverDeliveredAndHoldsNothing) {
 }
 
 TEST_F(Services, ARequestThatWasWithdrawnWhileTheBrokerWasStoppedIsNotDelivered) {
-  Child worker = Child::spawn([](Link& parent) {
+  const Child worker = Child::spawn([](Link& parent) {
     Server server = connect().serve("s");
     for (int number = 0; number < 100; ++number) server.recv().reply(0);
     parent.hear();
@@ -225,6 +227,7 @@ TEST_F(Services, CallsInEveryStageSurviveACrashAndAnUpgrade) {
   for (const auto restart : {&Broker::crash, &Broker::upgrade}) {
     warm_up(server);
     std::vector<Call> calls;
+    calls.reserve(5);
     for (std::int64_t number = 0; number < 5; ++number)
       calls.push_back(begin(service, counting(bus, 64, number)));
     Server doomed = bus.serve("s");
@@ -267,7 +270,7 @@ TEST_F(Services, DeletingOrClosingEndsTheCalls) {
   Server server = bus.serve("s");
   warm_up(server);
   std::array calls{begin(service, 0), begin(service, counting(bus, 64))};
-  Request taken = server.recv();
+  const Request taken = server.recv();
   bus.delete_route(RouteKind::service, "s");
   for (Call& call : calls) EXPECT_FAILS(call.next(patience), remote_error, "it was deleted");
   EXPECT_TRUE(taken.cancelled());
@@ -286,7 +289,7 @@ class ServicesWithLittleMemory : public Services {
 };
 
 TEST_F(ServicesWithLittleMemory, AStoppedCallerStallsNoWorkerAndItsStreamIsCutOff) {
-  Child caller = Child::spawn([](Link& parent) {
+  const Child caller = Child::spawn([](Link& parent) {
     std::int64_t parts = 0;
     const auto read_all = [&] {
       for (const Value& part : connect().service("s").stream(0))

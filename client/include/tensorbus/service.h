@@ -168,7 +168,7 @@ class TENSORBUS_API AnswerStream {
 
  private:
   friend class Service;
-  AnswerStream(Service service, const Value& request, const CallOptions& options);
+  AnswerStream(Service service, Value request, const CallOptions& options);
   void attempt();
   Call::Answer next_answer();
 

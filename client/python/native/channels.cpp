@@ -35,7 +35,7 @@ void send(Channel& self, const PyValue& value, Patience patience, std::optional<
 }
 
 // False unless it is a plain array. Its owner is the caller's argument, and so cannot be resized meanwhile.
-bool send_if_plain(Channel& self, nb::handle array, nb::float_ patience) {
+bool send_if_plain(Channel& self, nb::handle array, const nb::float_& patience) {
   std::optional<Tensor> tensor = tensor_of_lone_array(array);
   if (!tensor) return false;
   const Value value = *std::move(tensor);

@@ -9,6 +9,7 @@
 
 namespace tensorbus {
 namespace detail {
+namespace {
 
 // One process's handles to a service. A forked child opens its own.
 struct Caller {
@@ -43,6 +44,8 @@ struct Caller {
   const std::uint64_t forks;
   std::list<const CallState*> line;  // The calls that have had to wait for room, and are not sent yet.
 };
+
+}  // namespace
 
 struct ServiceState {
   std::shared_ptr<Caller> caller() REQUIRES(connection_lock) {
@@ -246,9 +249,9 @@ AnswerStream Service::stream(const Value& request, const CallOptions& options) {
   return {*this, request, options};
 }
 
-AnswerStream::AnswerStream(Service service, const Value& request, const CallOptions& options)
+AnswerStream::AnswerStream(Service service, Value request, const CallOptions& options)
     : service_(std::move(service)),
-      request_(request),
+      request_(std::move(request)),
       options_(options),
       waiting_since_(detail::Clock::now()) {
   attempt();

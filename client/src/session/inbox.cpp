@@ -54,8 +54,7 @@ std::optional<Inbox::Answer> Inbox::await(CallKey call, Wait& wait) {
     if (handle_->is_closed()) throw base::error(ErrorCode::closed, "the handle was closed during the wait");
     if (is_last_look) return std::nullopt;
     if (ParkedCall* parked = ParkedCall::of_this_thread()) {
-      if (!std::exchange(at(call).wake, parked->wake)) ++parked_calls_;
-      calls_.size() == 1 ? fetch() : fetch_soon();
+      park(at(call), *parked);
       return std::nullopt;
     }
     if (std::optional<Answer> answer; await_at_board(call, wait, answer)) {
@@ -65,6 +64,11 @@ std::optional<Inbox::Answer> Inbox::await(CallKey call, Wait& wait) {
       link_.wait_until(wait, [&] { return has_news() || !is_fetching_; });
     }
   }
+}
+
+void Inbox::park(OpenCall& call, const ParkedCall& parked) {
+  if (!std::exchange(call.wake, parked.wake)) ++parked_calls_;
+  calls_.size() == 1 ? fetch() : fetch_soon();
 }
 
 Inbox::Answer Inbox::take_arrived(OpenCall& call) {

@@ -50,6 +50,7 @@ class Inbox : public std::enable_shared_from_this<Inbox> {
 
   // Throws closed unless the call is open.
   OpenCall& at(proto::CallKey call) REQUIRES(connection_lock);
+  void park(OpenCall& call, const ParkedCall& parked) REQUIRES(connection_lock);
   Answer take_arrived(OpenCall& call) REQUIRES(connection_lock);
   // False if the call has to go by the socket.
   bool await_at_board(proto::CallKey call, Wait& wait, std::optional<Answer>& answer)

@@ -14,7 +14,7 @@ void bind_meta(nb::module_& module);
 void bind_torch_storages(nb::module_& module);
 void bind_encoding(nb::module_& module);
 void bind_decoding(nb::module_& module);
-void bind_lone_arrays(nb::module_& module);
+void bind_lone_arrays(nb::module_& native);
 void bind_records(nb::module_& module);
 void bind_waits(nb::module_& module);
 void bind_services(nb::module_& module);
