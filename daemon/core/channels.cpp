@@ -56,9 +56,9 @@ void Channels::settle(Route& route, Leases::Key key, Outcome outcome) {
     if (is_spent) {
       const auto failed =
           routes_.named(RouteKind::channel, failed_channel_of(route), route.queue().capacity());
-      outbox_.report_failed_job(
-          fmt::format("a job of {} has failed {} times, last in {}, and has moved to {}", route.describe(),
-                      attempts, peers_.at(key.first.first).description, failed->describe()));
+      outbox_.report_failed_job(fmt::format(
+          "a job of {} has failed attempt {}, its last, in {}, and has moved to {}", route.describe(),
+          attempts, peers_.at(key.first.first).description, failed->describe()));
       boards_.pull(failed->queue());
       ++failed->sent;
       routes_.note_tally(*failed);

@@ -28,8 +28,8 @@ TEST_F(Leases, AJobComesBackFirstWhenItsWorkerDiesAndAtLastMoves) {
   broker.upgrade();
   start_holder().kill();
   EXPECT_TRUE(counts_from(bus.channel("jobs.failed").recv(patience).tensor(), 1));
-  EXPECT_THAT(broker.log(),
-              AllOf(HasSubstr("a job of channel \"jobs\" has failed 2 times"), HasSubstr("\"jobs.failed\"")));
+  EXPECT_THAT(broker.log(), AllOf(HasSubstr("a job of channel \"jobs\" has failed attempt 2"),
+                                  HasSubstr("\"jobs.failed\"")));
   EXPECT_TRUE(counts_from(jobs.recv(no_wait).tensor(), 2));
   EXPECT_TRUE(storages_become(0));
 }

@@ -166,6 +166,17 @@ def test_a_stopped_broker_holds_up_no_loop_and_loses_nothing(bus, broker):
     assert becomes_empty(bus)
 
 
+def test_each_waiter_of_a_handle_times_out_as_soon_as_the_first_at_a_stopped_broker(bus, broker, monkeypatch):
+    monkeypatch.setattr(tensorbus._waits, "_SILENCE_WITHOUT_A_WAIT", 2 * PATIENCE)
+    jobs = bus.channel("jobs")
+
+    async def main():
+        return await asyncio.gather(*(jobs.arecv(0.05) for _ in range(3)), return_exceptions=True)
+
+    with broker.stopped():
+        assert [type(error) for error in run(main())] == [tensorbus.Timeout] * 3
+
+
 def test_large_values_keep_their_turn_and_their_views(bus):
     jobs = bus.channel("jobs")
     large = np.arange(3 * MIB)

@@ -12,7 +12,17 @@ import pytest
 import torch
 
 import tensorbus
-from support import MIB, PATIENCE, START_METHODS, Child, becomes_empty, eventually, members_of, run
+from support import (
+    MIB,
+    PATIENCE,
+    START_METHODS,
+    Child,
+    becomes_empty,
+    eventually,
+    members_of,
+    run,
+    run_python,
+)
 
 
 def start_worker(bus, handle, name="s", **options):
@@ -88,6 +98,35 @@ def test_a_request_that_is_kept_outlasts_the_loops_wait(bus, pool, keeper):
     with pytest.raises(concurrent.futures.TimeoutError):
         first.result(0.3)
     assert (service.call(2, PATIENCE), first.result(), worker.result()) == (2, 1, [True, True])
+
+
+def test_a_closure_keeps_the_request_of_a_waiting_loop(bus):
+    def work():
+        for request in bus.serve("s"):
+            threading.Timer(0.3, lambda: request.reply(request.value + 1)).start()  # noqa: B023
+
+    Child(work)
+    assert bus.service("s").call(1, PATIENCE) == 2
+
+
+def test_a_request_that_was_let_go_says_so(bus):
+    source = """
+        import os, threading, time, tensorbus
+        def answer_late():
+            try:
+                tensorbus.connect().service("s").call(1)
+            except tensorbus.RemoteError:
+                for use in (lambda: request.value), (lambda: request.reply(1)):
+                    try:
+                        use()
+                    except tensorbus.InvalidArgument as error:
+                        print(error, flush=True)
+            os._exit(0)
+        threading.Thread(target=answer_late).start()
+        for request in tensorbus.connect().serve("s"):
+            pass
+    """
+    assert run_python(source).count("has let go of this request") == 2
 
 
 def test_a_workers_exception_reaches_the_caller_as_text(bus):

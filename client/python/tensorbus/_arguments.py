@@ -69,8 +69,10 @@ def seconds(value: float | None, argument: str = "timeout") -> float:
 
 
 def deadline(timeout: float | None) -> float:
-    """On `time.monotonic`."""
-    return math.inf if timeout is None else time.monotonic() + seconds(timeout)
+    """On `time.monotonic`. It is 0 for a call that is not to wait."""
+    if timeout is None:
+        return math.inf
+    return time.monotonic() + span if (span := seconds(timeout)) > 0 else 0
 
 
 def capacity(value: int | None) -> int | None:

@@ -40,13 +40,13 @@ def let_go_if_only_in(loop: FrameType, last: "weakref.ref[Request]") -> None:
         or _names_for(request, loop) == 0
     ):
         return
-    request._native = None
-    request.value = None
+    del request._native, request.value
 
 
 def _names_for(request: Request, frame: FrameType) -> int:
-    variables = frame.f_locals
-    count = sum(value is request for value in list(variables.values()))
+    """A variable that a closure shares does not count."""
+    variables, shared = frame.f_locals, frame.f_code.co_cellvars + frame.f_code.co_freevars
+    count = sum(value is request and name not in shared for name, value in list(variables.items()))
     # Before Python 3.13 a function's variables are copied for this, and the copy would keep them alive.
     if type(variables) is dict and frame.f_code.co_flags & inspect.CO_OPTIMIZED and sys.gettrace() is None:
         variables.clear()

@@ -1,7 +1,7 @@
 """One call, as its worker has it."""
 
 import math
-from typing import Any
+from typing import Any, NoReturn
 
 from tensorbus import _native
 from tensorbus._codec._encode import checked_copy, encode_quickly
@@ -59,6 +59,14 @@ class Request:
         was_wanted = self._unanswered().fail(failure_text(why))
         self._native = None
         return was_wanted
+
+    def __getattr__(self, name: str) -> NoReturn:
+        if name in self.__slots__:
+            raise InvalidArgument(
+                "the loop over the server has let go of this request, since only its variable had it. To "
+                "use a request later, pass it as an argument or keep it in a list."
+            )
+        raise AttributeError(f"a Request has no attribute {name!r}")
 
     def __reduce__(self) -> tuple[Any, ...]:
         raise TypeError("a request belongs to its process. Pass its value.")

@@ -197,7 +197,9 @@ class Service:
 
     def _in_time(self, answer: Answer | None) -> Answer:
         if answer is None:
-            raise Timeout(f"service {self._name!r} gave no answer in time")
+            raise Timeout(
+                f"service {self._name!r} gave no answer in time. `tensorbus ls` shows if it has a worker."
+            )
         return answer
 
     def _whole(self, call: _native.Call, answer: Answer) -> Any:

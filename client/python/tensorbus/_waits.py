@@ -101,7 +101,8 @@ class Poller:
         """Repeats the attempt until it no longer raises WouldBlock, unless it needs a thread for that."""
         waits = deadline > time.monotonic()
         token, pending = self.new_call(waits)
-        deadline = deadline if waits else time.monotonic() + _SILENCE_WITHOUT_A_WAIT
+        if not waits:
+            deadline = time.monotonic() + (_SILENCE_AFTER_A_WAIT if deadline else _SILENCE_WITHOUT_A_WAIT)
         try:
             while True:
                 try:
