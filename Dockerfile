@@ -9,12 +9,12 @@ RUN deploy/install-packages build python package
 COPY . .
 ARG BUILD_TYPE=Release
 # One build gives both the Python package and the .deb, which says what the programs need at run time.
-RUN python3 -m venv /opt/venv && /opt/venv/bin/pip install --quiet --no-cache-dir nanobind==3.1.0 'numpy>=2' tqdm wrapt \
+RUN python3 -m venv /opt/venv && /opt/venv/bin/pip install --quiet --no-cache-dir nanobind==3.1.0 numpy tqdm wrapt \
  && cmake -B /build -G Ninja -DCMAKE_BUILD_TYPE=$BUILD_TYPE \
       -DTENSORBUS_BUILD_PYTHON=ON -DPython_EXECUTABLE=/opt/venv/bin/python \
  && cmake --build /build --parallel "$(nproc)" && cpack --config /build/CPackConfig.cmake -B /packages \
  && cmake --install /build && c++ -std=c++20 -O2 tests/compose/producer.cpp -ltensorbus -o /build/producer \
- && cp --recursive --dereference /build/python/tensorbus /opt/venv/lib/python3*/site-packages/
+ && cp --recursive --dereference /build/python/* /opt/venv/lib/python3*/site-packages/
 
 FROM $BASE AS installed
 COPY --from=build /packages/*.deb /tmp/

@@ -1,5 +1,5 @@
 # Shortcuts over the CMake presets. Each installs the packages that it lacks.
-.PHONY: build demo wheel deb test test-wheel test-asan test-tsan compose-test soak fuzz gpu-kit bench lint format clean
+.PHONY: build demo wheel deb test test-wheel test-versions test-asan test-tsan compose-test soak fuzz gpu-kit bench lint format clean
 .NOTPARALLEL:
 
 JOBS ?= $(shell nproc)
@@ -19,10 +19,6 @@ FUZZ_SECONDS ?= 600
 
 # $(call compile,PRESET,CONFIGURE_OPTIONS,BUILD_OPTIONS)
 compile = cmake --preset $(1) --log-level=WARNING $(2) >/dev/null && cmake --build --preset $(1) --parallel $(JOBS) $(3)
-# $(call build_wheel,PYTHON,WORK_FOLDER,RESULT_FOLDER). auditwheel copies in the libraries that users may lack.
-build_wheel = rm -rf $(2)/plain && CMAKE_BUILD_PARALLEL_LEVEL=$(JOBS) "$(VENV)/uv" build --wheel --no-build-isolation \
-  --python "$(1)" --config-setting build-dir=$(2)/cmake --out-dir $(2)/plain && \
-  PATH="$(VENV):$$PATH" auditwheel repair --wheel-dir $(3) $(2)/plain/*.whl
 
 build:
 	@deploy/install-packages build
@@ -34,7 +30,7 @@ demo: build
 wheel:
 	@deploy/install-packages build python
 	@deploy/make-venv wheel
-	@$(call build_wheel,$(VENV)/python,build/wheel,dist)
+	@JOBS=$(JOBS) deploy/make-wheel "$(VENV)/python" dist
 
 deb: build
 	@deploy/install-packages package
@@ -51,6 +47,12 @@ test:
 
 test-wheel: wheel
 	@tests/wheel/run "$(VENV)/python" "$$(ls -t dist/*.whl | head -n 1)"
+
+test-versions:
+	@deploy/install-packages build test python
+	@deploy/make-venv test
+	@$(call compile,dev,$(WITH_PYTHON),--target replay_views use_every_route example_model_worker)
+	@JOBS=$(JOBS) PYTEST_JOBS=$(PYTEST_JOBS) tests/versions/run
 
 # The sanitizers of GCC 12 and 13 fail to start under the address randomization of newer kernels.
 test-asan test-tsan: test-%:
@@ -84,7 +86,7 @@ gpu-kit:
 	@rm -rf build/kit/repaired
 	@PATH="$$(printf %s: ~/.pyenv/versions/3.12*/bin)$$PATH" "$(VENV)/uv" venv --quiet --allow-existing --python 3.12 build/kit/venv
 	@"$(VENV)/uv" pip install --quiet --python build/kit/venv --group wheel
-	@$(call build_wheel,build/kit/venv/bin/python,build/kit,build/kit/repaired)
+	@JOBS=$(JOBS) deploy/make-wheel build/kit/venv/bin/python build/kit/repaired
 	@PATH="$(VENV):$$PATH" tests/cuda/kit/assemble build/kit/repaired/*.whl dist/gpu-kit
 
 bench:
@@ -94,6 +96,7 @@ bench:
 	@build/dev/bench/tensorbus_bench
 	@$(DEV_PYTHON) bench/python/small_messages.py
 	@$(DEV_PYTHON) bench/python/calls.py
+	@$(DEV_PYTHON) bench/python/arrays.py
 	@$(DEV_PYTHON) bench/python/main.py --sizes build/sizes.json
 	@$(DEV_PYTHON) bench/python/plot.py build/sizes.json build/sizes.png
 	@$(DEV_PYTHON) bench/python/one_copy.py

@@ -32,4 +32,9 @@ cmake_path(RELATIVE_PATH CMAKE_INSTALL_FULL_LIBDIR BASE_DIRECTORY "${CMAKE_INSTA
 set(CMAKE_RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/bin")
 set(CMAKE_LIBRARY_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/bin/${tensorbus_bin_to_lib}")
 cmake_path(NORMAL_PATH CMAKE_LIBRARY_OUTPUT_DIRECTORY)
+# With a RUNPATH, the loader would ignore the RPATH of conda's Python, and load the system's libstdc++ before the newer one
+# that torch needs there.
+if(TENSORBUS_BUILD_PYTHON)
+  add_link_options(LINKER:--disable-new-dtags)
+endif()
 set(CMAKE_INSTALL_RPATH "$ORIGIN/${tensorbus_bin_to_lib}")

@@ -12,6 +12,12 @@ install(EXPORT tensorbus NAMESPACE tensorbus:: FILE tensorbusConfig.cmake DESTIN
 write_basic_package_version_file(tensorbusConfigVersion.cmake COMPATIBILITY AnyNewerVersion)
 install(FILES "${PROJECT_BINARY_DIR}/tensorbusConfigVersion.cmake" DESTINATION "${package_directory}")
 
+# It finds the prefix from its own place, so an installation can be moved.
+cmake_path(RELATIVE_PATH CMAKE_INSTALL_FULL_INCLUDEDIR BASE_DIRECTORY "${CMAKE_INSTALL_FULL_LIBDIR}"
+           OUTPUT_VARIABLE tensorbus_lib_to_include)
+configure_file(cmake/tensorbus.pc.in tensorbus.pc @ONLY)
+install(FILES "${PROJECT_BINARY_DIR}/tensorbus.pc" DESTINATION "${CMAKE_INSTALL_LIBDIR}/pkgconfig")
+
 install(DIRECTORY deploy/systemd deploy/sysusers.d DESTINATION lib)
 
 set(CPACK_GENERATOR DEB)

@@ -5,13 +5,26 @@
 
 #include <array>
 #include <cstdlib>
+#include <filesystem>
+#include <vector>
 
 #include "base/errors.h"
 
 namespace tensorbus::daemon {
+namespace {
+
+// closefrom() is newer than the oldest glibc that the wheel serves.
+void close_inherited_descriptors() {
+  const std::vector<std::filesystem::path> open(std::filesystem::directory_iterator("/proc/self/fd"), {});
+  for (const std::filesystem::path& entry : open) {
+    if (const int descriptor = std::stoi(entry.filename()); descriptor > STDERR_FILENO) close(descriptor);
+  }
+}
+
+}  // namespace
 
 base::Fd move_to_background() {
-  closefrom(STDERR_FILENO + 1);
+  close_inherited_descriptors();
   std::array<int, 2> ends{};
   if (pipe2(ends.data(), O_CLOEXEC) != 0) throw base::system_failure("make a pipe");
   const base::Fd from_child(ends[0]);

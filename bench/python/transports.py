@@ -45,7 +45,11 @@ def last_size(tensors: dict[str, torch.Tensor]) -> float:
     return next(reversed(tensors.values())).shape[0] - 1
 
 
-REPLIES: list[Reply] = [echo, read, touch, read_each, last_size]
+def fallbacks(_: None) -> dict[str, int]:
+    return tensorbus.report().fell_back
+
+
+REPLIES: list[Reply] = [echo, read, touch, read_each, last_size, fallbacks]
 
 
 class Peer:

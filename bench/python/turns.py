@@ -7,6 +7,7 @@ import functools
 import multiprocessing
 from collections.abc import Callable, Iterator
 
+import tensorbus
 import transports
 from reports import at_least, medians_of, own_broker, print_head
 from transports import ALL, CHANNEL, INSTALL, TORCH_DEFAULT, TORCH_FILES
@@ -30,7 +31,15 @@ peer_of = functools.cache(transports.start)
 
 
 def take_turn(contender: str, turn: Turn) -> list[float]:
-    return turn(peer_of(contender))
+    """Raises if a turn of `install()` has not been on the bus, since its time would be torch's."""
+    peer, before = peer_of(contender), tensorbus.report()
+    seconds = turn(peer)
+    if contender == INSTALL:
+        after = tensorbus.report()
+        reasons = [*after.fell_back, *peer.ask(transports.fallbacks, None)]
+        if reasons or after == before:
+            raise RuntimeError(f"install() fell back: {'; '.join(reasons) or 'nothing went on the bus'}")
+    return seconds
 
 
 def start_peer(contender: str) -> None:

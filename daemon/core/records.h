@@ -188,6 +188,15 @@ struct Ticket {
   std::optional<std::uint64_t> linger_ms{};
   Time deadline = Time::max();
   std::uint64_t pipe = 0;
+  bool lasts_while_held = false;
+};
+
+struct SpentTicket {
+  proto::TicketToken token{};
+  std::uint64_t order = 0;
+  bool was_in_a_pipe = false;
+  std::string storages{};
+  std::string nodes{};
 };
 
 struct GraceHold {
@@ -211,6 +220,6 @@ struct GonePeer {
 
 using Record = std::variant<Counters, Peer, Sight, SeatedPeer, Segment, Pages, Mapper, Hold, Meta, Bundle,
                             Name, Route, Board, Tally, Queue, Move, Handle, Lease, TakenRequest, End, Ticket,
-                            GraceHold, GoneSegment, GoneBoard, GonePeer>;
+                            SpentTicket, GraceHold, GoneSegment, GoneBoard, GonePeer>;
 
 }  // namespace tensorbus::core::records

@@ -73,6 +73,9 @@ struct Applier {
     put_or_erase(all.taken_requests, {request.route, request.call}, request, request.worker != 0);
   }
   void operator()(const records::End& end) const { all.ends.push_back(end); }
+  void operator()(records::SpentTicket& ticket) const {
+    put_or_erase(all.spent_tickets, ticket.token, ticket, ticket.order > 0);
+  }
   void operator()(records::Ticket& ticket) const {
     put_or_erase(all.tickets, ticket.token, ticket, ticket.uses > 0);
   }

@@ -52,6 +52,7 @@ struct Snapshot {
   std::map<std::uint64_t, records::Board> boards;
   std::vector<records::End> ends;
   std::map<proto::TicketToken, records::Ticket> tickets;
+  std::map<proto::TicketToken, records::SpentTicket> spent_tickets;
   std::map<PeerId, records::GraceHold> grace_holds;
 };
 

@@ -30,17 +30,26 @@ void Tickets::add(proto::TicketToken token, Ticket ticket) {
 
 void Tickets::redeem(Call call, proto::TicketToken token) {
   const auto found = state_.tickets.find(token);
-  if (found == state_.tickets.end()) {
-    throw base::error(ErrorCode::not_found, "the ticket is used up, cancelled or expired");
-  }
-  Ticket& ticket = found->second;
-  if (storages_.refuse_unless_taken(call, *ticket.bundle)) return;
-  storages_.deliver(call, {{&ticket.bundle, 1}});
-  if (--ticket.terms.uses > 0) return record(recorder_, token);
-  revoke(token);
+  const bool is_spent = found == state_.tickets.end();
+  const SharedBundle bundle = is_spent ? spent_.revive(token) : found->second.bundle;
+  if (!bundle) throw base::error(ErrorCode::not_found, "the ticket is used up, cancelled or expired");
+  if (storages_.refuse_unless_taken(call, *bundle)) return;
+  storages_.deliver(call, {{&bundle, 1}});
+  if (!is_spent) --found->second.terms.uses > 0 ? record(recorder_, token) : end(token);
 }
 
 bool Tickets::revoke(proto::TicketToken token) {
+  spent_.erase(token);
+  return remove(token);
+}
+
+void Tickets::end(proto::TicketToken token) {
+  const Ticket& ticket = state_.tickets.at(token);
+  if (ticket.terms.lasts_while_held) spent_.add(token, *ticket.bundle, ticket.terms.pipe != 0);
+  remove(token);
+}
+
+bool Tickets::remove(proto::TicketToken token) {
   const auto removed = state_.tickets.extract(token);
   if (removed.empty()) return false;
   state_.by_issuer.erase({removed.mapped().issuer, token});
@@ -50,8 +59,8 @@ bool Tickets::revoke(proto::TicketToken token) {
   return true;
 }
 
-void Tickets::revoke_all_in(std::uint64_t pipe) {
-  while (!of_peer(state_.by_pipe, pipe).empty()) revoke(of_peer(state_.by_pipe, pipe).begin()->second);
+void Tickets::end_all_in(std::uint64_t pipe) {
+  while (!of_peer(state_.by_pipe, pipe).empty()) end(of_peer(state_.by_pipe, pipe).begin()->second);
 }
 
 std::vector<std::uint64_t> Tickets::pipes() const {
@@ -78,7 +87,7 @@ void Tickets::expire_by(proto::TicketToken token, Time deadline) {
 
 void Tickets::advance(Time now) {
   while (!state_.by_deadline.empty() && state_.by_deadline.begin()->first <= now)
-    revoke(state_.by_deadline.begin()->second);
+    end(state_.by_deadline.begin()->second);
 }
 
 std::optional<Time> Tickets::next_deadline() const {
@@ -98,26 +107,32 @@ void Tickets::record(Recorder& recorder, proto::TicketToken token) const {
   if (found == state_.tickets.end()) return recorder.add(records::Ticket{token});
   // The issuer pays both charges. The deadline has the `ttl` in it, and only issuing asks `is_acknowledged`.
   const auto& [bundle, issuer, terms, place, memory, deadline] = found->second;
-  const auto& [uses, ttl, linger, is_acknowledged, pipe] = terms;
+  const auto& [uses, ttl, linger, is_acknowledged, pipe, lasts_while_held] = terms;
   recorder.add(records::Ticket{token, uses, recorder.number_of(bundle), issuer,
                                linger ? std::optional<std::uint64_t>(linger->count()) : std::nullopt,
-                               deadline, pipe});
+                               deadline, pipe, lasts_while_held});
 }
 
 void Tickets::save(Recorder& recorder) const {
   // The last three are indexes of the first.
   const auto& [tickets, by_issuer, by_deadline, by_pipe] = state_;
   for (const auto& [token, ticket] : tickets) record(recorder, token);
+  spent_.save(recorder);
 }
 
 void Tickets::restore(Restorer& restorer) {
+  spent_.restore(restorer);
   constexpr std::uint64_t longest_linger_ms = std::uint64_t{1} << 42;
   for (const auto& [token, saved] : restorer.saved.tickets) {
     const SharedBundle bundle = restorer.bundle_at(saved.bundle);
     check_record(
         saved.linger_ms.value_or(0) < longest_linger_ms && saved.pipe <= restorer.saved.counters.last_pipe,
         "ticket");
-    Terms terms{.uses = saved.uses, .ttl = std::nullopt, .linger = std::nullopt, .pipe = saved.pipe};
+    Terms terms{.uses = saved.uses,
+                .ttl = std::nullopt,
+                .linger = std::nullopt,
+                .pipe = saved.pipe,
+                .lasts_while_held = saved.lasts_while_held};
     if (saved.linger_ms) terms.linger = std::chrono::milliseconds(*saved.linger_ms);
     add(token, {bundle,
                 saved.issuer,

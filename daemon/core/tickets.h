@@ -6,7 +6,7 @@
 #include <set>
 #include <vector>
 
-#include "daemon/core/storages.h"
+#include "daemon/core/spent_tickets.h"
 
 namespace tensorbus::core {
 
@@ -20,17 +20,18 @@ class Tickets {
     std::optional<std::chrono::milliseconds> linger;  // After the issuer has gone.
     // If not, a refusal ends the connection, so the issuer may pass its limits for a while.
     bool is_acknowledged = true;
-    std::uint64_t pipe = 0;  // The one that alone carries the token, if the broker watches that.
+    std::uint64_t pipe = 0;         // The one that alone carries the token, if the broker watches that.
+    bool lasts_while_held = false;  // Unless it is revoked, it ends among the SpentTickets.
   };
 
   Tickets(Storages& storages, Accounts& accounts, Recorder& recorder)
-      : storages_(storages), accounts_(accounts), recorder_(recorder) {}
+      : storages_(storages), accounts_(accounts), recorder_(recorder), spent_(storages, recorder) {}
 
   void issue(PeerId issuer, proto::TicketToken token, SharedBundle bundle, const Terms& terms, Time now);
   void redeem(Call call, proto::TicketToken token);
   // False if there is no such ticket.
   bool revoke(proto::TicketToken token);
-  void revoke_all_in(std::uint64_t pipe);
+  void end_all_in(std::uint64_t pipe);
   void forget(PeerId issuer, Time now);
 
   void advance(Time now);
@@ -57,6 +58,8 @@ class Tickets {
   };
 
   void add(proto::TicketToken token, Ticket ticket);
+  void end(proto::TicketToken token);
+  bool remove(proto::TicketToken token);
   void expire_by(proto::TicketToken token, Time deadline);
   void record(Recorder& recorder, proto::TicketToken token) const;
 
@@ -70,6 +73,7 @@ class Tickets {
   Storages& storages_;
   Accounts& accounts_;
   Recorder& recorder_;
+  SpentTickets spent_;
   State state_;
 };
 

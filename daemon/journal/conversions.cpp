@@ -326,7 +326,7 @@ void write(Changes& changes, const records::End& record) {
 records::End read(const End& saved) { return {saved.name(), saved.serial(), saved.state()}; }
 
 void write(Changes& changes, const records::Ticket& record) {
-  const auto& [token, uses, bundle, issuer, linger_ms, deadline, pipe] = record;
+  const auto& [token, uses, bundle, issuer, linger_ms, deadline, pipe, lasts_while_held] = record;
   Ticket& saved = *changes.add_tickets();
   saved.set_token_high(token.high);
   saved.set_token_low(token.low);
@@ -336,6 +336,7 @@ void write(Changes& changes, const records::Ticket& record) {
   if (linger_ms) saved.set_linger_ms(*linger_ms);
   if (deadline != core::Time::max()) saved.set_deadline_ns(nanoseconds_of(deadline));
   saved.set_pipe(pipe);
+  saved.set_lasts_while_held(lasts_while_held);
 }
 
 records::Ticket read(const Ticket& saved) {
@@ -345,7 +346,27 @@ records::Ticket read(const Ticket& saved) {
           saved.issuer(),
           saved.has_linger_ms() ? std::optional(saved.linger_ms()) : std::nullopt,
           saved.has_deadline_ns() ? time_at(saved.deadline_ns()) : core::Time::max(),
-          saved.pipe()};
+          saved.pipe(),
+          saved.lasts_while_held()};
+}
+
+void write(Changes& changes, const records::SpentTicket& record) {
+  const auto& [token, order, was_in_a_pipe, storages, nodes] = record;
+  SpentTicket& saved = *changes.add_spent_tickets();
+  saved.set_token_high(token.high);
+  saved.set_token_low(token.low);
+  saved.set_order(order);
+  saved.set_was_in_a_pipe(was_in_a_pipe);
+  saved.set_storages(storages);
+  saved.set_nodes(nodes);
+}
+
+records::SpentTicket read(const SpentTicket& saved) {
+  return {{saved.token_high(), saved.token_low()},
+          saved.order(),
+          saved.was_in_a_pipe(),
+          saved.storages(),
+          saved.nodes()};
 }
 
 void write(Changes& changes, const records::GraceHold& record) {
@@ -371,7 +392,8 @@ std::size_t string_bytes(const Record& record) {
   std::size_t bytes = 0;  // NOLINT(misc-const-correctness): it is only for a record with no string.
   if constexpr (requires { record.name; }) bytes += record.name.size();
   if constexpr (requires { record.storages; }) bytes += record.storages.size();
-  if constexpr (requires { record.nodes; }) bytes += record.nodes.size() + record.metadata.size();
+  if constexpr (requires { record.nodes; }) bytes += record.nodes.size();
+  if constexpr (requires { record.metadata; }) bytes += record.metadata.size();
   return bytes;
 }
 
@@ -394,7 +416,7 @@ void read_records(const Changes& changes, core::Snapshot& snapshot) {
             changes.holds(), changes.metas(), changes.bundles(), changes.names(), changes.routes(),
             changes.boards(), changes.tallies(), changes.queues(), changes.moves(), changes.handles(),
             changes.leases(), changes.taken_requests(), changes.ends(), changes.tickets(),
-            changes.grace_holds());
+            changes.spent_tickets(), changes.grace_holds());
   for (const core::PeerId peer : changes.seated_peers()) snapshot.apply(records::SeatedPeer{peer});
   for (const core::SegmentId id : changes.gone_segments()) snapshot.apply(records::GoneSegment{id});
   for (const std::uint64_t number : changes.gone_boards()) snapshot.apply(records::GoneBoard{number});

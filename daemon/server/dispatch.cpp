@@ -127,7 +127,7 @@ void handle_call(const RequestContext& context, Request& request) {
     case Request::kRedeem:
       return registry.tickets().redeem(context.call, token_of(request.redeem()));
     case Request::kWatchPipe:
-      return watch_pipe(context);
+      return watch_pipe(context, request.watch_pipe());
     case Request::kRevoke:
       return context.answer(registry.tickets().revoke(token_of(request.revoke())) ? 1 : 0);
     case Request::kStats:

@@ -58,7 +58,7 @@ void settle(const RequestContext& context, const wire::Settle& settle);
 void delete_route(const RequestContext& context, const wire::RouteName& route);
 void give_back(const RequestContext& context, wire::GiveBack& values);
 void issue(const RequestContext& context, wire::Issue& issue);
-void watch_pipe(const RequestContext& context);
+void watch_pipe(const RequestContext& context, const wire::WatchPipe& watch);
 
 // listing_handlers.cpp
 // Without the largest holders, which take a walk over all that is kept.

@@ -10,17 +10,18 @@
 
 namespace tensorbus::server {
 
-// Revokes the tickets that were written to a pipe, once no process can read that pipe.
+// Ends the tickets that were written to a pipe, once no process can read that pipe.
 //
 // The kernel knows, whether or not the readers are clients. But it tells only a writer, and one that stayed
 // would hide the end of file. So the broker keeps an O_PATH descriptor, which is neither end, and opens that
-// for a moment from time to time.
+// for a moment from time to time. For a pair of sockets, it asks whether the reading one still exists.
 class Pipes {
  public:
   Pipes(core::Tickets& tickets, journal::Gatherer& recorder) : tickets_(tickets), recorder_(recorder) {}
 
-  // Returns the pipe's number, which is the same for all who add it. Throws Error.
-  std::uint64_t add(const base::SharedFd& path, core::Time now);
+  // Takes what a WatchPipe has. Returns the pipe's number, which is the same for all who add it. Throws
+  // Error.
+  std::uint64_t add(const base::SharedFd& file, std::uint32_t socket, core::Time now);
   [[nodiscard]] bool contains(std::uint64_t number) const { return pipes_.contains(number); }
   [[nodiscard]] bool has_lost_its_readers(std::uint64_t number) const {
     return number != 0 && number <= last_number_ && !contains(number);
@@ -36,7 +37,13 @@ class Pipes {
 
  private:
   struct Pipe {
-    base::SharedFd path;
+    Pipe(base::SharedFd its_file, std::uint32_t its_socket);
+
+    // Throws Error if that cannot be told.
+    [[nodiscard]] bool has_readers() const;
+
+    base::SharedFd file;
+    std::uint32_t socket;
     std::string identity;
   };
 

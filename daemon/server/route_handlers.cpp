@@ -112,19 +112,21 @@ void give_back(const RequestContext& context, wire::GiveBack& values) {
 
 void issue(const RequestContext& context, wire::Issue& issue) {
   const Pipes& pipes = context.broker.pipes;
-  const core::Tickets::Terms terms{issue.uses(), duration_of(issue.has_ttl_ms(), issue.ttl_ms()),
+  const core::Tickets::Terms terms{issue.uses(),
+                                   duration_of(issue.has_ttl_ms(), issue.ttl_ms()),
                                    duration_of(issue.has_linger_ms(), issue.linger_ms()),
                                    context.call.request != 0,
-                                   pipes.contains(issue.pipe()) ? issue.pipe() : 0};
+                                   pipes.contains(issue.pipe()) ? issue.pipe() : 0,
+                                   issue.lasts_while_held()};
   core::SharedBundle bundle = admit(context, *issue.mutable_bundle());
   if (pipes.has_lost_its_readers(issue.pipe())) return;
   context.registry().tickets().issue(context.call.peer, {issue.token().high(), issue.token().low()},
                                      std::move(bundle), terms, context.now);
 }
 
-void watch_pipe(const RequestContext& context) {
+void watch_pipe(const RequestContext& context, const wire::WatchPipe& watch) {
   context.check_has_descriptor("a pipe");
-  context.answer(context.broker.pipes.add(context.descriptor, context.now));
+  context.answer(context.broker.pipes.add(context.descriptor, watch.socket(), context.now));
 }
 
 }  // namespace tensorbus::server

@@ -11,6 +11,7 @@ add_subdirectory(stand_in)
 add_executable(cuda_tests
   api_test.cpp
   borrowed_test.cpp
+  captures_test.cpp
   devices_test.cpp
   fixture.cpp
   grace_test.cpp

@@ -30,11 +30,18 @@ constexpr bool is_called_alike(Result (* /*ours*/)(Ours...), CUresult (* /*their
 #define CHECK_CALL(name, symbol, ...) \
   static_assert(is_called_alike(Calls().name, decltype (&(symbol))()), #symbol);
 TENSORBUS_CUDA_CALLS(CHECK_CALL)
+CHECK_CALL(record_context, cuCtxRecordEvent, )
 
 static_assert(sizeof(Result) == sizeof(CUresult));
 static_assert(success == CUDA_SUCCESS && out_of_memory == CUDA_ERROR_OUT_OF_MEMORY);
 static_assert(not_initialized == CUDA_ERROR_NOT_INITIALIZED);
 static_assert(stream_capture_unsupported == CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED);
+static_assert(stream_capture_implicit == CUDA_ERROR_STREAM_CAPTURE_IMPLICIT);
+static_assert(not_supported == CUDA_ERROR_NOT_SUPPORTED);
+static_assert(supports_rdma == CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED);
+static_assert(event_blocking_sync == CU_EVENT_BLOCKING_SYNC &&
+              event_disable_timing == CU_EVENT_DISABLE_TIMING);
+static_assert(CU_STREAM_CAPTURE_STATUS_NONE == 0);
 static_assert(supports_virtual_memory == CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED);
 static_assert(supports_descriptors == CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED);
 static_assert(pointer_buffer_id == CU_POINTER_ATTRIBUTE_BUFFER_ID);
@@ -56,7 +63,8 @@ static_assert(offsetof(Access, flags) == offsetof(CUmemAccessDesc, flags));
 static_assert(offsetof(AllocationProperties, handle_types) ==
               offsetof(CUmemAllocationProp, requestedHandleTypes));
 static_assert(offsetof(AllocationProperties, location) == offsetof(CUmemAllocationProp, location));
-static_assert(offsetof(AllocationProperties, flags) == offsetof(CUmemAllocationProp, allocFlags));
+static_assert(offsetof(AllocationProperties, is_rdma_capable) ==
+              offsetof(CUmemAllocationProp, allocFlags.gpuDirectRDMACapable));
 
 }  // namespace
 }  // namespace tensorbus::cuda::api

@@ -24,7 +24,7 @@ std::string uuid_of(int index);
 std::int64_t free_gpu_bytes();
 // Whether the first GPU comes to have about so much free memory.
 bool gpu_memory_returns_to(std::int64_t free_bytes);
-// One of the stand-in's counters, "opens" or "pins". Nothing with the real driver.
+// One of the stand-in's counters, "opens", "pins" or "spins". Nothing with the real driver.
 std::optional<std::uint64_t> count_of(const std::string& calls);
 
 enum class Allocator : std::uint8_t { plain, stream_ordered, virtual_memory };

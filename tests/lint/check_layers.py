@@ -40,6 +40,7 @@ PYTHON_LAYERS = [
     "torch/_models",
     "torch",
     "_dataset",
+    "_install",
     ".",
     "_codec",
     "_errors",

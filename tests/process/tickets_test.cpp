@@ -1,3 +1,5 @@
+#include <sys/socket.h>
+
 #include "tests/support/fixture.h"
 
 namespace tensorbus::testing {
@@ -14,6 +16,43 @@ TEST_F(Tickets, AreUrlSafeAndLastForTheirUses) {
   EXPECT_EQ(bus.stats().storages, 0);
   EXPECT_FAILS(bus.ticket(counting(bus, 64), {.uses = 0}), invalid_argument, "at least one use");
   EXPECT_EQ(bus.stats().storages, 0);
+}
+
+TEST_F(Tickets, MayLastWhileTheirStoragesAreHeldAndThenHoldNothing) {
+  std::optional<Tensor> kept = counting(bus, 64);
+  const std::string ticket = bus.ticket(List{*kept, 7}, {.lasts_while_held = true});
+  const std::string cancelled = bus.ticket(*kept, {.lasts_while_held = true});
+  const std::string partly_gone = bus.ticket(List{*kept, counting(bus, 64)}, {.lasts_while_held = true});
+  for (const std::string& each : {ticket, cancelled, partly_gone}) bus.redeem(each);
+  bus.cancel(cancelled);
+  EXPECT_EQ(bus.stats().tickets, 0);
+  for (const auto restart : {&Broker::crash, &Broker::upgrade}) {
+    (broker.*restart)();
+    EXPECT_EQ(bus.redeem(ticket).list().at(0).tensor().storage(), kept->storage());
+  }
+  EXPECT_FAILS(bus.redeem(cancelled), not_found, "cancelled");
+  EXPECT_FAILS(bus.redeem(partly_gone), not_found, "used up");
+  kept.reset();
+  EXPECT_TRUE(storages_become(0));
+  EXPECT_FAILS(bus.redeem(ticket), not_found, "used up");
+}
+
+TEST_F(Tickets, OfABusyPipeCrowdOutOnlyEachOther) {
+  std::array<int, 2> ends{};
+  ASSERT_EQ(socketpair(AF_UNIX, SOCK_STREAM, 0, ends.data()), 0);
+  const Tensor kept = counting(bus, 64);
+  const auto spend = [&](std::uint64_t pipe) {
+    const std::string ticket =
+        bus.ticket(List{kept, std::string(100'000, 'x')}, {.pipe = pipe, .lasts_while_held = true});
+    bus.redeem(ticket);
+    return ticket;
+  };
+  const std::uint64_t pipe = bus.watch_pipe(ends[0]);
+  const std::array early{spend(0), spend(pipe)};
+  for (int more = 0; more < 20; ++more) spend(pipe);
+  EXPECT_NO_THROW(bus.redeem(spend(pipe)));
+  EXPECT_NO_THROW(bus.redeem(early[0]));
+  EXPECT_FAILS(bus.redeem(early[1]), not_found, "used up");
 }
 
 TEST_F(Tickets, EndWhenCancelledOrExpired) {

@@ -22,6 +22,7 @@ from hosts import (
 from models import Knotty, assert_same_module, knotty_skeleton
 from support import EXAMPLES, MIB, PATIENCE, becomes_empty, eventually
 from tensorbus.distributed import broadcast
+from tensorbus.distributed._ranks import Ranks
 
 pytestmark = pytest.mark.skipif(not can_make_networks(), reason="this user cannot make network namespaces")
 
@@ -57,6 +58,19 @@ def state():
         "nothing": torch.empty(0, 3),
         7: [None, True, -1, 0.5, "模型", b"\0"],
     }
+
+
+def test_a_group_with_no_backend_for_the_host_gets_gloo_and_leaves_later_groups_alone():
+    def program(rank):
+        bus = join()
+        for_gpus = dist.new_group([1, 2], datetime.timedelta(seconds=PATIENCE), "cuda:gloo")
+        if rank == 2:
+            bus.put("noise", noise(20))
+        versions = [broadcast("noise", 2, for_gpus) for _ in range(2)] if rank > 0 else []
+        dist.barrier(dist.new_group([0, 1, 2]))
+        return len(set(versions)), rank > 0 and torch.equal(bus.get("noise"), noise(20))
+
+    assert on_hosts(program, ranks_each=1) == [(0, False), (2, True), (1, True)]
 
 
 @pytest.mark.parametrize("readonly", [False, True])
@@ -143,12 +157,12 @@ def test_when_a_host_dies_halfway_the_others_raise_and_keep_what_they_had(victim
     def die_halfway(call):
         moved = 0
 
-        def counted(tensor, *rest):
+        def counted(ranks, kind, tensor, *rest):
             nonlocal moved
             if moved >= 48 * MIB:
                 end_this_host(silently=silently)
-            moved += tensor.nbytes
-            return call(tensor, *rest)
+            moved += tensor.nbytes * (kind == ("recv" if victim else "send"))
+            return call(ranks, kind, tensor, *rest)
 
         return counted
 
@@ -158,8 +172,7 @@ def test_when_a_host_dies_halfway_the_others_raise_and_keep_what_they_had(victim
         bus.put("weights", noise(96) if rank < 2 else "old", readonly=True)
         dist.barrier()
         if rank == 2 * victim:
-            name = "irecv" if victim else "isend"
-            setattr(dist, name, die_halfway(getattr(dist, name)))
+            Ranks._start = die_halfway(Ranks._start)
         error = error_of(lambda: broadcast("weights", 0, group))
         assert error.startswith("Unavailable: "), error
         assert "has lost rank" in error

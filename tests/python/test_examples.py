@@ -87,6 +87,7 @@ except tensorbus.NotFound as error:
 
 
 @needs_a_network
+@pytest.mark.skipif(sys.version_info >= (3, 15), reason="Ray has no release for this Python")
 def test_ray_actors_pass_a_ticket_which_another_broker_refuses(monkeypatch):
     with tempfile.TemporaryDirectory() as folder:
         for variable, value in ("HOME", folder), ("RAY_TMPDIR", folder), ("RAY_USAGE_STATS_ENABLED", "0"):

@@ -1,10 +1,13 @@
 """What the bus cannot take goes torch's own way."""
 
+import ctypes
+
 import pytest
 import torch
 import torch.multiprocessing as mp
 from torch.utils.data import DataLoader
 
+import tensorbus.torch
 from support import MIB, PATIENCE, Child, on_bus, run_python
 
 pytestmark = pytest.mark.usefixtures("installed")
@@ -74,21 +77,49 @@ def test_a_loader_goes_on_past_a_full_quota():
     assert {on_bus(batch) for batch in batches} == {True, False}
 
 
-def test_a_torch_that_cannot_move_a_storage_shares_in_its_own_way():
-    source = """
-        import warnings, torch, torch.multiprocessing as mp, tensorbus.torch
-        def absent(*_):
-            raise AttributeError
-        torch.UntypedStorage._swap_data_ptr_ = type("Absent", (), {"__get__": absent})()
-        warnings.showwarning = lambda message, *_: "tensorbus" in str(message) and print("warned")
+def test_an_older_torch_is_refused_by_name(monkeypatch):
+    monkeypatch.setattr(torch, "__version__", "2.7.1+cu126")
+    with pytest.raises(tensorbus.Unavailable, match=r"torch 2\.8 or later, and this is 2\.7\.1"):
         tensorbus.torch.install()
-        tensors = [torch.zeros(2), torch.zeros(2)]
-        with mp.get_context("fork").Pool(1) as pool:
-            pool.apply(torch._foreach_add_, (tensors, 1))
-        print(tensors[1].tolist(), tensorbus.storage_id(tensors[1]))
-        try:
-            tensorbus.torch.share_(torch.ones(2))
-        except tensorbus.Unavailable:
-            print("unavailable")
-    """
-    assert run_python(source).splitlines() == ["warned", "[1.0, 1.0] None", "unavailable"]
+
+
+def test_the_native_swap_writes_nothing_unless_release_and_layout_are_known():
+    class Misfit:
+        def __init__(self, storage):
+            self.fields = (ctypes.c_int64 * 16)(0, 0, 0, storage.data_ptr())
+            self._cdata = ctypes.addressof(self.fields)
+            self.data_ptr, self.nbytes = storage.data_ptr, storage.nbytes
+
+    first, second = torch.ones(2), torch.zeros(3)
+    storages = first.untyped_storage(), second.untyped_storage()
+    misfit = Misfit(storages[1])
+    fields = list(misfit.fields)
+    for other, release, cause in (
+        (storages[1], (2, 7), "release"),
+        (storages[1], (2, 12), "release"),
+        (misfit, (2, 8), "build"),
+    ):
+        with pytest.raises(tensorbus.Unavailable, match=cause):
+            tensorbus._native.swap_torch_bytes(storages[0], other, release)
+    assert (first.tolist(), second.tolist(), list(misfit.fields)) == ([1, 1], [0, 0, 0], fields)
+
+
+@pytest.mark.quota("8MiB")
+@pytest.mark.filterwarnings("ignore:tensorbus leaves")
+def test_the_report_says_what_went_on_the_bus_and_why_the_rest_did_not():
+    def exchange():
+        ours, theirs = mp.Pipe()
+        shared_by_torch = torch.ones(2)
+        shared_by_torch.untyped_storage()._share_fd_cpu_()
+        ours.send([torch.ones(2), torch.ones(3), shared_by_torch, torch.ones(4 * MIB)])
+        theirs.recv()
+        return tensorbus.report()
+
+    report = Child(exchange).result()
+    assert report.sent == report.received == {"tensors": 2, "arrays": 0}
+    assert str(report).splitlines() == [
+        "sent on the bus: 2 tensors, 0 arrays",
+        "received on the bus: 2 tensors, 0 arrays",
+        "fell back, 1 in all: a tensor was in torch's shared memory already, as a batch past the quota is",
+        "fell back, 1 in all: the broker's quota, or a limit of the system, left no room",
+    ]

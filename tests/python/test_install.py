@@ -161,13 +161,12 @@ def test_descriptors_do_not_grow_with_tensors():
     ("make", "cause"),
     [(lambda: torch.ones(2, requires_grad=True) * 2, "non-leaf"), (threading.Lock, "cannot pickle")],
 )
-def test_an_error_in_a_feeder_thread_reaches_the_receiver_in_the_items_place(make, cause):
+def test_an_item_that_cannot_be_pickled_is_reported_and_dropped_as_without_the_line(make, cause, capfd):
     queue = mp.Queue()
-    queue.put(make())
+    queue.put([torch.ones(2), make()])
     queue.put("next")
-    with pytest.raises((RuntimeError, TypeError), match=cause):
-        queue.get(timeout=PATIENCE)
     assert queue.get(timeout=PATIENCE) == "next"
+    assert cause in capfd.readouterr().err
 
 
 def test_an_executor_still_reports_what_it_cannot_pickle():

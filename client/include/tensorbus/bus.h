@@ -141,7 +141,8 @@ class TENSORBUS_API Bus {
   /// Throws not_found if the ticket is used up, cancelled, expired or another broker's.
   Value redeem(std::string_view ticket);
   /// A number for TicketOptions::pipe, which stands for the pipe of this descriptor in all the broker's
-  /// clients. Throws Error if the broker cannot watch it, as when it runs as another user.
+  /// clients. It may be one end of a socketpair(). Throws Error if the broker cannot watch it, as when it
+  /// runs as another user.
   std::uint64_t watch_pipe(int descriptor);
   /// False if the ticket had ended already.
   bool cancel(std::string_view ticket);

@@ -124,6 +124,9 @@ struct TicketOptions {
   /// From Bus::watch_pipe(), for a ticket that is written to that pipe alone. It then ends as soon as no
   /// process has the pipe open for reading.
   std::uint64_t pipe = 0;
+  /// Once it is used up or has expired, it holds nothing, but still redeems while something else holds all
+  /// its storages. The broker keeps the latest 64 MiB of such tickets, and 1 MiB of those that had a pipe.
+  bool lasts_while_held = false;
 };
 
 }  // namespace tensorbus

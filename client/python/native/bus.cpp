@@ -149,7 +149,8 @@ std::string ticket(Bus& self, const PyValue& value, std::uint64_t uses, double t
 }
 
 // For a list of tensors. Those in private memory are copied, and one of another broker is refused.
-void issue(Bus& self, ReservedTicket& ticket, const PyValue& value, double linger, std::uint64_t pipe) {
+void issue(Bus& self, ReservedTicket& ticket, const PyValue& value, double linger, std::uint64_t pipe,
+           bool lasts_while_held) {
   if (value.has_private_memory) {
     List on_a_bus;
     std::ranges::copy_if(value.value.list(), std::back_inserter(on_a_bus), [](const Value& item) {
@@ -159,7 +160,11 @@ void issue(Bus& self, ReservedTicket& ticket, const PyValue& value, double linge
   }
   const Copy copy = value.has_private_memory ? Copy::if_needed : Copy::never;
   self.issue(std::move(ticket), value.value,
-             {.linger = Seconds(linger), .copy = copy, .stream = value.stream, .pipe = pipe});
+             {.linger = Seconds(linger),
+              .copy = copy,
+              .stream = value.stream,
+              .pipe = pipe,
+              .lasts_while_held = lasts_while_held});
 }
 
 std::vector<std::string> names(Bus& self) {

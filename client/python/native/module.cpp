@@ -14,6 +14,7 @@ NB_MODULE(_native, module) {
   python::bind_views(module);
   python::bind_meta(module);
   python::bind_torch_storages(module);
+  python::bind_torch_swap(module);
   python::bind_encoding(module);
   python::bind_decoding(module);
   python::bind_lone_arrays(module);
@@ -22,4 +23,5 @@ NB_MODULE(_native, module) {
   python::bind_services(module);
   python::bind_bus(module);
   python::bind_waits(module);
+  python::bind_gpu_work(module);
 }

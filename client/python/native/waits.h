@@ -1,6 +1,7 @@
 #pragma once
 
 #include <pthread.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -18,7 +19,7 @@ using Seconds = std::chrono::duration<double>;
 
 // The kernel is asked once for each thread, and again in a forked child, whose one thread is its main one.
 inline bool is_main_thread() {
-  thread_local bool is_main = gettid() == getpid();
+  thread_local bool is_main = syscall(SYS_gettid) == getpid();
   [[maybe_unused]] static const int registered = pthread_atfork(nullptr, nullptr, [] { is_main = true; });
   return is_main;
 }

@@ -1,6 +1,6 @@
 """Share tensors between processes without copying them. Start at `connect`."""
 
-from tensorbus import _labels, _native, _pickling
+from tensorbus import _labels, _native
 from tensorbus._bus import Bus, connect
 from tensorbus._channel import Channel, Subscription
 from tensorbus._codec import _torch_adapter
@@ -21,9 +21,12 @@ from tensorbus._errors import (
     Unavailable,
     WorkerLost,
 )
+from tensorbus._install import _pickler
+from tensorbus._install._switch import install, uninstall
 from tensorbus._leases import Job
 from tensorbus._meta import footprint, to_meta
 from tensorbus._native import Storage, Tensor
+from tensorbus._report import Report, report
 from tensorbus._request import Request
 from tensorbus._server import Server
 from tensorbus._service import Service
@@ -43,6 +46,7 @@ __all__ = [
     "OwnerGone",
     "PermissionDenied",
     "RemoteError",
+    "Report",
     "Request",
     "Server",
     "Service",
@@ -55,10 +59,13 @@ __all__ = [
     "WorkerLost",
     "connect",
     "footprint",
+    "install",
     "is_valid",
     "register",
+    "report",
     "storage_id",
     "to_meta",
+    "uninstall",
 ]
 
 # Tracebacks and pickles then use the public names.
@@ -66,5 +73,5 @@ for _name in __all__:
     globals()[_name].__module__ = __name__
 
 _native.set_default_label(_labels.name_of_script())
-_pickling.patch_pickler()
+_pickler.patch_pickler()
 _torch_adapter.load_with_torch()

@@ -4,11 +4,10 @@ import contextlib
 import time
 import warnings
 from collections.abc import Callable
-from typing import TypeVar
+from typing import Any, TypeVar
 
-from tensorbus import _native
+from tensorbus import _native, _report
 from tensorbus._bus import Bus, connect
-from tensorbus._codec import _torch_adapter
 from tensorbus._codec._decode import decode
 from tensorbus._errors import BrokerLost, NotFound, OutOfMemory
 
@@ -16,11 +15,16 @@ Result = TypeVar("Result")
 
 # The broker takes 200 ms to refuse an allocation, while it asks other clients for idle memory.
 _SECONDS_AFTER_A_REFUSAL = 5.0
-_LINGER_SECONDS = 300.0
+# How long a pickle that is in no pipe outlasts its sender.
+LINGER_SECONDS = 300.0
+NO_ROOM = "the broker's quota, or a limit of the system, left no room"
+NO_BROKER = "the broker had stopped"
 
 
 class Link:
     """A broker, reached when first needed. If it is out of reach, the one at its socket takes its place."""
+
+    takes_torch = False
 
     def __init__(self, socket: str, broker_id: int, bus: _native.Bus | None = None) -> None:
         self.socket = socket
@@ -62,7 +66,9 @@ class Link:
                 raise
         return self.call_once(action)
 
-    def allocating(self, nbytes: int, action: Callable[[_native.Bus], Result]) -> Result | None:
+    def allocating(
+        self, nbytes: int, action: Callable[[_native.Bus], Result], warns: bool = True
+    ) -> Result | None:
         """None if the quota has no room for `nbytes`."""
         if 2 * nbytes > self._refused_bytes and time.monotonic() < self._refused_until:
             return None
@@ -74,27 +80,30 @@ class Link:
         except OutOfMemory as error:
             self._refused_bytes = nbytes
             self._refused_until = time.monotonic() + _SECONDS_AFTER_A_REFUSAL
-            warn_once(str(error))
+            if warns:
+                warn_once(str(error))
             return None
 
-    def linger_seconds(self) -> float:
-        """How long a pickle that is made now outlasts this process."""
-        # Nobody reads what a loader's worker has left behind.
-        adapter = _torch_adapter.registered
-        return 0.0 if adapter and adapter.is_loader_worker() else _LINGER_SECONDS
+    def reduction_for(self, ticket: str) -> tuple[Any, ...]:
+        """What unpickles as the ticket's list of tensors."""
+        return redeem_tensors, (self.socket, self.broker_id, ticket)
 
-    def redeemer(self) -> Callable[[str, int, str], object]:
-        """What the receiver calls, with the socket, broker and ticket, for a pickle's list of tensors."""
-        return redeem_tensors
+    def on_arrival(self, value: _native.Value) -> None:
+        """Before it is converted."""
 
-    def redeem(self, ticket: str) -> _native.Value:
+    def redeem(self, ticket: str) -> object:
         try:
-            return self.call(lambda bus: bus.redeem(ticket))
+            value = self.call(lambda bus: bus.redeem(ticket))
         except NotFound as error:
-            rule = (
-                f"a pickle of tensors loads once, and until {_LINGER_SECONDS:.0f} s after its sender's exit"
-            )
-            raise NotFound(f"{error}: {rule}") from None
+            raise NotFound(
+                f"{error}: a pickle keeps its tensors until it is first loaded, its pipe is closed, or "
+                f"{LINGER_SECONDS:.0f} s after its sender's exit. It then loads only while another holder "
+                "keeps them."
+            ) from None
+        self.on_arrival(value)
+        leaves = decode(value, None)
+        _report.received["all"] += len(leaves)
+        return leaves
 
 
 installed: Link | None = None
@@ -104,7 +113,12 @@ _has_warned = False
 
 
 def redeem_tensors(socket: str, broker_id: int, ticket: str) -> object:
-    return decode(Link(socket, broker_id, _native.connect_again(socket, broker_id)).redeem(ticket), None)
+    return Link(socket, broker_id, _native.connect_again(socket, broker_id)).redeem(ticket)
+
+
+def for_torch() -> Link | None:
+    """The one that `tensorbus.torch.install` uses."""
+    return installed if installed and installed.takes_torch else None
 
 
 def link_to(bus: _native.Bus) -> Link:
@@ -113,9 +127,9 @@ def link_to(bus: _native.Bus) -> Link:
 
 
 def link_for(storage: _native.Storage | None) -> Link | None:
-    """The one that `install` uses, or else one to the storage's own broker, if it has one."""
-    if installed or storage is None:
-        return installed
+    """The one for torch, or else one to the storage's own broker, if it has one."""
+    if for_torch() or storage is None:
+        return for_torch()
     bus = _native.bus_of(storage)
     return None if bus is None else link_to(bus)
 

@@ -4,13 +4,13 @@ Python binds that variable anew only when the next request has come. Until then,
 passed over would keep its caller waiting, and an answered one its caller's memory.
 """
 
-import inspect
 import opcode
 import sys
 import weakref
 from types import FrameType
 from typing import Any
 
+from tensorbus._frames import variables_of
 from tensorbus._request import Request
 
 # How long a loop waits before it looks.
@@ -45,9 +45,5 @@ def let_go_if_only_in(loop: FrameType, last: "weakref.ref[Request]") -> None:
 
 def _names_for(request: Request, frame: FrameType) -> int:
     """A variable that a closure shares does not count."""
-    variables, shared = frame.f_locals, frame.f_code.co_cellvars + frame.f_code.co_freevars
-    count = sum(value is request and name not in shared for name, value in list(variables.items()))
-    # Before Python 3.13 a function's variables are copied for this, and the copy would keep them alive.
-    if type(variables) is dict and frame.f_code.co_flags & inspect.CO_OPTIMIZED and sys.gettrace() is None:
-        variables.clear()
-    return count
+    shared = frame.f_code.co_cellvars + frame.f_code.co_freevars
+    return sum(value is request and name not in shared for name, value in variables_of(frame).items())

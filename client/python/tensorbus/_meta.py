@@ -6,7 +6,6 @@ from collections.abc import Hashable, Iterator
 from typing import Any, cast
 
 import numpy as np
-from numpy.lib.array_utils import byte_bounds
 
 from tensorbus import _native
 from tensorbus._codec import _numpy, _trees
@@ -42,7 +41,7 @@ def _allocation_under(array: _numpy.Array) -> tuple[Any, int, int]:
         # After a move, the array has the storage's old bytes.
         if 0 <= root.ctypes.data - storage.data_ptr() < storage.nbytes():
             return storage, storage.data_ptr(), storage.nbytes()
-    begin, end = byte_bounds(root) if root.size else (0, 0)
+    begin, end = _numpy.byte_bounds(root) if root.size else (0, 0)
     return root, begin, end - begin
 
 

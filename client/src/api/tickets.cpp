@@ -2,7 +2,9 @@
 
 #include <fcntl.h>
 #include <sys/eventfd.h>
+#include <sys/stat.h>
 
+#include "base/socket_watch.h"
 #include "base/unix_socket.h"
 #include "client/src/api/bus_state.h"
 #include "client/src/api/ticket_text.h"
@@ -34,11 +36,30 @@ std::vector<detail::SharedStorage> write_issue(const detail::BusState& bus, cons
   read_ticket(ticket.text(), *bus.connection, *issue.mutable_token());
   issue.set_uses(options.uses);
   issue.set_pipe(options.pipe);
+  issue.set_lasts_while_held(options.lasts_while_held);
   if (const auto ttl = options.ttl.duration()) issue.set_ttl_ms(milliseconds_in(*ttl));
   if (const auto linger = options.linger.duration()) issue.set_linger_ms(milliseconds_in(*linger));
   bus.check_open();
   return detail::pack(bus.memory, value, {.copy = options.copy, .stream = options.stream},
                       *issue.mutable_bundle());
+}
+
+// The result is no end of the pipe, and so hides neither an end of file nor a broken pipe.
+base::Fd write_watch(int descriptor, wire::WatchPipe& request) {
+  struct stat status {};
+  if (fstat(descriptor, &status) != 0) throw base::system_failure("watch a pipe");
+  if (!S_ISSOCK(status.st_mode)) {
+    base::Fd path(open(base::path_of(descriptor).c_str(), O_PATH | O_CLOEXEC));
+    if (!path) throw base::system_failure("watch a pipe");
+    return path;
+  }
+  base::Fd watch = base::open_socket_watch();
+  const auto near = base::look_at_socket(watch, static_cast<std::uint32_t>(status.st_ino));
+  const auto far = near && near->peer != 0 ? base::look_at_socket(watch, near->peer) : std::nullopt;
+  if (!near || !far || near->has_name || far->has_name)
+    throw base::invalid("the broker watches a socket only if it is one of an open pair from socketpair()");
+  request.set_socket(near->peer);
+  return watch;
 }
 
 }  // namespace
@@ -79,13 +100,10 @@ Value Bus::redeem(std::string_view ticket) {
 }
 
 std::uint64_t Bus::watch_pipe(int descriptor) {
-  // It is no end of the pipe, and so hides neither an end of file nor a broken pipe.
-  const auto path = std::make_shared<base::Fd>(open(base::path_of(descriptor).c_str(), O_PATH | O_CLOEXEC));
-  if (!*path) throw base::system_failure("watch a pipe");
   wire::Request request;
-  request.mutable_watch_pipe();
+  const auto file = std::make_shared<base::Fd>(write_watch(descriptor, *request.mutable_watch_pipe()));
   const detail::BusLock lock(*state_);
-  return state_->link.call(request, path).number();
+  return state_->link.call(request, file).number();
 }
 
 bool Bus::cancel(std::string_view ticket) {

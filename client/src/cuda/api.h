@@ -5,6 +5,7 @@
 #include <cstdint>
 
 struct CUctx_st;
+struct CUevent_st;
 struct CUstream_st;
 
 // The part of the CUDA driver's ABI that tensorbus uses, so that building needs no toolkit.
@@ -16,6 +17,7 @@ using Device = int;
 using Pointer = std::uint64_t;
 using Allocation = std::uint64_t;
 using Context = CUctx_st*;
+using Event = CUevent_st*;
 using Stream = CUstream_st*;
 using Uuid = std::array<std::uint8_t, 16>;
 using IpcHandle = std::array<char, 64>;
@@ -23,10 +25,13 @@ using IpcHandle = std::array<char, 64>;
 inline constexpr Result success = 0;
 inline constexpr Result out_of_memory = 2;
 inline constexpr Result not_initialized = 3;
+inline constexpr Result not_supported = 801;
 inline constexpr Result stream_capture_unsupported = 900;
+inline constexpr Result stream_capture_implicit = 906;
 
 inline constexpr int supports_virtual_memory = 102;
 inline constexpr int supports_descriptors = 103;
+inline constexpr int supports_rdma = 110;
 inline constexpr int pointer_buffer_id = 7;
 inline constexpr int pointer_device_ordinal = 9;
 inline constexpr int pointer_is_ipc_capable = 10;
@@ -39,6 +44,8 @@ inline constexpr int access_read = 1;
 inline constexpr int access_read_write = 3;
 inline constexpr int capture_mode_relaxed = 2;
 inline constexpr unsigned stream_non_blocking = 1;
+inline constexpr unsigned event_blocking_sync = 1;
+inline constexpr unsigned event_disable_timing = 2;
 inline constexpr unsigned ipc_lazy_peer_access = 1;
 inline constexpr unsigned register_portable = 1;
 
@@ -52,7 +59,9 @@ struct AllocationProperties {
   int handle_types = handle_descriptor;
   Location location;
   void* windows_metadata = nullptr;
-  std::array<std::uint8_t, 8> flags{};
+  std::uint8_t compression = 0;
+  std::uint8_t is_rdma_capable = 0;
+  std::array<std::uint8_t, 6> other_flags{};
 };
 
 struct Access {
@@ -79,7 +88,12 @@ struct Access {
   X(synchronize_context, cuCtxSynchronize, void)                                                          \
   X(exchange_capture_mode, cuThreadExchangeStreamCaptureMode, int*)                                       \
   X(create_stream, cuStreamCreate, Stream*, unsigned)                                                     \
-  X(synchronize_stream, cuStreamSynchronize, Stream)                                                      \
+  X(query_stream, cuStreamQuery, Stream)                                                                  \
+  X(is_capturing, cuStreamIsCapturing, Stream, int*)                                                      \
+  X(create_event, cuEventCreate, Event*, unsigned)                                                        \
+  X(destroy_event, cuEventDestroy_v2, Event)                                                              \
+  X(record_stream, cuEventRecord, Event, Stream)                                                          \
+  X(synchronize_event, cuEventSynchronize, Event)                                                         \
   X(copy_on_device, cuMemcpyDtoDAsync_v2, Pointer, Pointer, std::size_t, Stream)                          \
   X(copy_to_device, cuMemcpyHtoDAsync_v2, Pointer, const void*, std::size_t, Stream)                      \
   X(copy_to_host, cuMemcpyDtoHAsync_v2, void*, Pointer, std::size_t, Stream)                              \
@@ -107,6 +121,8 @@ struct Calls {
   Result (*name)(__VA_ARGS__) = nullptr;  // NOLINT(bugprone-macro-parentheses)
   TENSORBUS_CUDA_CALLS(TENSORBUS_DECLARE)
 #undef TENSORBUS_DECLARE
+  // cuCtxRecordEvent, which came with CUDA 12.5.
+  Result (*record_context)(Context, Event) = [](Context, Event) { return not_supported; };
 };
 
 inline Pointer to_pointer(const void* address) { return reinterpret_cast<Pointer>(address); }

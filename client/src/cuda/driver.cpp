@@ -53,6 +53,8 @@ api::Calls load() {
   calls.name = reinterpret_cast<decltype(calls.name)>(find(library, #symbol));
   TENSORBUS_CUDA_CALLS(TENSORBUS_FIND)
 #undef TENSORBUS_FIND
+  if (void* found = dlsym(library, "cuCtxRecordEvent"))
+    calls.record_context = reinterpret_cast<decltype(calls.record_context)>(found);
   const api::Result result = calls.init(0);
   if (result == api::not_initialized) throw forked();
   if (result != api::success) {

@@ -15,9 +15,8 @@ using Lock = std::unique_lock<std::mutex>;
 
 // Any other failure means that the context is broken or gone, and then it runs nothing more.
 bool may_still_work(Gpu& gpu) try {
-  if (!gpu.is_active()) return false;
-  const Gpu::Current current(gpu);
-  return driver().synchronize_context() == api::stream_capture_unsupported;
+  if (gpu.is_active()) gpu.wait_for_all_streams();
+  return false;
 } catch (const Error& failure) {
   return failure.code() == ErrorCode::out_of_memory;
 }
@@ -55,9 +54,7 @@ class Finisher {
 
  private:
   void run() {
-    // Or else the driver would refuse this thread's calls, and spoil another thread's capture of a graph.
-    int mode = api::capture_mode_relaxed;
-    driver().exchange_capture_mode(&mode);
+    const Gpu::Relaxed for_the_owners_destructors;
     for (Lock lock(mutex_);;) {
       has_jobs_.wait(lock, [this] { return done_ < posted_ && !stopping_; });
       const std::uint64_t taken = posted_;

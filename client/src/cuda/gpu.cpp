@@ -5,6 +5,7 @@
 #include <boost/endian/conversion.hpp>
 
 #include "base/errors.h"
+#include "client/src/cuda/captures.h"
 #include "client/src/cuda/finisher.h"
 
 namespace tensorbus::cuda {
@@ -26,6 +27,26 @@ Error not_among(const std::deque<Gpu>& gpus, std::string_view wanted) {
   }
   return base::error(ErrorCode::unavailable,
                      "cannot use {}: this process sees only {}. Check CUDA_VISIBLE_DEVICES.", wanted, seen);
+}
+
+// A wait for a stream or a context spins, unless the program has chosen otherwise. One for this event sleeps.
+struct SleepingEvent {
+  SleepingEvent() {
+    check(driver().create_event(&handle, api::event_blocking_sync | api::event_disable_timing),
+          "make a CUDA event");
+  }
+  SleepingEvent(const SleepingEvent&) = delete;
+  SleepingEvent& operator=(const SleepingEvent&) = delete;
+  ~SleepingEvent() { driver().destroy_event(handle); }
+
+  api::Event handle = nullptr;
+};
+
+void sleep_until_done(api::Stream stream, std::string_view action) {
+  if (driver().query_stream(stream) == api::success) return;
+  const SleepingEvent done;
+  check(driver().record_stream(done.handle, stream), action);
+  check(driver().synchronize_event(done.handle), action);
 }
 
 }  // namespace
@@ -96,7 +117,34 @@ void Gpu::activate() {
 void Gpu::wait_for(Stream stream) {
   if (!stream.handle()) return;
   const Current current(*this);
-  check(driver().synchronize_stream(*stream.handle()), "wait for the sender's CUDA stream");
+  int is_captured = 0;
+  if (driver().is_capturing(*stream.handle(), &is_captured) == api::stream_capture_implicit ||
+      is_captured != 0) {
+    throw base::invalid(
+        "cannot wait for a CUDA stream while a graph is captured from it, since its work has not run. Send "
+        "the "
+        "tensor after the capture.");
+  }
+  sleep_until_done(*stream.handle(), "wait for the sender's CUDA stream");
+}
+
+void Gpu::wait_for_all_streams() {
+  const Current current(*this);
+  const SleepingEvent done;
+  api::Result result = api::success;
+  const auto mark = [&] {
+    // The legacy stream reveals a capture on a blocking stream, whether that was announced or not.
+    int unused = 0;
+    result = driver().is_capturing(nullptr, &unused);
+    if (result == api::success) result = driver().record_context(context_, done.handle);
+    if (result == api::not_supported) result = driver().synchronize_context();
+  };
+  captures().between(mark);
+  while (result == api::stream_capture_implicit || result == api::stream_capture_unsupported) {
+    std::this_thread::sleep_for(std::chrono::milliseconds(10));
+    captures().between(mark);
+  }
+  check(result == api::success ? driver().synchronize_event(done.handle) : result, "wait for the GPU");
 }
 
 void Gpu::queue_copy(std::byte* to, std::span<const std::byte> on_device) {
@@ -123,7 +171,7 @@ void Gpu::queue_zeros(std::span<std::byte> on_device) {
 
 void Gpu::finish_queued() {
   const Current current(*this);
-  check(driver().synchronize_stream(stream_), "finish a copy on the GPU");
+  sleep_until_done(stream_, "finish a copy on the GPU");
 }
 
 }  // namespace tensorbus::cuda

@@ -16,6 +16,18 @@ namespace tensorbus::cuda {
 // tensorbus works in its primary context, as the CUDA runtime does.
 class Gpu {
  public:
+  // In its scope, the driver does not take this thread's calls to spoil a graph that is being captured.
+  class Relaxed {
+   public:
+    Relaxed() { driver().exchange_capture_mode(&mode_); }
+    Relaxed(const Relaxed&) = delete;
+    Relaxed& operator=(const Relaxed&) = delete;
+    ~Relaxed() { driver().exchange_capture_mode(&mode_); }
+
+   private:
+    int mode_ = api::capture_mode_relaxed;
+  };
+
   // Makes the context current for a scope, and makes it the first time.
   class Current {
    public:
@@ -23,6 +35,9 @@ class Gpu {
     Current(const Current&) = delete;
     Current& operator=(const Current&) = delete;
     ~Current();
+
+   private:
+    Relaxed relaxed_;
   };
 
   // These throw unavailable, naming the GPU, and make no context.
@@ -39,7 +54,9 @@ class Gpu {
   // Whether anything in this process has made the context.
   [[nodiscard]] bool is_active() const;
 
+  // These sleep, and spoil no capture. <tensorbus/gpu_work.h> has their contracts.
   void wait_for(Stream stream);
+  void wait_for_all_streams();
 
   // These queue on a stream of the library's own, which waits for no other.
   void queue_copy(std::byte* to, std::span<const std::byte> on_device);
@@ -52,6 +69,7 @@ class Gpu {
   template <typename Calls>
   void try_calls(const Calls& calls) noexcept {
     if (!is_started() || driver().push_context(context_) != api::success) return;
+    const Relaxed relaxed;
     calls(driver());
     api::Context popped = nullptr;
     driver().pop_context(&popped);

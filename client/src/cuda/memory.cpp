@@ -12,7 +12,17 @@ using api::Calls;
 using api::to_address;
 using api::to_pointer;
 
-api::AllocationProperties properties_for(const Gpu& gpu) { return {.location = {.id = gpu.index()}}; }
+bool has(const Gpu& gpu, int attribute) {
+  int value = 0;
+  check(driver().device_attribute(&value, attribute, gpu.device()), "examine a GPU");
+  return value != 0;
+}
+
+// A network card can be given only memory that was made for that.
+api::AllocationProperties properties_for(const Gpu& gpu) {
+  return {.location = {.id = gpu.index()},
+          .is_rdma_capable = static_cast<std::uint8_t>(has(gpu, api::supports_rdma))};
+}
 
 // The handle to an allocation. A mapping does not need it.
 struct Handle {
@@ -52,14 +62,9 @@ std::uint64_t attribute_of(const void* address, int attribute) {
 }  // namespace
 
 std::uint64_t granularity(const Gpu& gpu) {
-  for (const int attribute : {api::supports_virtual_memory, api::supports_descriptors}) {
-    int supported = 0;
-    check(driver().device_attribute(&supported, attribute, gpu.device()), "examine a GPU");
-    if (supported == 0) {
-      throw base::error(ErrorCode::unavailable, "cuda:{} cannot export memory as a file descriptor",
-                        gpu.index());
-    }
-  }
+  if (!has(gpu, api::supports_virtual_memory) || !has(gpu, api::supports_descriptors))
+    throw base::error(ErrorCode::unavailable, "cuda:{} cannot export memory as a file descriptor",
+                      gpu.index());
   const api::AllocationProperties properties = properties_for(gpu);
   std::size_t bytes = 0;
   check(driver().granularity(&bytes, &properties, api::granularity_minimum), "examine a GPU");

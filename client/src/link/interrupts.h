@@ -1,5 +1,6 @@
 #pragma once
 
+#include <sys/syscall.h>
 #include <unistd.h>
 
 #include <atomic>
@@ -22,7 +23,7 @@ class Interrupts {
 
   // Whether the wait must end. It releases the lock.
   bool has_come(ConnectionMutex& mutex) REQUIRES(connection_lock) {
-    next_ = gettid() == getpid() ? Clock::now() + period : never;
+    next_ = syscall(SYS_gettid) == getpid() ? Clock::now() + period : never;
     const Unlocked unlocked(mutex);
     return next_ != never && check.load()();
   }

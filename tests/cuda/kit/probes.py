@@ -226,6 +226,20 @@ def drop_during_a_capture():
     yield "the capture survives"
 
 
+def wait_for_a_slow_stream():
+    import torch  # noqa: PLC0415
+
+    import tensorbus  # noqa: PLC0415
+
+    bus, tensor = tensorbus.connect(), torch.empty(64, device="cuda")
+    bus.share(tensor)
+    sleep = ctypes.CDLL(None).usleep
+    ctypes.CDLL("libcuda.so.1").cuLaunchHostFunc(None, sleep, 500_000)
+    began, busy = time.perf_counter(), time.process_time()
+    bus.share(tensor)
+    yield f"{time.process_time() - busy:.2f} s of CPU time in {time.perf_counter() - began:.2f} s"
+
+
 if __name__ == "__main__":
     steps = globals()[sys.argv[1]](*json.loads(sys.argv[2]))
     while sys.stdin.readline():

@@ -120,6 +120,7 @@ def pinning():
 
 def graphs():
     yield "Dropping a bus tensor while a graph is captured", result_of("drop_during_a_capture")
+    yield "A send that waits for its stream", result_of("wait_for_a_slow_stream")
 
 
 def holder_killed():

@@ -1,4 +1,4 @@
-add_library(stand_in_driver SHARED backing.cpp devices.cpp memory.cpp streams.cpp)
+add_library(stand_in_driver SHARED backing.cpp captures.cpp devices.cpp memory.cpp streams.cpp)
 target_include_directories(stand_in_driver SYSTEM PUBLIC "${CUDA_HEADERS}")
 target_compile_options(stand_in_driver PRIVATE "-iquote${PROJECT_SOURCE_DIR}")
 set_target_properties(stand_in_driver PROPERTIES OUTPUT_NAME cuda SOVERSION 1)

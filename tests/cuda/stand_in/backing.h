@@ -31,6 +31,7 @@ class Backing {
   Gpu gpu = 0;
   std::size_t bytes = 0;
   std::byte* data = nullptr;
+  bool is_rdma_capable = false;  // Only its creator knows.
 };
 
 }  // namespace stand_in

@@ -54,6 +54,8 @@ const char* name_of(CUresult result) {
       return "CUDA_ERROR_INVALID_CONTEXT";
     case CUDA_ERROR_ILLEGAL_ADDRESS:
       return "CUDA_ERROR_ILLEGAL_ADDRESS";
+    case CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED:
+      return "CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED";
     default:
       return nullptr;
   }
@@ -72,6 +74,13 @@ CUresult call(const std::function<void()>& body) try {
 CUresult locked_call(const std::function<void()>& body) {
   return call([&] {
     const std::lock_guard held(state_lock());
+    body();
+  });
+}
+
+CUresult unsafe_call(const std::function<void()>& body) {
+  return locked_call([&] {
+    note_unsafe_call();
     body();
   });
 }
@@ -98,11 +107,13 @@ int ordinal_of(Gpu gpu) {
 }
 
 Gpu current_gpu() {
-  require(stack.depth > 0, CUDA_ERROR_INVALID_CONTEXT);
+  require(has_context(), CUDA_ERROR_INVALID_CONTEXT);
   const CUctx_st* context = stack.entries.at(stack.depth - 1);
   require(!context->is_ruined, CUDA_ERROR_ILLEGAL_ADDRESS);
   return static_cast<Gpu>(context - contexts.data());
 }
+
+bool has_context() { return stack.depth > 0; }
 
 void ruin_context(Gpu gpu) { contexts.at(gpu).is_ruined = true; }
 
@@ -165,8 +176,9 @@ CUresult cuDeviceTotalMem(size_t* bytes, CUdevice device) {
 
 CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute attribute, CUdevice device) {
   return call([&] {
-    gpu_at(device);
-    *value = attribute == CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED ||
+    const bool does_rdma = gpu_at(device) == 0;
+    *value = (does_rdma && attribute == CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED) ||
+                     attribute == CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED ||
                      attribute == CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED
                  ? 1
                  : 0;
@@ -208,16 +220,4 @@ CUresult cuCtxPopCurrent(CUcontext* context) {
 
 CUresult cuCtxGetCurrent(CUcontext* context) {
   return call([&] { *context = stack.depth == 0 ? nullptr : stack.entries.at(stack.depth - 1); });
-}
-
-CUresult cuCtxSynchronize() {
-  return call([] {
-    finish_all_work(current_gpu());
-    current_gpu();
-  });
-}
-
-CUresult cuThreadExchangeStreamCaptureMode(CUstreamCaptureMode* mode) {
-  thread_local CUstreamCaptureMode own = CU_STREAM_CAPTURE_MODE_GLOBAL;
-  return call([&] { std::swap(*mode, own); });
 }

@@ -112,7 +112,7 @@ void remove_region(CUdeviceptr start) {
 }
 
 CUresult allocate(CUdeviceptr* start, std::size_t bytes, Origin origin) {
-  return locked_call([&] {
+  return unsafe_call([&] {
     require(bytes > 0);
     *start = add_region(Backing::create(current_gpu(), bytes), origin);
   });
@@ -179,7 +179,11 @@ CUresult cuMemAllocAsync(CUdeviceptr* start, size_t bytes, CUstream) {
 }
 
 CUresult cuMemFree(CUdeviceptr start) {
-  if (const CUresult result = cuCtxSynchronize(); result != CUDA_SUCCESS) return result;
+  const CUresult waited = call([] {
+    note_unsafe_call();
+    finish_all_work(current_gpu());
+  });
+  if (waited != CUDA_SUCCESS) return waited;
   return locked_call([&] {
     const auto& [base, region] = around(memory().regions, start);
     require(base == start && (region.origin == Origin::allocated || region.origin == Origin::pooled));
@@ -211,6 +215,8 @@ CUresult cuPointerGetAttribute(void* value, CUpointer_attribute attribute, CUdev
       *static_cast<unsigned*>(value) = CU_MEMORYTYPE_DEVICE;
     } else if (attribute == CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL) {
       *static_cast<int*>(value) = ordinal_of(region.backing->gpu);
+    } else if (attribute == CU_POINTER_ATTRIBUTE_IS_GPU_DIRECT_RDMA_CAPABLE) {
+      *static_cast<bool*>(value) = region.backing->is_rdma_capable;
     } else if (attribute == CU_POINTER_ATTRIBUTE_BUFFER_ID) {
       *static_cast<unsigned long long*>(value) = region.serial;
     } else {
@@ -231,7 +237,7 @@ CUresult cuIpcGetMemHandle(CUipcMemHandle* handle, CUdeviceptr start) {
 }
 
 CUresult cuIpcOpenMemHandle(CUdeviceptr* start, CUipcMemHandle handle, unsigned flags) {
-  return locked_call([&] {
+  return unsafe_call([&] {
     require(flags == CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS);
     const Gpu opener = current_gpu();
     std::string name(handle.reserved, sizeof handle.reserved);
@@ -254,7 +260,7 @@ CUresult cuIpcOpenMemHandle(CUdeviceptr* start, CUipcMemHandle handle, unsigned 
 }
 
 CUresult cuIpcCloseMemHandle(CUdeviceptr start) {
-  return locked_call([&] {
+  return unsafe_call([&] {
     current_gpu();
     if (--region_at(start, Origin::opened).opens == 0) remove_region(start);
   });
@@ -272,10 +278,12 @@ CUresult cuMemGetAllocationGranularity(size_t* bytes, const CUmemAllocationProp*
 
 CUresult cuMemCreate(CUmemGenericAllocationHandle* handle, size_t bytes,
                      const CUmemAllocationProp* properties, unsigned long long flags) {
-  return locked_call([&] {
+  return unsafe_call([&] {
     require(flags == 0 && bytes > 0 && bytes % granularity == 0);
     Fd file = Backing::create(gpu_in(properties), bytes);
     auto backing = std::make_shared<Backing>(file.get());
+    backing->is_rdma_capable = properties->allocFlags.gpuDirectRDMACapable != 0;
+    require(!backing->is_rdma_capable || backing->gpu == 0);
     if (properties->requestedHandleTypes == CU_MEM_HANDLE_TYPE_NONE) file = Fd();
     *handle = ++memory().last_serial;
     memory().allocations.emplace(*handle, Allocation{std::move(backing), std::move(file)});
@@ -300,7 +308,7 @@ CUresult cuMemExportToShareableHandle(void* descriptor, CUmemGenericAllocationHa
 
 CUresult cuMemImportFromShareableHandle(CUmemGenericAllocationHandle* handle, void* descriptor,
                                         CUmemAllocationHandleType type) {
-  return locked_call([&] {
+  return unsafe_call([&] {
     current_gpu();
     require(type == CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR);
     auto backing = std::make_shared<Backing>(static_cast<int>(as_pointer(descriptor)));
@@ -339,7 +347,7 @@ CUresult cuMemMap(CUdeviceptr start, size_t bytes, size_t offset, CUmemGenericAl
 }
 
 CUresult cuMemUnmap(CUdeviceptr start, size_t bytes) {
-  return locked_call([&] {
+  return unsafe_call([&] {
     require(region_at(start, Origin::mapped).bytes == bytes);
     memory().regions.erase(start);
   });
@@ -359,7 +367,7 @@ CUresult cuMemSetAccess(CUdeviceptr start, size_t bytes, const CUmemAccessDesc* 
 // ---- Page-locked memory ----
 
 CUresult cuMemHostRegister(void* start, size_t bytes, unsigned) {
-  return locked_call([&] {
+  return unsafe_call([&] {
     current_gpu();
     require(bytes > 0 && !is_on_device(start));
     require(touching(memory().pinned, as_pointer(start), bytes) == nullptr,
@@ -370,7 +378,7 @@ CUresult cuMemHostRegister(void* start, size_t bytes, unsigned) {
 }
 
 CUresult cuMemHostUnregister(void* start) {
-  return locked_call([&] {
+  return unsafe_call([&] {
     current_gpu();
     require(memory().pinned.erase(as_pointer(start)) == 1, CUDA_ERROR_HOST_MEMORY_NOT_REGISTERED);
   });

@@ -1,3 +1,5 @@
+#include <algorithm>
+#include <atomic>
 #include <cstring>
 #include <deque>
 #include <memory>
@@ -8,11 +10,11 @@
 using namespace stand_in;  // NOLINT(google-build-using-namespace)
 
 struct CUstream_st {
-  explicit CUstream_st(Gpu own) : gpu(own) {}
+  explicit CUstream_st(Gpu own, bool blocks = true) : gpu(own), is_blocking(blocks) {}
 
   void queue(std::function<void()> step) {
     const std::lock_guard held(state_lock());
-    work.push_back(std::move(step));
+    if (!is_captured(this)) work.push_back(std::move(step));
   }
 
   [[nodiscard]] std::uint64_t queued() const {
@@ -33,17 +35,35 @@ struct CUstream_st {
   }
 
   const Gpu gpu;
+  const bool is_blocking;
   std::recursive_mutex working;
   std::deque<std::function<void()>> work;
   std::uint64_t done = 0;
 };
 
 struct CUevent_st {
-  CUstream stream = nullptr;
-  std::uint64_t steps = 0;
+  struct Mark {
+    CUstream stream;
+    std::uint64_t steps;
+  };
+
+  [[nodiscard]] bool is_done() const {
+    const std::lock_guard held(state_lock());
+    return std::ranges::all_of(marks, [](Mark mark) { return mark.stream->done >= mark.steps; });
+  }
+
+  void finish() const {
+    for (const Mark mark : marks) mark.stream->finish(mark.steps);
+  }
+
+  std::vector<Mark> marks{};
+  bool sleeps = false;
+  CUstream captured_from = nullptr;
 };
 
 namespace {
+
+std::atomic<std::uint64_t> spins = 0;
 
 // Each GPU's default stream, and then all that have been made.
 std::deque<CUstream_st>& streams() {
@@ -58,12 +78,22 @@ std::deque<CUstream_st>& streams() {
 CUstream_st& stream_of(CUstream handle) {
   const Gpu current = current_gpu();
   const std::lock_guard held(state_lock());
+  is_captured(handle);  // It refuses the legacy stream while a blocking one is captured.
   return handle == nullptr || handle == CU_STREAM_LEGACY ? streams().at(current) : *handle;
 }
 
-void wait_for(CUstream_st& stream) {
-  stream.finish(stream.queued());
-  current_gpu();
+CUevent_st end_of(CUstream handle) {
+  CUstream_st& stream = stream_of(handle);
+  return {{{&stream, stream.queued()}}};
+}
+
+CUevent_st end_of_all(Gpu gpu) {
+  const std::lock_guard held(state_lock());
+  CUevent_st end;
+  for (CUstream_st& stream : streams()) {
+    if (stream.gpu == gpu) end.marks.push_back({&stream, stream.queued()});
+  }
+  return end;
 }
 
 CUevent_st as_recorded(CUevent event) {
@@ -71,25 +101,45 @@ CUevent_st as_recorded(CUevent event) {
   return *event;
 }
 
-void wait_for(CUevent_st event) {
-  if (event.stream != nullptr) event.stream->finish(event.steps);
+CUevent_st as_seen_by_the_host(CUevent event) {
+  const CUevent_st recorded = as_recorded(event);
+  recorded.captured_from != nullptr ? note_wait_for_stream(recorded.captured_from) : note_unsafe_call();
+  return recorded;
+}
+
+void wait_for(const CUevent_st& end) {
+  if (!end.sleeps && !end.is_done()) ++spins;
+  end.finish();
 }
 
 }  // namespace
 
-void stand_in::finish_all_work(Gpu gpu) {
-  std::vector<CUevent_st> ends;
-  {
-    const std::lock_guard held(state_lock());
-    for (CUstream_st& stream : streams()) {
-      if (stream.gpu == gpu) ends.push_back({&stream, stream.queued()});
-    }
-  }
-  for (const CUevent_st end : ends) wait_for(end);
+// For tests: how many of this process's waits the real driver would have spun in.
+extern "C" std::uint64_t stand_in_spins() { return spins; }
+
+void stand_in::finish_all_work(Gpu gpu) { end_of_all(gpu).finish(); }
+StreamFacts stand_in::facts_of(CUstream stream) { return {stream->gpu, stream->is_blocking}; }
+
+CUresult cuCtxSynchronize() {
+  return call([] {
+    note_wait_for_context();
+    wait_for(end_of_all(current_gpu()));
+    current_gpu();
+  });
 }
 
-CUresult cuStreamCreate(CUstream* stream, unsigned) {
-  return locked_call([&] { *stream = &streams().emplace_back(current_gpu()); });
+// It takes the context to be the current one.
+CUresult cuCtxRecordEvent(CUcontext, CUevent event) {
+  return locked_call([&] {
+    require(secure_getenv("STAND_IN_CUDA_BEFORE_12_5") == nullptr, CUDA_ERROR_NOT_SUPPORTED);
+    note_wait_for_context();
+    event->marks = end_of_all(current_gpu()).marks;
+  });
+}
+
+CUresult cuStreamCreate(CUstream* stream, unsigned flags) {
+  return locked_call(
+      [&] { *stream = &streams().emplace_back(current_gpu(), flags != CU_STREAM_NON_BLOCKING); });
 }
 
 // Its work still counts as its context's.
@@ -98,11 +148,18 @@ CUresult cuStreamDestroy(CUstream stream) {
 }
 
 CUresult cuStreamSynchronize(CUstream stream) {
-  return call([&] { wait_for(stream_of(stream)); });
+  return call([&] {
+    note_wait_for_stream(stream);
+    wait_for(end_of(stream));
+    current_gpu();
+  });
 }
 
 CUresult cuStreamQuery(CUstream stream) {
-  return locked_call([&] { require(stream_of(stream).work.empty(), CUDA_ERROR_NOT_READY); });
+  return call([&] {
+    note_wait_for_stream(stream);
+    require(end_of(stream).is_done(), CUDA_ERROR_NOT_READY);
+  });
 }
 
 CUresult cuLaunchHostFunc(CUstream stream, CUhostFn function, void* argument) {
@@ -153,10 +210,10 @@ CUresult cuMemcpyDtoHAsync(void* to, CUdeviceptr from, size_t bytes, CUstream ha
   });
 }
 
-CUresult cuEventCreate(CUevent* event, unsigned) {
+CUresult cuEventCreate(CUevent* event, unsigned flags) {
   return call([&] {
     current_gpu();
-    *event = new CUevent_st;
+    *event = new CUevent_st{.sleeps = (flags & CU_EVENT_BLOCKING_SYNC) != 0};
   });
 }
 
@@ -165,19 +222,22 @@ CUresult cuEventDestroy(CUevent event) {
 }
 
 CUresult cuEventRecord(CUevent event, CUstream stream) {
-  return locked_call([&] { *event = {&stream_of(stream), stream_of(stream).queued()}; });
-}
-
-CUresult cuEventQuery(CUevent event) {
   return locked_call([&] {
-    require(event->stream == nullptr || event->stream->done >= event->steps, CUDA_ERROR_NOT_READY);
+    *event = {end_of(stream).marks, event->sleeps, is_captured(stream) ? stream : nullptr};
   });
 }
 
+CUresult cuEventQuery(CUevent event) {
+  return call([&] { require(as_seen_by_the_host(event).is_done(), CUDA_ERROR_NOT_READY); });
+}
+
 CUresult cuEventSynchronize(CUevent event) {
-  return call([&] { wait_for(as_recorded(event)); });
+  return call([&] {
+    wait_for(as_seen_by_the_host(event));
+    if (has_context()) current_gpu();
+  });
 }
 
 CUresult cuStreamWaitEvent(CUstream stream, CUevent event, unsigned) {
-  return call([&] { stream_of(stream).queue([recorded = as_recorded(event)] { wait_for(recorded); }); });
+  return call([&] { stream_of(stream).queue([recorded = as_recorded(event)] { recorded.finish(); }); });
 }

@@ -11,9 +11,6 @@ from gpu_support import DRIVER, FORKSERVER, IS_STAND_IN, has_started_cuda, queue
 from support import PATIENCE, eventually, on_bus
 
 pytestmark = pytest.mark.usefixtures("installed")
-needs_moves = pytest.mark.skipif(
-    not tensorbus.torch._private.can_move_storages(), reason="install() leaves private storages to this torch"
-)
 
 
 def relay(inbox, outbox):
@@ -42,7 +39,6 @@ def start(*stages):
     return queues
 
 
-@needs_moves
 @pytest.mark.usefixtures("no_collector")
 def test_a_queue_lends_a_tensor_that_is_passed_on_comes_back_and_is_freed_with_no_collection():
     first, _, last = start(relay, negate)
@@ -74,7 +70,6 @@ def hold(inbox, outbox):
     signal.pause()
 
 
-@needs_moves
 def test_a_killed_receiver_keeps_no_lent_memory():
     inbox, outbox = start(hold)
     before = torch.cuda.memory_allocated()

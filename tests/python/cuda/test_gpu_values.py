@@ -136,27 +136,6 @@ def test_torch_reuses_lent_memory_only_after_the_last_holder_has_gone(bus):
     assert becomes_empty(bus)
 
 
-@pytest.mark.usefixtures("no_collector")
-def test_a_torch_that_cannot_move_a_storage_lends_the_tensors_that_it_is_given(bus, monkeypatch):
-    monkeypatch.setattr(tensorbus.torch._private, "can_move_storages", lambda: False)
-    before = torch.cuda.memory_allocated()
-    grid = GRID.cuda()
-    given = views_of(grid.detach()) | {"conjugate": grid.view(torch.complex64).conj()}
-    described = describe(given)
-    bus.put("grid", tensorbus.torch.share_(given, bus)["grid"], copy=False)
-    assert (describe(given), given["conjugate"].is_conj()) == (described, True)
-    assert {view.untyped_storage() for view in given.values()} == {bus.get("grid").untyped_storage()}
-    reader = Worker(read_name, "grid")
-    grid.copy_(-GRID)
-    del grid, given
-    others = [GRID.cuda() for _ in range(10)]
-    assert next(reader) == (-GRID).tolist()
-    del others
-    reader.kill()
-    bus.delete("grid")
-    assert eventually(lambda: torch.cuda.memory_allocated() == before)
-
-
 def test_a_modules_storages_are_lent_in_place_and_tied_weights_stay_tied(bus):
     model = torch.nn.Sequential(torch.nn.Linear(3, 3), torch.nn.Linear(3, 3))
     model[1].weight = model[0].weight
@@ -232,9 +211,6 @@ def test_a_readonly_name_is_a_snapshot(bus):
     assert bus.get("grid", framework="tensorbus").storage.readonly
 
 
-@pytest.mark.skipif(
-    not tensorbus.torch._private.can_move_storages(), reason="this torch cannot move a storage"
-)
 @pytest.mark.usefixtures("installed")
 @pytest.mark.parametrize("share", [tensorbus.torch.share_, torch.Tensor.share_memory_])
 def test_sharing_a_readonly_tensor_in_place_moves_it_to_a_writable_copy(bus, share):

@@ -176,6 +176,11 @@ void bind_tensors(nb::module_& module) {
       return std::nullopt;
     return flags;
   });
+  module.def(
+      "copy_out",
+      // NOLINTNEXTLINE(performance-no-int-to-ptr)
+      [](const PyTensor& view, Address address) { view.tensor.copy_to(reinterpret_cast<void*>(address)); },
+      ReleasesGil());
   module.def("array_arguments", array_arguments);
   module.def("all_flags_of", [](const PyTensor& tensor) { return tensor.tensor.flags(); });
   module.def("is_valid", &Storage::is_valid, ReleasesGil());

@@ -58,7 +58,7 @@ def converter_for(cls: type) -> Converter:
 _classes.on_change.append(converter_for.cache_clear)
 
 
-def encode(
+def encode_at_once(
     bus: _native.Bus,
     value: object,
     copy: bool | None = None,
@@ -66,17 +66,25 @@ def encode(
 ) -> _native.Value:
     """The result has private copy-on-write bytes in place of a readonly storage that a framework has written.
 
-    With `copy`, it has them whether written or not. It returns once the writes that torch has queued on its
-    current streams are done.
+    With `copy`, it has them whether written or not.
     """
     walk = functools.partial(_native.encode, value, bus, converters, _plain_key, checked_copy(copy))
     try:
-        encoded = walk([])
+        return walk([])
     except Exception as error:
         raise locate_fault("send", walk) or error  # noqa: B904
+
+
+def encode(
+    bus: _native.Bus,
+    value: object,
+    copy: bool | None = None,
+    converters: Callable[[type], Converter] = converter_for,
+) -> _native.Value:
+    """As `encode_at_once`, and waits for the writes that torch has queued on its current streams."""
+    encoded = encode_at_once(bus, value, copy, converters)
     for gpu in encoded.gpus:
-        if cuda := _frameworks.started_torch_cuda():
-            cuda.current_stream(gpu).synchronize()
+        _frameworks.wait_for_torch(gpu)
     return encoded
 
 

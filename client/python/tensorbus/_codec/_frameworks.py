@@ -19,6 +19,13 @@ def started_torch_cuda() -> Any:
     return cuda if cuda is not None and cuda.is_initialized() else None
 
 
+def wait_for_torch(gpu: int) -> bool:
+    """For its current stream there. False if it has not started CUDA. Unlike torch's own wait, it sleeps."""
+    if cuda := started_torch_cuda():
+        _native.wait_for_stream(gpu, cuda.current_stream(gpu).cuda_stream)
+    return cuda is not None
+
+
 def to_torch(tensor: Tensor) -> "torch.Tensor":
     return torch_adapter().from_leaf(tensor)
 

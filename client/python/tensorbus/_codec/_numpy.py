@@ -4,7 +4,6 @@ import functools
 from typing import Any
 
 import numpy as np
-from numpy.lib.array_utils import byte_bounds
 
 from tensorbus import _native
 from tensorbus._errors import InvalidArgument
@@ -48,6 +47,14 @@ def root_of(array: Array) -> Array:
         if isinstance(link, np.ndarray):
             array = link
     return array
+
+
+def byte_bounds(array: Array) -> tuple[int, int]:
+    """For one that is not empty. NumPy 1 and 2 have no name for this in common."""
+    first = array.__array_interface__["data"][0]
+    reaches = [(length - 1) * stride for length, stride in zip(array.shape, array.strides, strict=True)]
+    below = sum(reach for reach in reaches if reach < 0)
+    return first + below, first + sum(reaches) - below + array.itemsize
 
 
 def _empty_storage_under(root: Array) -> Storage | None:
@@ -104,7 +111,10 @@ def to_array(tensor: Tensor, bases: dict[Storage, Tensor] | None = None) -> Arra
 
 
 def as_array(tensor: Tensor, dtype: Any, copy: bool | None) -> Array:
-    return np.asarray(to_array(tensor), dtype, copy=copy)
+    array = to_array(tensor)
+    if copy is False and dtype is not None and array.dtype != dtype:
+        raise InvalidArgument(f"a {array.dtype} tensor cannot become a {dtype} array without a copy")
+    return array.astype(array.dtype if dtype is None else dtype, copy=bool(copy))
 
 
 def scalar_fields(scalar: np.generic) -> dict[str, Any]:

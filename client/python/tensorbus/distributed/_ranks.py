@@ -1,11 +1,13 @@
 """The ranks of a group, for one call in which all succeed or all raise.
 
 Only point-to-point calls are used. In a collective, a rank that has died or raised leaves some of the others
-waiting until the group's timeout.
+waiting until the group's timeout. All but the bytes of cuda storages goes over Gloo, since a failure under
+NCCL ends the process and raises nothing.
 """
 
 import contextlib
 import itertools
+import weakref
 from collections.abc import Iterator
 from typing import Any
 
@@ -13,8 +15,10 @@ import torch
 import torch.distributed as dist
 
 from tensorbus import _errors
+from tensorbus._codec import _frameworks
 from tensorbus._dataset import _records
 from tensorbus._errors import Error, InvalidArgument, Unavailable
+from tensorbus.torch import _private
 
 # Gloo then keeps these messages apart from the program's own.
 _MESSAGE_TAG = 0x7B05
@@ -32,6 +36,21 @@ def _try_to_copy(target: torch.Tensor, source: torch.Tensor) -> str | None:
     return None
 
 
+_gloo_twins: "weakref.WeakKeyDictionary[dist.ProcessGroup, Any]" = weakref.WeakKeyDictionary()
+
+
+def _gloo_twin_of(group: dist.ProcessGroup, device: str) -> Any:
+    """`dist.new_group` would need the ranks outside the group too, or upset the program's later groups."""
+    if group not in _gloo_twins:
+        store, timeout = _private.store_and_timeout_of(group, torch.device(device))
+        own_store = dist.PrefixStore("tensorbus", store)
+        try:
+            _gloo_twins[group] = dist.ProcessGroupGloo(own_store, group.rank(), group.size(), timeout)
+        except RuntimeError as error:
+            raise Unavailable(f"the ranks cannot connect over Gloo: {error}") from error
+    return _gloo_twins[group]
+
+
 class Ranks:
     """Ranks are numbered as in the default group."""
 
@@ -41,9 +60,13 @@ class Ranks:
         if dist.get_rank(group) < 0:
             raise InvalidArgument(f"rank {dist.get_rank()} is not in the group")
         self.own: int = dist.get_rank()
-        self.all: list[int] = dist.get_process_group_ranks(group or dist.group.WORLD)
-        self._group = group
-        self._backends = dict(pair.split(":") for pair in dist.get_backend_config(group).split(","))
+        whole: Any = group or dist.group.WORLD
+        self.all: list[int] = dist.get_process_group_ranks(whole)
+        backends = dict(pair.split(":") for pair in dist.get_backend_config(group).split(","))
+        gloo = whole if backends.get("cpu") == "gloo" else _gloo_twin_of(whole, next(iter(backends)))
+        self._groups = {"cpu": gloo, "cuda": whole}
+        self._places = {rank: place for place, rank in enumerate(self.all)}
+        self._has_gpu_backend = backends.get("cuda", "gloo") != "gloo"
         self._lost: dict[int, str] = {}
         self._has_agreed_to_fail = False
 
@@ -89,12 +112,12 @@ class Ranks:
         for chunk in (chunk for buffer in buffers for chunk in buffer.split(_CHUNK_BYTES)):
             carried = next(stages[chunk.device])[: len(chunk)] if chunk.device in stages else chunk
             if not is_first:
-                self._finish(self._start(dist.irecv, carried, chain[place - 1], _CHUNK_TAG), chain[place - 1])
+                self._finish(self._start("recv", carried, chain[place - 1], _CHUNK_TAG), chain[place - 1])
             if carried is not chunk:
                 fault = fault or (_try_to_copy(carried, chunk) if is_first else _try_to_copy(chunk, carried))
             if not is_last:
                 self._finish(sending, chain[place + 1])
-                sending = self._start(dist.isend, carried, chain[place + 1], _CHUNK_TAG)
+                sending = self._start("send", carried, chain[place + 1], _CHUNK_TAG)
         if not is_last:
             self._finish(sending, chain[place + 1])
         if fault:
@@ -102,12 +125,11 @@ class Ranks:
         # Under NCCL, a wait only queues on the stream.
         for device in {d for buffer in buffers for d in (buffer.device, self._carrier(buffer.device))}:
             if device.type == "cuda":
-                torch.cuda.current_stream(device).synchronize()
+                _frameworks.wait_for_torch(device.index)
 
     def _carrier(self, device: torch.device) -> torch.device:
         """Where the group can send from. Gloo does so only from the host, and NCCL from the current GPU."""
-        has_gpu_backend = self._backends.get("cuda", "gloo") != "gloo"
-        if has_gpu_backend and (device.type == "cuda" or "cpu" not in self._backends):
+        if self._has_gpu_backend and device.type == "cuda":
             return torch.device("cuda", torch.cuda.current_device())
         return torch.device("cpu")
 
@@ -136,21 +158,20 @@ class Ranks:
     def _send_message(self, message: object, rank: int) -> None:
         data = bytearray(_records.write(message, 0))
         for part in torch.tensor([len(data)], device="cpu"), torch.frombuffer(data, dtype=torch.uint8):
-            self._finish(self._start(dist.isend, part.to(self._carrier(part.device)), rank), rank)
+            self._finish(self._start("send", part, rank), rank)
 
     def _receive_message(self, rank: int) -> Any:
         """None if the rank is lost."""
-        device = self._carrier(torch.device("cpu"))
-        size = torch.zeros(1, dtype=torch.int64, device=device)
+        size = torch.zeros(1, dtype=torch.int64, device="cpu")
         self._receive(size, rank)
-        data = torch.empty(0 if rank in self._lost else int(size), dtype=torch.uint8, device=device)
+        data = torch.empty(0 if rank in self._lost else int(size), dtype=torch.uint8, device="cpu")
         self._receive(data, rank)
-        return None if rank in self._lost else _records.read(data.cpu().numpy().tobytes())
+        return None if rank in self._lost else _records.read(data.numpy().tobytes())
 
     def _receive(self, tensor: torch.Tensor, rank: int) -> None:
-        self._finish(self._start(dist.irecv, tensor, rank), rank)
+        self._finish(self._start("recv", tensor, rank), rank)
 
-    def _start(self, call: Any, tensor: torch.Tensor, rank: int, tag: int = _MESSAGE_TAG) -> list[Any]:
+    def _start(self, call: str, tensor: torch.Tensor, rank: int, tag: int = _MESSAGE_TAG) -> list[Any]:
         """The transfers to wait for, which are none if the rank is lost.
 
         Gloo reports a closed connection only to receives that have not begun. So one more byte follows the
@@ -158,8 +179,9 @@ class Ranks:
         """
         if rank not in self._lost:
             with self._noting_the_loss_of(rank):
-                whole = call(tensor, rank, self._group, tag)
-                return [call(tensor.new_zeros(1, dtype=torch.uint8), rank, self._group, tag), whole]
+                start, place = getattr(self._groups[tensor.device.type], call), self._places[rank]
+                whole = start([tensor], place, tag)
+                return [start([tensor.new_zeros(1, dtype=torch.uint8)], place, tag), whole]
         return []
 
     def _finish(self, transfers: list[Any], rank: int) -> None:

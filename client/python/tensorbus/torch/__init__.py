@@ -1,10 +1,11 @@
 """Puts `torch.multiprocessing` and `DataLoader` on the bus. Start at `install`, or `shared_module`."""
 
 from tensorbus._codec import _torch_adapter
+from tensorbus._install._switch import uninstall
 from tensorbus.torch import _adapter
 from tensorbus.torch._dry_run import dry_run
 from tensorbus.torch._install import _guard
-from tensorbus.torch._install._switch import install, uninstall
+from tensorbus.torch._install._switch import install
 from tensorbus.torch._models._modules import attach, put_module, shared_module
 from tensorbus.torch._share import share_
 

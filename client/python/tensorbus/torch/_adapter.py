@@ -1,7 +1,7 @@
 """The `TorchAdapter` of the package."""
 
-from tensorbus.torch._install._feeding import is_loader_worker
 from tensorbus.torch._plans import check_is_not_split
+from tensorbus.torch._private import failed_batch, leads_to_a_loader
 from tensorbus.torch._twins import is_meta, twin_in_bus, twin_of, uses_of
 from tensorbus.torch._values import (
     assemble,
@@ -17,11 +17,12 @@ from tensorbus.torch._values import (
 __all__ = [
     "assemble",
     "check_is_not_split",
+    "failed_batch",
     "from_fields",
     "from_leaf",
     "from_name",
-    "is_loader_worker",
     "is_meta",
+    "leads_to_a_loader",
     "storage_node",
     "storage_of",
     "to_fields",

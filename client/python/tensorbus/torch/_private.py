@@ -1,5 +1,6 @@
 """Every use of a private name of torch. When a release of torch breaks tensorbus, look here."""
 
+import multiprocessing
 import sys
 import threading
 from collections.abc import Callable
@@ -9,7 +10,12 @@ import torch
 from torch._subclasses import fake_tensor
 from torch._utils import ExceptionWrapper
 from torch.nested._internal.nested_tensor import NestedTensor, nested_view_from_values_offsets_lengths
-from torch.utils.data._utils import collate, worker
+from torch.utils.data._utils import collate
+
+from tensorbus import _native
+from tensorbus._errors import Unavailable
+
+OLDEST_RELEASE = 2, 8
 
 JaggedTensor = NestedTensor
 FakeTensor = fake_tensor.FakeTensor
@@ -17,7 +23,6 @@ COLLECTIVES_MODULE = "torch.distributed.distributed_c10d"
 
 # What the stock collate allocates a batch with, in a worker.
 NEW_SHARED = torch.UntypedStorage, "_new_shared"
-WORKER_LOOP = worker, "_worker_loop"
 # The methods of a storage with which torch moves it to shared memory of its own.
 MOVES_TO_TORCHS_MEMORY = "_share_fd_cpu_", "_share_filename_cpu_"
 
@@ -84,6 +89,11 @@ def finished_work() -> Any:
     return torch._C._distributed_c10d._create_work_from_future(future)
 
 
+def store_and_timeout_of(group: Any, device: torch.device) -> tuple[Any, Any]:
+    store = torch.distributed.distributed_c10d._get_process_group_store(group)
+    return store, group._get_backend(device).options._timeout
+
+
 def untyped_storage(storage: Any) -> torch.UntypedStorage:
     """Unlike the public way, this does not warn that TypedStorage is deprecated."""
     untyped: torch.UntypedStorage = getattr(storage, "_untyped_storage", storage)
@@ -94,13 +104,26 @@ def typed_storage(storage: torch.UntypedStorage, dtype: torch.dtype) -> torch.Ty
     return torch.TypedStorage(wrap_storage=storage, dtype=dtype, _internal=True)
 
 
-def can_move_storages() -> bool:
-    return hasattr(torch.UntypedStorage, "_swap_data_ptr_")
+def _release() -> tuple[int, int]:
+    major, minor = torch.__version__.split(".")[:2]
+    return int(major), int(minor)
+
+
+def check_can_move_storages() -> None:
+    if _release() < OLDEST_RELEASE:
+        raise Unavailable(
+            f"moving tensors to the bus in place needs torch {'.'.join(map(str, OLDEST_RELEASE))} or later, "
+            f"and this is {torch.__version__}. Upgrade torch, or send them on a channel."
+        )
 
 
 def swap_bytes(first: torch.UntypedStorage, second: torch.UntypedStorage) -> None:
     """Existing views follow their storage."""
-    first._swap_data_ptr_(second)  # type: ignore[attr-defined]
+    if swap := getattr(first, "_swap_data_ptr_", None):
+        swap(second)
+    else:
+        check_can_move_storages()
+        _native.swap_torch_bytes(first, second, _release())
 
 
 def is_only_view(tensor: torch.Tensor) -> bool:
@@ -131,8 +154,14 @@ def serves_the_stock_collate() -> bool:
     return caller is not None and caller.f_globals is vars(collate)
 
 
-def results_queue(worker_loop_arguments: tuple[Any, ...]) -> Any:
-    return worker_loop_arguments[3]
+def leads_to_a_loader(writer: object) -> bool:
+    """Whether this process is a loader's worker, and that is the pipe of its batches."""
+    arguments = getattr(multiprocessing.current_process(), "_args", ())
+    return (
+        torch.utils.data.get_worker_info() is not None
+        and len(arguments) > 3
+        and getattr(arguments[3], "_writer", None) is writer
+    )
 
 
 def failed_batch(result: tuple[object, object]) -> tuple[object, object]:

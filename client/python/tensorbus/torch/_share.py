@@ -12,26 +12,17 @@ from tensorbus._codec import _trees
 from tensorbus._errors import Unavailable
 from tensorbus._link import Link
 from tensorbus._native import Storage
-from tensorbus.torch import _fake, _layouts, _private, _storages
+from tensorbus.torch import _fake, _layouts, _storages
 
 Value = TypeVar("Value")
 
 
 def _strided_tensors_in(value: object) -> Iterator[torch.Tensor]:
     for leaf in _trees.leaves_of(value):
-        if not isinstance(leaf, torch.Tensor):
-            continue
-        if _layouts.is_strided(leaf):
-            yield leaf
-            continue
-        if leaf.is_cuda:
-            _check_torch_can_move()
-        yield from _strided_tensors_in(_layouts.take_apart(leaf)[1])
-
-
-def _check_torch_can_move() -> None:
-    if not _private.can_move_storages():
-        raise Unavailable(f"torch {torch.__version__} cannot move a storage in place. Use Bus.share.")
+        if isinstance(leaf, torch.Tensor):
+            yield from (
+                [leaf] if _layouts.is_strided(leaf) else _strided_tensors_in(_layouts.take_apart(leaf)[1])
+            )
 
 
 def bring_to_bus(storage: UntypedStorage, link: Link, *, writable: bool = False) -> Storage | None:
@@ -42,9 +33,6 @@ def bring_to_bus(storage: UntypedStorage, link: Link, *, writable: bool = False)
     shared = _native.storage_at(storage.data_ptr(), nbytes)
     if shared and not (writable and shared.readonly):
         return shared
-    if not _private.can_move_storages():
-        _link.warn_once(f"torch {torch.__version__} cannot move a storage in place")
-        return None
     if not is_cuda:
         return link.allocating(nbytes, lambda bus: _storages.move(storage, bus))
     try:
@@ -74,16 +62,13 @@ def share_(value: Value, bus: Bus | None = None) -> Value:
             _storages.identify_meta(storage, handle)
         elif tensor.is_cuda:
             _storages.unseal(storage, handle)
-            if storage.nbytes() > 0 and _private.can_move_storages():
+            if storage.nbytes() > 0:
                 _storages.lend(storage, handle)
-            elif storage.nbytes() > 0:
-                _storages.lend_view(tensor, handle)
         elif not tensor.is_cpu:
             raise Unavailable(
                 f"cannot share a tensor on {tensor.device}: the bus has cpu, cuda and meta storages"
             )
         elif _storages.is_movable(storage) and not _storages.shares_writes(storage):
-            _check_torch_can_move()
             _storages.move(storage, handle)
             _storages.drop_unreachable_bytes(tensor)
     return value

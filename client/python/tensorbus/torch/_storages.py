@@ -14,7 +14,6 @@ from torch import UntypedStorage
 from tensorbus import _native
 from tensorbus._codec._decode import decode
 from tensorbus._codec._encode import encode
-from tensorbus._errors import Unavailable
 from tensorbus._native import PrivateView, Storage, Tensor
 from tensorbus.torch import _fake, _lending, _private
 
@@ -139,7 +138,7 @@ def _replace_bytes(storage: UntypedStorage, other: UntypedStorage) -> None:
 def leave_bytes_to_arrays(storage: UntypedStorage) -> None:
     """For a storage that torch is about to move, and whose bytes it would free."""
     with _moving:
-        if is_movable(storage) and _may_have_arrays(storage) and _private.can_move_storages():
+        if is_movable(storage) and _may_have_arrays(storage):
             _replace_bytes(storage, storage.clone())
 
 
@@ -176,8 +175,6 @@ def unseal(storage: UntypedStorage, bus: _native.Bus) -> None:
         shared = find(storage)
         if shared is None or not shared.readonly:
             return
-        if not _private.can_move_storages():
-            raise Unavailable(f"torch {torch.__version__} cannot move a readonly storage. Use a clone().")
         view = decode(bus.share(encode(bus, as_bytes(storage)), True), _native.Framework.NONE)
         _replace_bytes(storage, _over(view))
         _native.adopt_torch_storage(view, storage)
@@ -199,23 +196,6 @@ def lend(storage: UntypedStorage, bus: _native.Bus) -> Storage:
         del owners[0]
         _native.adopt_torch_storage(view, storage)
         return view.storage
-
-
-@_fake.outside_the_mode
-def lend_view(tensor: torch.Tensor, bus: _native.Bus) -> None:
-    """As `lend`, for a torch that cannot move a storage. The tensor trades its storage for the bus's.
-
-    Other views keep the old one, which has the same bytes, and are on the bus while this tensor is.
-    """
-    with _moving:
-        storage = tensor.untyped_storage()
-        view = as_bytes(storage)
-        if view is None:
-            view, _ = _lending.lend(bus, storage)
-        # Going through `data` leaves autograd's record of the tensor alone.
-        tensor.data = tensor.data.set_(
-            from_bytes(view), tensor.storage_offset(), tensor.shape, tensor.stride()
-        )
 
 
 def allocate(nbytes: int, bus: _native.Bus, *, zeroed: bool) -> UntypedStorage:

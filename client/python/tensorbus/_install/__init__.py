@@ -1,0 +1,1 @@
+"""The changes to `multiprocessing` that make it use the bus."""
