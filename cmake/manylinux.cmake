@@ -8,3 +8,5 @@ set(CMAKE_CXX_FLAGS_INIT "-idirafter /usr/include")
 foreach(kind EXE SHARED MODULE)
   set(CMAKE_${kind}_LINKER_FLAGS_INIT "-L${tools}/runtime -Wl,--exclude-libs,libstdc++.a,-rpath-link,${tools}/new/lib")
 endforeach()
+# Its compiled form needs a newer libstdc++.
+set(TENSORBUS_SPDLOG spdlog::spdlog_header_only CACHE STRING "")

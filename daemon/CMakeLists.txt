@@ -10,7 +10,7 @@ target_link_libraries(tensorbus_core PUBLIC tensorbus_proto)
 
 add_library(tensorbus_server STATIC)
 add_sources(tensorbus_server server journal store)
-target_link_libraries(tensorbus_server PUBLIC tensorbus_core tensorbus_records spdlog::spdlog PRIVATE tensorbus_version1 prometheus-cpp::pull)
+target_link_libraries(tensorbus_server PUBLIC tensorbus_core tensorbus_records ${TENSORBUS_SPDLOG} PRIVATE tensorbus_version1 prometheus-cpp::pull)
 
 add_executable(tensorbusd)
 add_sources(tensorbusd .)

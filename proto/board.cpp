@@ -19,7 +19,7 @@
 namespace tensorbus::proto {
 namespace {
 
-constexpr int lane_seals = F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_FUTURE_WRITE | F_SEAL_SEAL;
+constexpr int lane_seals = F_SEAL_SHRINK | F_SEAL_GROW | seal_future_write | F_SEAL_SEAL;
 
 struct EntryHeader {
   std::uint64_t number;

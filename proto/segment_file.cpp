@@ -15,7 +15,7 @@ namespace tensorbus::proto {
 namespace {
 
 constexpr int fixed_size = F_SEAL_SHRINK | F_SEAL_GROW;
-constexpr int relevant_seals = fixed_size | F_SEAL_SEAL | F_SEAL_WRITE | F_SEAL_FUTURE_WRITE;
+constexpr int relevant_seals = fixed_size | F_SEAL_SEAL | F_SEAL_WRITE | seal_future_write;
 
 int seals_of(SegmentState state) {
   if (state == SegmentState::staged) return fixed_size;

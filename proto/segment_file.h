@@ -7,6 +7,9 @@
 // A segment of the host is a memfd whose seals make it safe to map: nobody can shrink it under a reader.
 namespace tensorbus::proto {
 
+// F_SEAL_FUTURE_WRITE, from Linux 5.1.
+inline constexpr int seal_future_write = 0x10;
+
 enum class SegmentState : std::uint8_t {
   writable,  // For good: nobody can add a seal.
   staged,    // Being filled by its owner. It takes no storage until it is sealed.

@@ -16,6 +16,8 @@ using proto::piece_bytes;
 
 // MADV_COLLAPSE, from Linux 6.1. It gives huge pages whatever the system's settings are.
 constexpr int advice_collapse = 25;
+// MADV_POPULATE_WRITE, from Linux 5.14.
+constexpr int advice_populate_write = 23;
 
 std::byte* map_file(const base::Fd& file, std::uint64_t bytes, proto::SegmentState state) {
   std::byte* data = reserve_addresses(proto::round_up(bytes, base::page_bytes()));
@@ -91,12 +93,12 @@ void Mapping::populate(proto::Pieces pieces) const {
     std::byte* start = data_ + piece * piece_bytes;
     const std::uint64_t bytes = std::min(piece_bytes, bytes_ - piece * piece_bytes);
     // A collapse needs one page to start from.
-    if (bytes == piece_bytes && madvise(start, base::page_bytes(), MADV_POPULATE_WRITE) == 0 &&
+    if (bytes == piece_bytes && madvise(start, base::page_bytes(), advice_populate_write) == 0 &&
         madvise(start, bytes, advice_collapse) == 0) {
       continue;
     }
     // Kernels before 5.14 do not know this advice. There, pages come as they are touched.
-    if (madvise(start, bytes, MADV_POPULATE_WRITE) != 0 && errno != EINVAL) {
+    if (madvise(start, bytes, advice_populate_write) != 0 && errno != EINVAL) {
       throw base::system_failure("allocate shared memory", ENOMEM);
     }
   }
