@@ -51,7 +51,7 @@ test-wheel: wheel
 test-versions:
 	@deploy/install-packages build test python
 	@deploy/make-venv test
-	@$(call compile,dev,$(WITH_PYTHON),--target replay_views use_every_route example_model_worker)
+	@$(call compile,dev,$(WITH_PYTHON))
 	@JOBS=$(JOBS) PYTEST_JOBS=$(PYTEST_JOBS) tests/versions/run
 
 # The sanitizers of GCC 12 and 13 fail to start under the address randomization of newer kernels.

@@ -1,5 +1,6 @@
 """Each kind of torch tensor, and a description that two equal ones have in common."""
 
+import pytest
 import torch
 from torch.nn import Parameter
 
@@ -16,6 +17,11 @@ def _sparse(dense):
         "bsr": dense.to_sparse_bsr((2, 2)),
         "bsc": dense.to_sparse_bsc((2, 2)),
     }
+
+
+needs_fake_gpus = pytest.mark.skipif(
+    torch.__version__ < (2, 9), reason="this torch asks the driver about a fake tensor's GPU"
+)
 
 
 def make_samples():

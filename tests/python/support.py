@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import ctypes
 import json
 import multiprocessing
 import os
@@ -20,6 +21,7 @@ import tensorbus
 
 MIB = 1 << 20
 PATIENCE = 60
+PIDFD_OPEN = 434
 EXAMPLES = Path(__file__).parents[2] / "examples"
 START_METHODS = ["fork", "spawn", "forkserver"]
 
@@ -57,7 +59,7 @@ class Broker:
     def kill(self):
         """The keeper too, so that nothing is left."""
         if self.process.poll() is None:
-            child = os.pidfd_open(self.pid)
+            child = ctypes.CDLL(None).syscall(PIDFD_OPEN, self.pid, 0)  # conda's Python has no os.pidfd_open.
             self.process.kill()
             self.process.wait()
             assert select.select([child], [], [], PATIENCE)[0]

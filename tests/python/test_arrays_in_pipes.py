@@ -1,6 +1,7 @@
 """Under tensorbus.install(), a NumPy array arrives as its pickle would."""
 
 import concurrent.futures
+import contextlib
 import multiprocessing
 import os
 import pickle
@@ -13,7 +14,7 @@ import torch
 from torch.utils.data import DataLoader
 
 import tensorbus
-from support import MIB, PATIENCE, START_METHODS, Child, becomes_empty, eventually, on_bus
+from support import MIB, PATIENCE, START_METHODS, Child, becomes_empty, eventually, on_bus, run_python
 
 FORK = multiprocessing.get_context("fork")
 
@@ -151,6 +152,45 @@ def test_it_lasts_as_long_as_any_process_can_read_the_pipe(bus, broker, duplex):
     go.set()
     assert late.result() == 0
     assert becomes_empty(bus)
+
+
+class Reduced:
+    def __init__(self, *reduction):
+        self.reduction = reduction
+
+    def __reduce__(self):
+        return self.reduction
+
+
+@pytest.mark.usefixtures("no_collector")
+def test_an_item_that_fails_to_load_leaves_nothing_in_an_open_pipe(bus):
+    ours, theirs = FORK.Pipe()
+    ours.send([Reduced(int, ("no number",)), large()])
+    with contextlib.suppress(ValueError):
+        pytest.fail(f"it loaded: {theirs.recv()}")
+    assert becomes_empty(bus)
+
+
+def has_no_tickets():
+    return tensorbus.connect().stats()["tickets"] == 0
+
+
+def test_an_array_is_taken_before_the_rest_is_loaded_so_closing_the_pipe_meanwhile_loses_nothing():
+    ours, theirs = FORK.Pipe()
+    ours.send([Reduced(has_no_tickets, ()), large()])
+    assert theirs.recv()[0]
+
+
+def test_an_earlier_patch_of_the_pickler_still_runs():
+    source = """
+        import functools
+        from multiprocessing.reduction import ForkingPickler
+        stock = ForkingPickler.__init__
+        ForkingPickler.__init__ = functools.wraps(stock)(lambda *arguments: print("ran") or stock(*arguments))
+        import tensorbus
+        ForkingPickler.dumps(1)
+    """
+    assert run_python(source) == "ran\n"
 
 
 def test_a_watched_duplex_pipe_still_has_its_end_of_file():

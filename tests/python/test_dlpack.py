@@ -5,8 +5,12 @@ import torch
 from support import becomes_empty, run_python
 from tensorbus import storage_id
 
+numpy_2 = pytest.param(
+    np, marks=pytest.mark.skipif(np.__version__ < "2", reason="its imports are readonly, and never copies")
+)
 
-@pytest.mark.parametrize("consumer", [np, torch])
+
+@pytest.mark.parametrize("consumer", [numpy_2, torch])
 def test_an_export_shares_memory_and_holds_it(bus, consumer):
     tensor = bus.zeros((2, 3), "int32")
     imported = consumer.from_dlpack(tensor)
@@ -46,12 +50,16 @@ def test_what_would_be_wrong_or_abort_in_a_consumer_is_not_exported(bus, value, 
         torch.from_dlpack(bus.share(value, framework="tensorbus"))
 
 
-@pytest.mark.parametrize("consumer", [np, torch])
+@pytest.mark.parametrize("consumer", [numpy_2, torch])
 @pytest.mark.parametrize("readonly", [False, True])
 def test_an_export_with_a_copy_is_private_and_writable(bus, consumer, readonly):
     bus.put("name", np.arange(6).reshape(2, 3)[::-1], readonly=readonly)
     tensor = bus.get("name", framework="tensorbus")
-    copied = consumer.from_dlpack(tensor, copy=True)
+    # torch 2.8 cannot ask for a copy itself.
+    asks = consumer is np or torch.__version__ >= (2, 9)
+    copied = (
+        consumer.from_dlpack(tensor, copy=True) if asks else torch.from_dlpack(tensor.__dlpack__(copy=True))
+    )
     copied[0, 0] = 9
     assert (copied.tolist(), tensor.numpy()[0, 0], storage_id(copied)) == ([[9, 4, 5], [0, 1, 2]], 3, None)
 

@@ -11,7 +11,7 @@ import torch
 from hosts import can_make_networks, leave_the_network
 from support import EXAMPLES, PATIENCE, Broker, becomes_empty
 
-PROGRAMS = Path(shutil.which("tensorbusd")).parents[1] / "examples"
+PROGRAMS = Path(shutil.which("replay_views")).parents[1] / "examples"
 
 
 needs_a_network = pytest.mark.skipif(
@@ -68,7 +68,7 @@ def test_one_rank_under_torchrun_builds_the_dataset_and_all_read_it(monkeypatch)
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     torchrun = sys.executable, "-m", "torch.distributed.run", "--master-addr=127.0.0.1", "--nproc-per-node=2"
     output = output_of(*torchrun, EXAMPLES / "shared_dataset.py", preexec_fn=leave_the_network)
-    assert [line for line in output if "Gloo" not in line] == [
+    assert [line for line in output if line and "Gloo" not in line and "peer ranks" not in line] == [
         "building the list",
         f"records of each label: {[2000] * 10}",
     ]

@@ -1,6 +1,7 @@
 """Meta tensors and bare storages on their way between processes, and their twins."""
 
 import collections
+import gc
 import multiprocessing
 import warnings
 import weakref
@@ -12,7 +13,7 @@ from torch.nn import Parameter
 
 import tensorbus
 import tensorbus.torch
-from samples import describe_all, make_samples
+from samples import describe_all, make_samples, needs_fake_gpus
 from support import PATIENCE, Child, becomes_empty
 from tensorbus import _native, footprint, storage_id, to_meta
 
@@ -61,7 +62,7 @@ def test_all_about_a_meta_tensor_survives(carry):
     assert details(carry(lambda: odd_views("meta"))) == details(odd_views("meta"))
 
 
-@pytest.mark.parametrize("device", ["cpu", "cuda:3", "meta"])
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda:3", marks=needs_fake_gpus), "meta"])
 def test_all_about_a_fake_tensor_survives(carry, device):
     def make():
         with tensorbus.torch.dry_run():
@@ -257,6 +258,26 @@ def test_twins_of_one_live_storage_alias_across_messages_and_go_with_it(bus, mak
     assert Child(receive).result()
     del real
     assert becomes_empty(bus)
+
+
+def test_a_storage_keeps_its_identity_though_garbage_had_its_object(bus):
+    real, meta = torch.ones(4), torch.empty(4, device="meta")
+    twin = to_meta(real)
+    bus.put("meta", meta)
+    garbage = [real.untyped_storage(), meta.untyped_storage()]
+    garbage.append(garbage)
+    del garbage
+    gc.collect()
+    assert to_meta(real).untyped_storage() is twin.untyped_storage()
+    assert bus.get("meta").untyped_storage() is meta.untyped_storage()
+
+
+def test_a_received_storage_outlasts_the_tensor_that_kept_its_object(bus):
+    tensor = bus.share(torch.ones(4, dtype=torch.uint8))
+    bus.put("storage", tensor.untyped_storage())
+    storage = bus.get("storage")
+    del tensor
+    assert storage.tolist() == [1, 1, 1, 1]
 
 
 def test_a_tensor_and_its_array_have_one_twin():

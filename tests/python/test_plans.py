@@ -16,7 +16,7 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.nn import Parameter
 
 import tensorbus
-from samples import describe_all, make_samples
+from samples import describe_all, make_samples, needs_fake_gpus
 from support import MIB, Broker, Child, becomes_empty, on_bus, run_python
 from tensorbus import footprint, storage_id
 from tensorbus.torch import dry_run
@@ -40,6 +40,7 @@ def test_a_fake_tensor_arrives_in_the_active_mode_or_the_default_one_and_operato
     assert again.untyped_storage() is base.untyped_storage()
 
 
+@needs_fake_gpus
 def test_a_process_that_never_entered_a_mode_can_use_a_fake_tensor(bus):
     with dry_run():
         bus.put("fake", Parameter(torch.empty(4, 6, device="cuda:1")))
@@ -122,6 +123,7 @@ def test_a_modules_plain_attributes_are_planned_too_and_no_container_is_skipped(
             call(model.parameters())
 
 
+@needs_fake_gpus
 def test_a_dry_run_takes_no_memory_is_for_one_thread_and_ends_with_an_exception(bus):
     def is_real():
         return type(torch.ones(1)) is torch.Tensor, bus.empty(1).storage.device == "cpu"

@@ -2,6 +2,7 @@
 
 from tensorbus import _labels, _native
 from tensorbus._bus import Bus, connect
+from tensorbus._captures import capture_scope
 from tensorbus._channel import Channel, Subscription
 from tensorbus._codec import _torch_adapter
 from tensorbus._codec._classes import register
@@ -57,6 +58,7 @@ __all__ = [
     "Timeout",
     "Unavailable",
     "WorkerLost",
+    "capture_scope",
     "connect",
     "footprint",
     "install",

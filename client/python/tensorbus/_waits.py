@@ -42,7 +42,7 @@ def rest_of(patience: Patience, began: float) -> Patience:
 
 
 def _seconds_until(deadline: float) -> float | None:
-    return None if deadline == math.inf else deadline - time.monotonic()
+    return None if deadline == math.inf else max(0, deadline - time.monotonic())
 
 
 def _settle(future: "asyncio.Future[Any]", result: bool) -> None:

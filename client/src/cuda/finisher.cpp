@@ -15,8 +15,7 @@ using Lock = std::unique_lock<std::mutex>;
 
 // Any other failure means that the context is broken or gone, and then it runs nothing more.
 bool may_still_work(Gpu& gpu) try {
-  if (gpu.is_active()) gpu.wait_for_all_streams();
-  return false;
+  return gpu.is_active() && gpu.try_to_wait_for_all_streams() == api::stream_capture_unsupported;
 } catch (const Error& failure) {
   return failure.code() == ErrorCode::out_of_memory;
 }

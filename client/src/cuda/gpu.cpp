@@ -128,7 +128,9 @@ void Gpu::wait_for(Stream stream) {
   sleep_until_done(*stream.handle(), "wait for the sender's CUDA stream");
 }
 
-void Gpu::wait_for_all_streams() {
+void Gpu::wait_for_all_streams() { check(try_to_wait_for_all_streams(), "wait for the GPU"); }
+
+api::Result Gpu::try_to_wait_for_all_streams() {
   const Current current(*this);
   const SleepingEvent done;
   api::Result result = api::success;
@@ -140,11 +142,11 @@ void Gpu::wait_for_all_streams() {
     if (result == api::not_supported) result = driver().synchronize_context();
   };
   captures().between(mark);
-  while (result == api::stream_capture_implicit || result == api::stream_capture_unsupported) {
+  while (result == api::stream_capture_implicit) {
     std::this_thread::sleep_for(std::chrono::milliseconds(10));
     captures().between(mark);
   }
-  check(result == api::success ? driver().synchronize_event(done.handle) : result, "wait for the GPU");
+  return result == api::success ? driver().synchronize_event(done.handle) : result;
 }
 
 void Gpu::queue_copy(std::byte* to, std::span<const std::byte> on_device) {

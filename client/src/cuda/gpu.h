@@ -57,6 +57,9 @@ class Gpu {
   // These sleep, and spoil no capture. <tensorbus/gpu_work.h> has their contracts.
   void wait_for(Stream stream);
   void wait_for_all_streams();
+  // The same, but it gives stream_capture_unsupported if it has met, and spoiled, a capture that had no
+  // scope.
+  api::Result try_to_wait_for_all_streams();
 
   // These queue on a stream of the library's own, which waits for no other.
   void queue_copy(std::byte* to, std::span<const std::byte> on_device);

@@ -10,7 +10,7 @@ import torch
 
 import tensorbus
 from gpu_support import make
-from support import PATIENCE, becomes_empty
+from support import PATIENCE, becomes_empty, start_python
 
 pytestmark = [
     pytest.mark.usefixtures("installed"),
@@ -24,9 +24,10 @@ def capture():
     return torch.cuda.graph(torch.cuda.CUDAGraph())
 
 
-def test_a_tensor_that_is_dropped_in_a_capture_goes_after_it(bus):
+@pytest.mark.parametrize("scope", [capture, tensorbus.capture_scope])
+def test_a_tensor_that_is_dropped_in_a_capture_goes_after_it(bus, scope):
     dropped = bus.redeem(bus.ticket(make(bus, "owned", VALUES)))
-    with capture():
+    with scope():
         del dropped
         assert {bus.stats()["storages"] for _ in range(500)} == {1}
     assert becomes_empty(bus)
@@ -69,3 +70,20 @@ def test_a_capture_that_is_spoiled_or_never_begins_holds_nothing_up(bus):
             spoiled.capture_end()
     bus.redeem(bus.ticket(bus.empty(4, device="cuda:0")))
     assert becomes_empty(bus)
+
+
+def test_a_capture_that_never_ends_does_not_hold_up_the_exit():
+    source = """
+        import multiprocessing, torch, tensorbus.torch
+        tensorbus.torch.install()
+        queue, tensor, graph = multiprocessing.Queue(), torch.empty(4, device="cuda"), torch.cuda.CUDAGraph()
+        torch.cuda.set_stream(torch.cuda.Stream())
+        graph.capture_begin()
+        queue.put(tensor)
+        print("leaving", flush=True)
+    """
+    with start_python(source) as program:
+        try:
+            assert program.communicate(timeout=PATIENCE)[0] == "leaving\n"
+        finally:
+            program.kill()

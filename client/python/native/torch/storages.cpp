@@ -60,9 +60,19 @@ PyObject* forget_pair(PyObject* /*self*/, PyObject* reference) {
   return nb::none().release().ptr();
 }
 
+// Older releases of torch keep a storage's object for as long as its tensors live, but not from the cycle
+// collector. That would clear its attributes and its weak references, if garbage had the last reference to
+// it.
+void hide_from_the_collector(nb::handle torch_storage) {
+  if (PyObject_IS_GC(torch_storage.ptr()) != 0) PyObject_GC_UnTrack(torch_storage.ptr());
+}
+
 // Making it can start the collector, and so let another thread run. So it comes before any look-up that must
 // hold.
-nb::object watch(nb::handle torch_storage) { return nb::weakref(torch_storage, pairs().on_death); }
+nb::object watch(nb::handle torch_storage) {
+  hide_from_the_collector(torch_storage);
+  return nb::weakref(torch_storage, pairs().on_death);
+}
 
 void add_pair(const PairKey& key, nb::handle torch_storage, const nb::object& reference) {
   const Pair& pair =
@@ -84,7 +94,11 @@ nb::object paired(const Storage& storage, const PairKey& key) {
   const auto found = pairs().by_key.find(key);
   if (found == pairs().by_key.end()) return nb::none();
   const nb::object candidate = found->second->reference();
-  return candidate.is_none() || still_stands_for(candidate, storage) ? candidate : nb::none();
+  if (candidate.is_none()) return nb::none();
+  // Those releases must also be told that Python has the object again, or its last tensor would empty it.
+  static const nb::handle method = PyUnicode_InternFromString("_fix_weakref");
+  call(nb::getattr(candidate, method));
+  return still_stands_for(candidate, storage) ? candidate : nb::none();
 }
 
 // Returns the candidate, unless the storage has one already.
@@ -148,6 +162,7 @@ void bind_torch_storages(nb::module_& module) {
   static PyMethodDef callback{"forget", forget_pair, METH_O, nullptr};
   pairs().on_death = nb::steal(PyCFunction_New(&callback, nullptr));
   module.def("torch_storage_of", [](PyTensor& view) { return paired(view.tensor.storage(), key_of(view)); });
+  module.def("hide_from_the_collector", hide_from_the_collector);
   module.def("adopt_torch_storage", adopt);
   module.def("first_torch_view", first_view);
   module.def("grow", grow);

@@ -4,6 +4,8 @@
 
 #include <array>
 
+#include <cstring>
+
 #include <nanobind/operators.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
@@ -175,6 +177,11 @@ void bind_tensors(nb::module_& module) {
     if (flags == TensorFlags{.framework = flags.framework, .private_pages = flags.private_pages})
       return std::nullopt;
     return flags;
+  });
+  // It keeps the GIL, as pickling does, so that no Python thread writes to the source meanwhile.
+  module.def("copy_in", [](const PyTensor& view, Address address) {
+    // NOLINTNEXTLINE(performance-no-int-to-ptr)
+    std::memcpy(view.tensor.data<void>(), reinterpret_cast<const void*>(address), view.tensor.size_bytes());
   });
   module.def(
       "copy_out",

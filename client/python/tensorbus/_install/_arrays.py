@@ -1,7 +1,7 @@
 """Copies a large NumPy array into bus memory and out again. So it arrives as its pickle would."""
 
 import pickle
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 import numpy as np
 
@@ -17,8 +17,6 @@ Order = Literal["C", "F"]
 
 # A smaller array gains less than its ticket costs.
 LEAST_BYTES = 256 << 10
-# With this in each pickle, a pipe is full after a few. So a sender still waits for a slow receiver.
-_PADDING = bytes(16 << 10)
 
 
 def _array_from(
@@ -27,7 +25,6 @@ def _array_from(
     dtype: np.dtype[Any],
     shape: tuple[int, ...],
     order: Order,
-    _padding: bytes,
 ) -> Array:
     array = np.empty(shape, dtype, order)
     _native.copy_out(message[index], array.ctypes.data)
@@ -38,12 +35,13 @@ def _array_from(
 
 
 def _copy_to(bus: _native.Bus, array: Array, order: Order) -> Tensor:
-    if array.flags.forc:
-        return bus.copy_bytes(array.ctypes.data, array.nbytes)
     # Assigning leaves out the gaps between a structure's fields.
-    copy: Any = bus.allocate([array.nbytes], "uint8", _native.CPU, array.dtype.names is not None)
-    np.ndarray(array.shape, array.dtype, copy, order=order)[...] = array
-    return copy  # type: ignore[no-any-return]
+    copy = bus.allocate([array.nbytes], "uint8", _native.CPU, array.dtype.names is not None)
+    if array.flags.forc:
+        _native.copy_in(copy, array.ctypes.data)
+    else:
+        np.ndarray(array.shape, array.dtype, cast(Any, copy), order=order)[...] = array
+    return copy
 
 
 def _by_the_bus(array: Array) -> Reduction | str | None:
@@ -66,7 +64,7 @@ def _by_the_bus(array: Array) -> Reduction | str | None:
     except Error as error:
         return _link.NO_BROKER if isinstance(error, BrokerLost) else "the system refused the bus a resource"
     message.arrays += 1
-    return _array_from, (*message.add(copy)[1], array.dtype, array.shape, order, _PADDING)
+    return _array_from, (*message.add(copy)[1], array.dtype, array.shape, order)
 
 
 def reduce_array(array: Array) -> Any:

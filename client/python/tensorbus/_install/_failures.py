@@ -1,8 +1,4 @@
-"""Brings an error of the bus to whoever waits for the item.
-
-Otherwise a queue would drop the item, or a pool's worker or its thread for results would die, and the wait
-would never end.
-"""
+"""Brings a sender's error to whoever waits for the item, since a queue would only drop that."""
 
 import logging
 import pickle
@@ -20,7 +16,7 @@ def raise_error(error: Error) -> NoReturn:
     raise error
 
 
-class _Call:
+class Call:
     """Unpickles as the function's result."""
 
     def __init__(self, function: Callable[..., Any], *arguments: object) -> None:
@@ -28,25 +24,6 @@ class _Call:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return self._reduction
-
-
-def _load_task(job: int, index: int, pickled: bytes) -> Any:
-    try:
-        return pickle.loads(pickled)
-    except Error as error:
-        return job, index, raise_error, (error,), {}
-
-
-def _load_result(job: int, index: int, pickled: bytes) -> Any:
-    try:
-        return pickle.loads(pickled)
-    except Error as error:
-        return job, index, (False, error)
-
-
-def failing_its_task(kind: Kind, item: Any, pickled: bytes) -> bytes:
-    """A pool's task or result, as a pickle that fails the task if its tensors cannot be received."""
-    return pickle.dumps(_Call(_load_task if kind is Kind.TASK else _load_result, *item[:2], pickled))
 
 
 def in_place_of(kind: Kind, item: Any, error: Exception) -> bytes | None:
@@ -61,5 +38,5 @@ def in_place_of(kind: Kind, item: Any, error: Exception) -> bytes | None:
     # A QueueListener would die of the error, and a fault in logging must not stop a program.
     if kind is Kind.QUEUE and not isinstance(item, logging.LogRecord):
         traceback.print_exc()
-        return pickle.dumps(_Call(raise_error, error))
+        return pickle.dumps(Call(raise_error, error))
     return None

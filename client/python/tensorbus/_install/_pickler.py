@@ -2,6 +2,7 @@
 
 import functools
 import io
+import multiprocessing.reduction
 import pickle
 import sys
 import threading
@@ -14,8 +15,8 @@ from numpy import ndarray
 
 from tensorbus import _link, _report
 from tensorbus._errors import BrokerLost
-from tensorbus._install import _failures
-from tensorbus._install._destinations import Destination, Kind, destination_of
+from tensorbus._install import _envelopes, _failures
+from tensorbus._install._destinations import Destination, destination_of
 from tensorbus._install._messages import Message, Reduction
 from tensorbus._link import Link
 from tensorbus._native import Storage, Tensor
@@ -26,7 +27,7 @@ _pickler: Any = ForkingPickler
 _stock_init, _stock_dump = _pickler.__init__, _pickler.dump
 _plain_init: Any = pickle.Pickler.__init__
 # Another library may have come first.
-_is_stock = _stock_init.__module__ == ForkingPickler.__module__
+_is_stock = getattr(_stock_init, "__globals__", None) is vars(multiprocessing.reduction)
 _reducers: dict[type, "functools.partial[Reduction]"] = {}
 # It is no part of the class's table, which other picklers borrow.
 reduce_array: Reducer | None = None
@@ -141,9 +142,9 @@ def _complete(pickler: Any, made: Pickle, item: object) -> None:
         _stock_dump(pickler, item)
         _complete(pickler, made, item)
         return
-    if made.messages and made.destination and made.destination.kind in (Kind.TASK, Kind.RESULT):
+    if made.messages and made.destination:
         pickled = pickler._tensorbus_file.getvalue()
-        _rewrite(pickler, _failures.failing_its_task(made.destination.kind, item, pickled))
+        _rewrite(pickler, _envelopes.enclose(made.destination.kind, item, [*made.messages.values()], pickled))
 
 
 def _rewrite(pickler: Any, pickled: bytes) -> None:

@@ -55,7 +55,8 @@ def _wrap_terminate(stock_terminate: Callable[[Any], None]) -> object:
         stock_terminate(pool)
         # The stock leaves these open until the pool is collected, and so its unread messages would stay.
         if is_first and type(pool._outqueue) is SimpleQueue:
-            for queue in pool._inqueue, pool._outqueue:
+            queues: list[Any] = [pool._inqueue, pool._outqueue]
+            for queue in queues:
                 queue._reader.close()
 
     return terminate

@@ -43,7 +43,7 @@ def _gloo_twin_of(group: dist.ProcessGroup, device: str) -> Any:
     """`dist.new_group` would need the ranks outside the group too, or upset the program's later groups."""
     if group not in _gloo_twins:
         store, timeout = _private.store_and_timeout_of(group, torch.device(device))
-        own_store = dist.PrefixStore("tensorbus", store)
+        own_store = dist.PrefixStore("tensorbus", store)  # type: ignore[attr-defined]
         try:
             _gloo_twins[group] = dist.ProcessGroupGloo(own_store, group.rank(), group.size(), timeout)
         except RuntimeError as error:

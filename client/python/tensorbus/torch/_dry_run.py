@@ -1,15 +1,30 @@
 """A scope in which tensors take no memory."""
 
 import contextlib
+import functools
+import inspect
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from torch.overrides import TorchFunctionMode
+from torch.overrides import TorchFunctionMode, handle_torch_function
 
 from tensorbus import _native
 from tensorbus._codec import _trees
 from tensorbus.torch import _fake, _plans, _private
+
+_COLLECTIVES = [
+    "all_to_all",
+    "broadcast",
+    "gather",
+    "irecv",
+    "isend",
+    "recv",
+    "reduce",
+    "reduce_scatter",
+    "scatter",
+    "send",
+]
 
 
 class _DryRunMode(TorchFunctionMode):
@@ -34,6 +49,27 @@ class _DryRunMode(TorchFunctionMode):
         return keywords.get("src") or 0 if function is torch.distributed.recv else None
 
 
+def _shown_to_modes(collective: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(collective)
+    def shown(*arguments: Any, **keywords: Any) -> Any:
+        if not _private.has_function_mode(_DryRunMode):
+            return collective(*arguments, **keywords)
+        # The mode gets all by name, as it does from torch.
+        named = inspect.signature(collective).bind(*arguments, **keywords).arguments
+        return handle_torch_function(shown, (), **named)
+
+    return shown
+
+
+@functools.cache
+def _show_all_collectives() -> None:
+    """Up to 2.11, torch shows a mode only some of them."""
+    for name in _COLLECTIVES:
+        collective = getattr(torch.distributed, name, None)
+        if collective and "handle_torch_function" not in inspect.unwrap(collective).__code__.co_names:
+            setattr(torch.distributed, name, _shown_to_modes(collective))
+
+
 @contextlib.contextmanager
 def dry_run() -> Iterator[None]:
     """In this thread, torch's factories make fake tensors, and `Bus.empty` and `zeros` make meta ones.
@@ -42,6 +78,7 @@ def dry_run() -> Iterator[None]:
     on fake tensors do nothing. It uses the active `FakeTensorMode`, or else the one that fake tensors
     arrive in. Workers that are forked afterwards have the same plan, and materialize the same memory.
     """
+    _show_all_collectives()
     with _fake.current_mode(), _DryRunMode():
         was_in_a_dry_run = _native.set_dry_run(True)
         try:

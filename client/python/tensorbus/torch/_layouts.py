@@ -39,7 +39,7 @@ def place_of(view: torch.Tensor) -> object:
 
 def _first_seen(view: torch.Tensor) -> torch.Tensor:
     place = place_of(view)
-    first = _ragged.setdefault(place, view)
+    first = _private.revived(_ragged.setdefault(place, view))
     # It may have been changed in place since.
     if place_of(first) != place:
         first = _ragged[place] = view

@@ -26,6 +26,7 @@ _planned_sparse: weakref.WeakValueDictionary[int, torch.Tensor] = weakref.WeakVa
 
 
 def note_storage(storage: UntypedStorage) -> None:
+    _native.hide_from_the_collector(storage)
     _planned[id(storage)] = storage
 
 
@@ -51,10 +52,14 @@ def _brokers() -> dict[int, _native.Bus]:
 
 def _identify_before_fork() -> None:
     for tensor in list(_planned_sparse.values()):
-        note_results(_private.sparse_parts(tensor))
+        note_results(_private.sparse_parts(_private.revived(tensor)))
     alive = (reference() for reference in _planned.valuerefs())
     # A symbolic size means nothing to a broker.
-    storages = [storage for storage in alive if storage is not None and isinstance(storage.nbytes(), int)]
+    storages = [
+        _private.revived(storage)
+        for storage in alive
+        if storage is not None and isinstance(storage.nbytes(), int)
+    ]
     if not storages:
         return
     reached = set()
@@ -63,7 +68,7 @@ def _identify_before_fork() -> None:
             bus.share(encode(bus, [_native.identify_meta(s, s.nbytes(), bus) for s in storages]), None)
             reached.add(broker)
     for storage in storages:
-        forker, brokers = vars(storage).setdefault(_FORKED, (os.getpid(), set()))
+        forker, brokers = _private.notes_of(storage).setdefault(_FORKED, (os.getpid(), set()))
         if forker == os.getpid():
             brokers.update(reached)
 

@@ -4,7 +4,7 @@ import multiprocessing
 import sys
 import threading
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch._subclasses import fake_tensor
@@ -14,6 +14,8 @@ from torch.utils.data._utils import collate
 
 from tensorbus import _native
 from tensorbus._errors import Unavailable
+
+Weak = TypeVar("Weak", torch.Tensor, torch.UntypedStorage)
 
 OLDEST_RELEASE = 2, 8
 
@@ -78,6 +80,10 @@ def active_fake_mode() -> Any:
     return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE)
 
 
+def has_function_mode(cls: type) -> bool:
+    return any(isinstance(mode, cls) for mode in torch.overrides._get_current_function_mode_stack())
+
+
 def is_symbolic(tensor: torch.Tensor) -> bool:
     return tensor._has_symbolic_sizes_strides
 
@@ -115,6 +121,18 @@ def check_can_move_storages() -> None:
             f"moving tensors to the bus in place needs torch {'.'.join(map(str, OLDEST_RELEASE))} or later, "
             f"and this is {torch.__version__}. Upgrade torch, or send them on a channel."
         )
+
+
+def notes_of(storage: torch.UntypedStorage) -> dict[str, Any]:
+    """Its attributes, which from now on last as long as any of its tensors."""
+    _native.hide_from_the_collector(storage)
+    return vars(storage)
+
+
+def revived(found: Weak) -> Weak:
+    """For a tensor or a storage that has come from a weak reference."""
+    found._fix_weakref()  # type: ignore[attr-defined]
+    return found
 
 
 def swap_bytes(first: torch.UntypedStorage, second: torch.UntypedStorage) -> None:
@@ -156,7 +174,7 @@ def serves_the_stock_collate() -> bool:
 
 def leads_to_a_loader(writer: object) -> bool:
     """Whether this process is a loader's worker, and that is the pipe of its batches."""
-    arguments = getattr(multiprocessing.current_process(), "_args", ())
+    arguments: tuple[Any, ...] = getattr(multiprocessing.current_process(), "_args", ())
     return (
         torch.utils.data.get_worker_info() is not None
         and len(arguments) > 3

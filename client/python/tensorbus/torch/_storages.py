@@ -114,12 +114,12 @@ def is_movable(storage: UntypedStorage) -> bool:
 
 def keep_bytes(storage: UntypedStorage) -> object:
     """While the result lives, an address that is read after this call stays valid, even through `move`."""
-    return storage, vars(storage).setdefault(_OLD_BYTES, [])
+    return storage, _private.notes_of(storage).setdefault(_OLD_BYTES, [])
 
 
 def note_export(storage: UntypedStorage) -> None:
     """DLPack has given the storage's address out."""
-    setattr(storage, _WAS_EXPORTED, True)
+    _private.notes_of(storage)[_WAS_EXPORTED] = True
 
 
 def _may_have_arrays(storage: UntypedStorage) -> bool:
@@ -130,7 +130,7 @@ def _may_have_arrays(storage: UntypedStorage) -> bool:
 def _replace_bytes(storage: UntypedStorage, other: UntypedStorage) -> None:
     """An array does not follow its tensor to new bytes. It keeps the storage, which keeps the old ones."""
     if _may_have_arrays(storage):
-        vars(storage).setdefault(_BYTES_OF_ARRAYS, []).append(other)
+        _private.notes_of(storage).setdefault(_BYTES_OF_ARRAYS, []).append(other)
     _private.swap_bytes(storage, other)
     vars(storage).pop(_OLD_BYTES, []).append(other)
 

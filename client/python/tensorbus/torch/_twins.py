@@ -24,7 +24,7 @@ def twin_in_bus(storage: UntypedStorage) -> _native.Storage:
         key is not None and key.nbytes == storage.nbytes() and not (key.readonly and key.device == "cpu")
     )
     if hasattr(storage, _TOKEN) or key is None or not is_whole:
-        key = vars(storage).setdefault(_TOKEN, _native.new_token())
+        key = _private.notes_of(storage).setdefault(_TOKEN, _native.new_token())
     twin = _native.twin_of(key)
     _native.grow(twin, storage.nbytes())
     return twin

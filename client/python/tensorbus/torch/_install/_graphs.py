@@ -1,13 +1,14 @@
 """Tells the library of each graph that torch captures, with or without `install`, so that it spoils none."""
 
 from collections.abc import Callable
+from multiprocessing.util import Finalize
 from typing import Any
 
 import torch
 
 from tensorbus import _native
 
-_SCOPE = "_tensorbus_capture"
+_END = "_tensorbus_end_scope"
 ENDINGS = "capture_end_pre", "capture_end", "reset"
 
 
@@ -22,17 +23,20 @@ def begin(stock: Callable[..., Any], graph: object, *arguments: Any, **keywords:
     # A tensor that is pickled during the capture cannot wait for its stream. torch.cuda.graph has waited too.
     if torch.cuda.is_initialized() and not torch.cuda.is_current_stream_capturing():
         torch.cuda.current_stream().synchronize()
-    scope = _native.CaptureScope()
+    scopes = [_native.CaptureScope()]
     try:
         result = stock(graph, *arguments, **keywords)
-        vars(graph)[_SCOPE] = scope
-        return result
-    finally:
-        del scope  # A traceback is not to keep it.
+    except BaseException:
+        scopes.clear()
+        raise
+    # It also runs when the graph goes, and before an exit waits for the queues that wait for the capture.
+    vars(graph)[_END] = Finalize(graph, scopes.clear, exitpriority=0)
+    return result
 
 
 def end(stock: Callable[..., Any], graph: object, *arguments: Any, **keywords: Any) -> Any:
     try:
         return stock(graph, *arguments, **keywords)
     finally:
-        vars(graph).pop(_SCOPE, None)
+        if end_scope := vars(graph).pop(_END, None):
+            end_scope()
