@@ -2,7 +2,7 @@
 
 import dataclasses
 import multiprocessing
-import resource
+from pathlib import Path
 
 import torch
 from torch import nn
@@ -64,7 +64,8 @@ def plan_the_large_one() -> None:
     print(f"{sum(weight.numel() for weight in model.parameters()) / 1e9:.1f} billion parameters need")
     for device, nbytes in tensorbus.footprint(model).items():
         print(f"  {nbytes / 2**30:.1f} GiB on {device}")
-    print(f"and planning them took {resource.getrusage(resource.RUSAGE_SELF).ru_maxrss >> 10} MiB")
+    peak_kib = int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0])
+    print(f"and planning them took {peak_kib >> 10} MiB")
 
 
 def work(bus: tensorbus.Bus, rank: int) -> None:

@@ -72,8 +72,8 @@ bool Store::tell(const std::string& message, const base::Fd* file) const {
   constexpr int attempts = 20;
   for (int attempt = 1; base::send_with(link_.get(), message, file, 0) < 0; ++attempt) {
     // The descriptors in flight may be those of a burst that the store is still reading.
-    const bool may_pass = errno == ENOMEM || errno == ENOBUFS || errno == ETOOMANYREFS;
-    if (!may_pass || attempt == attempts) return false;
+    const bool store_has_gone = errno == EPIPE || errno == ECONNREFUSED || errno == ENOTCONN;
+    if (store_has_gone || attempt == attempts) return false;
     std::this_thread::sleep_for(std::chrono::milliseconds(1));
   }
   return true;

@@ -88,7 +88,7 @@ TEST_F(Captures, DropsJustBeforeScopesSpoilNone) {
 }
 
 TEST_F(Captures, OneOnABlockingStreamNeedsNoScope) {
-  std::optional<Tensor> tensor = bus.empty({mib}, DType::uint8, gpu0);
+  std::optional<Tensor> tensor = make(bus, Sort::owned, mib, 3);
   bus.cancel(bus.ticket(*tensor));
   const Capture capture(CU_STREAM_DEFAULT);
   tensor.reset();

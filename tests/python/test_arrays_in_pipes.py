@@ -120,7 +120,7 @@ def test_each_kind_arrives_as_its_pickle_would(kind, arrays_received):
     sender = Child(lambda: ours.send([array, array]))
     first, second = theirs.recv()
     sender.result()
-    assert facts_of(first) == facts_of(pickle.loads(pickle.dumps(array, 4)))
+    assert facts_of(first) == facts_of(pickle.loads(pickle.dumps(array)))
     assert (first is second, first.flags.writeable, arrays_received()) == (True, True, kind in KINDS)
 
 

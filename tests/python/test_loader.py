@@ -56,7 +56,9 @@ def test_the_stock_collate_writes_straight_into_memory_that_is_reused(bus):
         return batch | {"was on the bus": on_bus(batch["row"])}
 
     most_reserved = 0
-    for batch in DataLoader(Rows(400, MIB // 4), batch_size=4, num_workers=2, collate_fn=collate):
+    for batch in DataLoader(
+        Rows(400, MIB // 4), batch_size=4, num_workers=2, collate_fn=collate, multiprocessing_context="fork"
+    ):
         assert batch["was on the bus"]
         assert batch["row"].eq(batch["index"].unsqueeze(1)).all()
         most_reserved = max(most_reserved, bus.stats()["reserved_bytes"])
@@ -69,7 +71,9 @@ def test_a_custom_collate_may_make_sparse_and_nested_batches():
         jagged = torch.nested.nested_tensor(rows, layout=torch.jagged)
         return jagged, torch.nested.nested_tensor(rows), jagged.to_padded_tensor(0).to_sparse_csr()
 
-    ((jagged, nested, sparse),) = DataLoader(Rows(3), batch_size=3, num_workers=1, collate_fn=collate)
+    ((jagged, nested, sparse),) = DataLoader(
+        Rows(3), batch_size=3, num_workers=1, collate_fn=collate, multiprocessing_context="fork"
+    )
     assert [row.tolist() for row in jagged] == [row.tolist() for row in nested] == [[], [1], [2, 2]]
     assert sparse.to_dense().tolist() == [[0, 0], [1, 0], [2, 2]]
 
@@ -95,7 +99,11 @@ def test_a_failure_in_a_worker_is_raised_in_its_batchs_place(spoil, error, cause
     def collate(samples):
         return spoil() if samples[0]["index"] == 1 else default_collate(samples)
 
-    batches = iter(DataLoader(Rows(3), num_workers=2, collate_fn=collate, timeout=PATIENCE))
+    batches = iter(
+        DataLoader(
+            Rows(3), num_workers=2, collate_fn=collate, multiprocessing_context="fork", timeout=PATIENCE
+        )
+    )
     assert indexes([next(batches)]) == [0]
     with pytest.raises(error, match=cause):
         next(batches)
@@ -108,7 +116,7 @@ def test_a_killed_worker_is_an_error_and_leaks_nothing(bus):
         return os._exit(1) if samples[0]["index"] == 4 else batch
 
     with pytest.raises(RuntimeError, match="exited unexpectedly"):
-        indexes(DataLoader(Rows(20), num_workers=1, collate_fn=collate))
+        indexes(DataLoader(Rows(20), num_workers=1, collate_fn=collate, multiprocessing_context="fork"))
     assert becomes_empty(bus)
 
 

@@ -252,6 +252,7 @@ def test_twins_of_one_live_storage_alias_across_messages_and_go_with_it(bus, mak
         whole, part = plans.recv_many(2, framework="tensorbus")
         return whole.storage == part.storage
 
+    gc.collect()  # The fork would register the plans of earlier tests too.
     plans, real = bus.channel("plans"), make(4)
     plans.send(to_meta(real))
     plans.send(to_meta(real[1:]))

@@ -118,5 +118,5 @@ def test_a_custom_collate_gets_zeros_to_pad_with():
         untouched = bool(batch.eq(0).all())
         return batch.fill_(1), untouched
 
-    loader = DataLoader(torch.ones(40, 1), num_workers=1, collate_fn=pad)
+    loader = DataLoader(torch.ones(40, 1), num_workers=1, collate_fn=pad, multiprocessing_context="fork")
     assert all(on_bus(batch) and untouched for batch, untouched in loader)

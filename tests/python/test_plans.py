@@ -295,7 +295,8 @@ def test_forked_workers_materialize_one_plan(bus, make):
 def test_a_planner_need_not_connect_before_it_forks_unless_its_workers_use_another_broker(broker):
     other = Broker(f"{broker.socket}.other", "1GiB")
     source = """
-        import os, sys, torch, tensorbus, tensorbus.torch
+        import os, sys, warnings, torch, tensorbus, tensorbus.torch
+        warnings.filterwarnings("ignore", ".*is multi-threaded, use of fork")
         with tensorbus.torch.dry_run():
             plan = torch.zeros(1)
         for socket in None, None, sys.argv[1]:

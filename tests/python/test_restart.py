@@ -51,7 +51,8 @@ def test_a_loader_goes_on_through_upgrades_and_crashes(bus, broker):
             restart()
             batches.append(batch)
         assert torch.equal(torch.cat(batches), data)
-    del batch, batches
+    # Unless its workers are forked, a loader shares its dataset with them.
+    del batch, batches, loader, data
     assert becomes_empty(bus)
 
 

@@ -25,7 +25,9 @@ class WebServer:
             line = self.process.stderr.readline()
             log += line
             assert line, log
-            assert "Traceback" not in line, log + self.process.stderr.readline()
+            if "Traceback" in line:
+                self.process.terminate()
+                raise AssertionError(log + self.process.stderr.read())
             pids += map(int, re.findall(r"Started server process \[(\d+)", line))
         return pids
 

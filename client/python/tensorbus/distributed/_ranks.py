@@ -177,21 +177,19 @@ class Ranks:
         Gloo reports a closed connection only to receives that have not begun. So one more byte follows the
         tensor, and is waited for first.
         """
-        if rank not in self._lost:
-            with self._noting_the_loss_of(rank):
-                start, place = getattr(self._groups[tensor.device.type], call), self._places[rank]
-                whole = start([tensor], place, tag)
-                return [start([tensor.new_zeros(1, dtype=torch.uint8)], place, tag), whole]
-        return []
+        if rank in self._lost:
+            return []
+        start, place = getattr(self._groups[tensor.device.type], call), self._places[rank]
+        try:
+            whole = start([tensor], place, tag)
+            return [start([tensor.new_zeros(1, dtype=torch.uint8)], place, tag), whole]
+        except RuntimeError as error:
+            self._lost[rank] = str(error)
+            return []
 
     def _finish(self, transfers: list[Any], rank: int) -> None:
-        with self._noting_the_loss_of(rank):
+        try:
             for transfer in transfers:
                 transfer.wait()
-
-    @contextlib.contextmanager
-    def _noting_the_loss_of(self, rank: int) -> Iterator[None]:
-        try:
-            yield
         except RuntimeError as error:
             self._lost[rank] = str(error)

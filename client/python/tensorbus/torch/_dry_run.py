@@ -78,6 +78,7 @@ def dry_run() -> Iterator[None]:
     on fake tensors do nothing. It uses the active `FakeTensorMode`, or else the one that fake tensors
     arrive in. Workers that are forked afterwards have the same plan, and materialize the same memory.
     """
+    _private.prepare_for_meta_operators()
     _show_all_collectives()
     with _fake.current_mode(), _DryRunMode():
         was_in_a_dry_run = _native.set_dry_run(True)

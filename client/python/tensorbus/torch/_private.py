@@ -1,5 +1,6 @@
 """Every use of a private name of torch. When a release of torch breaks tensorbus, look here."""
 
+import importlib
 import multiprocessing
 import sys
 import threading
@@ -133,6 +134,12 @@ def revived(found: Weak) -> Weak:
     """For a tensor or a storage that has come from a weak reference."""
     found._fix_weakref()  # type: ignore[attr-defined]
     return found
+
+
+def prepare_for_meta_operators() -> None:
+    """They import Dynamo, whose import in torch 2.8 fails while new tensors are meta ones."""
+    if _release() < (2, 9):
+        importlib.import_module("torch._dynamo")
 
 
 def swap_bytes(first: torch.UntypedStorage, second: torch.UntypedStorage) -> None:

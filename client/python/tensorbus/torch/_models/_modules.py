@@ -15,6 +15,7 @@ from tensorbus._codec import _trees
 from tensorbus._codec._decode import decode
 from tensorbus._codec._encode import encode
 from tensorbus._errors import InvalidArgument, NotFound
+from tensorbus.torch import _private
 from tensorbus.torch._models import _likeness, _weights
 from tensorbus.torch._models._slots import check_nothing_hides_on_meta
 
@@ -79,6 +80,7 @@ def attach(
 
 
 def _on_meta(skeleton: Callable[[], AnyModule]) -> AnyModule:
+    _private.prepare_for_meta_operators()
     with torch.device("meta"), _WithoutRandomFills():
         return _checked(skeleton(), "the result of skeleton()")
 
