@@ -1,6 +1,7 @@
 #include "daemon/core/spent_tickets.h"
 
 #include "daemon/core/restorer.h"
+#include "proto/tables.h"
 
 namespace tensorbus::core {
 namespace {

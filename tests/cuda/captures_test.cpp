@@ -98,7 +98,7 @@ TEST_F(Captures, OneOnABlockingStreamNeedsNoScope) {
 }
 
 TEST_F(Captures, AnotherThreadMayAllocateCopyLendAndReceive) {
-  Child sender = Child::spawn([](Link& parent) {
+  const Child sender = Child::spawn([](Link& parent) {
     Bus own = connect();
     own.put("theirs", List{make(own, Sort::owned, mib, 1), make(own, Sort::borrowed, mib, 2)});
     parent.say_and_hang();
