@@ -1,6 +1,7 @@
 """The broker that a pickle's tensors go through, and when to leave a storage to torch instead."""
 
 import contextlib
+import os
 import time
 import warnings
 from collections.abc import Callable
@@ -85,13 +86,15 @@ class Link:
             return None
 
     def reduction_for(self, ticket: str) -> tuple[Any, ...]:
-        """What unpickles as the ticket's list of tensors."""
+        """What unpickles as the ticket's list of tensors. The ticket is the last argument."""
         return redeem_tensors, (self.socket, self.broker_id, ticket)
 
     def on_arrival(self, value: _native.Value) -> None:
         """Before it is converted."""
 
     def redeem(self, ticket: str) -> object:
+        if ticket in redeemed:
+            return redeemed[ticket]
         try:
             value = self.call(lambda bus: bus.redeem(ticket))
         except NotFound as error:
@@ -110,6 +113,9 @@ installed: Link | None = None
 # A ticket starts to expire when its issuer's connection ends, so these keep the connections. By broker.
 _used: dict[int, _native.Bus] = {}
 _has_warned = False
+# By ticket, while the pickle that names it is being loaded.
+redeemed: dict[str, object] = {}
+os.register_at_fork(after_in_child=redeemed.clear)
 
 
 def redeem_tensors(socket: str, broker_id: int, ticket: str) -> object:

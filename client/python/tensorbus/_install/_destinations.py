@@ -2,7 +2,8 @@
 
 import dataclasses
 import enum
-from types import FrameType
+import threading
+from types import CodeType, FrameType
 from typing import Any
 
 from tensorbus import _native
@@ -39,6 +40,14 @@ class Destination:
         return numbers[bus.broker_id()]
 
 
+class _ThreadState(threading.local):
+    # A feeder thread serves one queue. This is the code of its loop, and where that writes.
+    feeder: tuple[CodeType | None, Destination | None] = None, None
+
+
+_thread = _ThreadState()
+
+
 def _function_of(frame: FrameType | None) -> str:
     return "" if frame is None else f"{frame.f_globals.get('__name__')}.{frame.f_code.co_name}"
 
@@ -56,12 +65,18 @@ def _of_feeder(variables: dict[str, Any]) -> Destination | None:
 
 def destination_of(dumps: FrameType | None) -> Destination | None:
     """For the frame that called the pickler."""
-    if _function_of(dumps) != "multiprocessing.reduction.dumps" or dumps is None or dumps.f_back is None:
+    if dumps is None or (sender := dumps.f_back) is None:
         return None
-    sender, its_caller = dumps.f_back, _function_of(dumps.f_back.f_back)
+    loop, destination = _thread.feeder
+    if sender.f_code is loop:
+        return destination
+    if _function_of(dumps) != "multiprocessing.reduction.dumps":
+        return None
+    its_caller = _function_of(sender.f_back)
     match _function_of(sender):
         case "multiprocessing.queues._feed":
-            return _of_feeder(variables_of(sender))
+            _thread.feeder = sender.f_code, _of_feeder(variables_of(sender))
+            return _thread.feeder[1]
         case "multiprocessing.queues.put":
             kind = Kind.RESULT if its_caller == "multiprocessing.pool.worker" else Kind.PIPE
             return Destination(kind, variables_of(sender)["self"]._writer)

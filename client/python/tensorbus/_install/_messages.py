@@ -3,10 +3,7 @@
 import contextlib
 import math
 import operator
-import pickle
 import threading
-from collections.abc import Callable, Mapping
-from types import MappingProxyType
 from typing import Any
 
 from tensorbus import _link, _native, _report
@@ -17,28 +14,6 @@ from tensorbus._install._destinations import Destination, Kind
 from tensorbus._link import Link
 
 Reduction = tuple[Any, ...]
-
-
-class _ThreadState(threading.local):
-    # By the arguments that they were redeemed with.
-    arrived: Mapping[tuple[Any, ...], object] = MappingProxyType({})
-
-
-_thread = _ThreadState()
-
-
-def load(pickled: bytes, redemptions: list[Reduction]) -> Any:
-    """Redeems the pickle's messages before it loads anything else."""
-    arrived = {arguments: redeem(*arguments) for redeem, arguments in redemptions}
-    outer, _thread.arrived = _thread.arrived, arrived
-    try:
-        return pickle.loads(pickled)
-    finally:
-        _thread.arrived = outer
-
-
-def _leaves_of(redeem: Callable[..., object], arguments: tuple[Any, ...]) -> object:
-    return _thread.arrived[arguments] if arguments in _thread.arrived else redeem(*arguments)
 
 
 class Message:
@@ -73,7 +48,7 @@ class Message:
         _report.sent["arrays"] += self.arrays
 
     def __reduce__(self) -> Reduction:
-        return _leaves_of, self.redemption
+        return self.redemption
 
 
 def _wait_for_writes(gpu: int) -> None:

@@ -3,9 +3,9 @@
 import functools
 import io
 import multiprocessing.reduction
+import os
 import pickle
 import sys
-import threading
 from collections.abc import Callable
 from multiprocessing.reduction import ForkingPickler
 from types import FrameType
@@ -15,6 +15,7 @@ from numpy import ndarray
 
 from tensorbus import _link, _report
 from tensorbus._errors import BrokerLost
+from tensorbus._frames import variables_of
 from tensorbus._install import _envelopes, _failures
 from tensorbus._install._destinations import Destination, destination_of
 from tensorbus._install._messages import Message, Reduction
@@ -48,25 +49,22 @@ class Pickle:
         return self.messages[broker_id]
 
 
-class _ThreadState(threading.local):
-    pickler: Any = None
-
-
-_thread = _ThreadState()
+# By the frame of their `_dump`, from when they are first needed.
+_pickles: dict[FrameType, Pickle | None] = {}
+os.register_at_fork(after_in_child=_pickles.clear)
 
 
 def pickle_at_hand() -> Pickle | None:
     """None if the receiver may be reading already, or if another pickler has borrowed the reducers."""
-    pickler = _thread.pickler
-    if pickler is None or not isinstance(pickler._tensorbus_file, io.BytesIO):
+    frame = sys._getframe().f_back
+    while frame is not None and frame.f_code is not _dump.__code__:
+        frame = frame.f_back
+    if frame is None:
         return None
-    if pickler._tensorbus_pickle is None:
-        frame: FrameType | None = sys._getframe()
-        while frame is not None and frame.f_code is not _dump.__code__:
-            frame = frame.f_back
-        pickler._tensorbus_pickle = Pickle(destination_of(frame and frame.f_back))
-    at_hand: Pickle = pickler._tensorbus_pickle
-    return at_hand
+    if frame not in _pickles:
+        is_in_memory = isinstance(variables_of(frame)["self"]._tensorbus_file, io.BytesIO)
+        _pickles[frame] = Pickle(destination_of(frame.f_back)) if is_in_memory else None
+    return _pickles[frame]
 
 
 def add(link: Link, leaf: object) -> Reduction:
@@ -108,12 +106,10 @@ def _init(self: Any, file: object, protocol: int | None = None, *arguments: Any,
 
 
 def _dump(self: Any, item: object) -> None:
-    # An item's own __reduce__ may pickle something too.
-    outer, _thread.pickler = _thread.pickler, self
     try:
         _stock_dump(self, item)
-        if self._tensorbus_pickle is not None:
-            _complete(self, self._tensorbus_pickle, item)
+        if _pickles and (made := _pickles.get(sys._getframe())):
+            _complete(self, made, item)
     except Exception as error:
         failed = pickle_at_hand()
         substitute = (
@@ -123,9 +119,9 @@ def _dump(self: Any, item: object) -> None:
             raise
         _rewrite(self, substitute)
     finally:
-        _thread.pickler = outer
-        if self._tensorbus_pickle is not None:
-            self._tensorbus_pickle = None
+        if _pickles:
+            _pickles.pop(sys._getframe(), None)
+            made = failed = None  # A traceback is not to keep their tensors.
 
 
 def _complete(pickler: Any, made: Pickle, item: object) -> None:
@@ -142,9 +138,10 @@ def _complete(pickler: Any, made: Pickle, item: object) -> None:
         _stock_dump(pickler, item)
         _complete(pickler, made, item)
         return
-    if made.messages and made.destination:
+    messages = [*made.messages.values()]
+    if made.destination and _envelopes.is_needed(made.destination.kind, messages):
         pickled = pickler._tensorbus_file.getvalue()
-        _rewrite(pickler, _envelopes.enclose(made.destination.kind, item, [*made.messages.values()], pickled))
+        _rewrite(pickler, _envelopes.enclose(made.destination.kind, item, messages, pickled))
 
 
 def _rewrite(pickler: Any, pickled: bytes) -> None:
@@ -162,6 +159,6 @@ def _reduce_leaf(_stock: Reducer, leaf: Tensor | Storage) -> Reduction:
 
 def patch_pickler() -> None:
     _pickler.__init__, _pickler.dump = _init, _dump
-    _pickler._tensorbus_file = _pickler._tensorbus_pickle = None
+    _pickler._tensorbus_file = None
     take_over(Tensor, _reduce_leaf)
     take_over(Storage, _reduce_leaf)
