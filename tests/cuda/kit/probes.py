@@ -234,7 +234,7 @@ def wait_for_a_slow_stream():
     bus, tensor = tensorbus.connect(), torch.empty(64, device="cuda")
     bus.share(tensor)
     sleep = ctypes.CDLL(None).usleep
-    ctypes.CDLL("libcuda.so.1").cuLaunchHostFunc(None, sleep, 500_000)
+    Driver().cuLaunchHostFunc(None, sleep, 500_000)
     began, busy = time.perf_counter(), time.process_time()
     bus.share(tensor)
     yield f"{time.process_time() - busy:.2f} s of CPU time in {time.perf_counter() - began:.2f} s"
