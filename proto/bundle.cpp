@@ -9,6 +9,7 @@
 #include "base/text.h"
 #include "proto/layout.h"
 #include "proto/limits.h"
+#include "proto/names.h"
 #include "proto/protocol_error.h"
 
 namespace tensorbus::proto {
@@ -181,7 +182,8 @@ void TreeReader::check_tensor() const {
   if (node_.dtype() > std::numeric_limits<std::uint8_t>::max()) throw ProtocolError("a dtype is unknown");
   if (node_.flags() >= 2 * wire::Node::Flag_MAX) throw ProtocolError("a tensor has an unknown flag");
   const bool is_possible = node_.stands_for_kind() <= static_cast<std::uint32_t>(StorageKind::cuda) &&
-                           node_.stands_for_index() <= std::numeric_limits<int>::max();
+                           node_.stands_for_index() <= std::numeric_limits<int>::max() &&
+                           (node_.stands_for_type().empty() || is_other_device_type(node_.stands_for_type()));
   if (node_.has_stands_for_kind() && (!is_possible || storage_of_node().kind != StorageKind::meta)) {
     throw ProtocolError("a tensor stands for an unknown device, or is not meta");
   }

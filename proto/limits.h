@@ -18,6 +18,7 @@ constexpr bool has_required_features(std::uint64_t bits) {
 
 inline constexpr std::size_t max_rank = 64;
 inline constexpr std::size_t max_name_bytes = 1024;
+inline constexpr std::size_t max_path_bytes = 4096;
 inline constexpr std::size_t max_label_bytes = 64;
 inline constexpr std::size_t max_frame_bytes = max_value_bytes + (std::size_t{4} << 20);
 // A batch takes no more values once it is this large, so that it always fits a frame.
@@ -37,6 +38,8 @@ inline constexpr std::uint64_t default_channel_capacity = 64;
 inline constexpr std::uint64_t max_backlog_bytes = 256 << 20;
 // How many of the channels that have ended and gone can still be rejoined.
 inline constexpr std::size_t max_remembered_ends = 4096;
+// Of how many evicted names the tag and the cache are remembered.
+inline constexpr std::size_t max_remembered_evictions = 4096;
 // The most values that one handle may send before it hears from the broker again.
 inline constexpr std::uint64_t max_send_window = 256;
 // A publisher may have no receiver to hold it back, and Linux tends to wake the broker on the core of whoever

@@ -26,4 +26,19 @@ inline std::string checked_tag(std::string_view tag) {
   return std::string(tag);
 }
 
+// The same for the folder in which a name is cached.
+inline std::string checked_cache(std::string_view folder) {
+  if (folder.size() > max_path_bytes) {
+    throw base::invalid("a path takes at most {} bytes, and this one has {}", max_path_bytes, folder.size());
+  }
+  return std::string(folder);
+}
+
+// Whether a meta view can stand for this type of device, beside those that the bus has.
+inline bool is_other_device_type(std::string_view type) {
+  return !type.empty() && type.size() <= max_device_type_bytes && type != "cpu" && type != "cuda" &&
+         type != "meta" &&
+         type.find_first_not_of("abcdefghijklmnopqrstuvwxyz0123456789_") == std::string_view::npos;
+}
+
 }  // namespace tensorbus::proto

@@ -41,6 +41,7 @@ add_test_program(process_tests
   process/daemon_child_test.cpp
   process/default_broker_test.cpp
   process/device_protocol_test.cpp
+  process/eviction_test.cpp
   process/examples_test.cpp
   process/fairness_test.cpp
   process/fidelity_test.cpp

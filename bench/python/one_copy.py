@@ -12,6 +12,7 @@ from reports import own_broker
 
 TABLES = {
     "memory": shared_models.print_memory,
+    "ready": shared_models.print_ready,
     "attach": shared_models.print_attach,
     "records": shared_lists.print_table,
     "broadcast": broadcasts.print_table,

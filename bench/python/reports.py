@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterator
 def own_broker() -> Iterator[int]:
     """Gives its pid."""
     with tempfile.TemporaryDirectory() as folder:
-        os.environ["TENSORBUS_SOCKET"] = f"{folder}/bus.sock"
+        os.environ |= {"TENSORBUS_SOCKET": f"{folder}/bus.sock", "TENSORBUS_KEY_FILE": f"{folder}/key"}
         with subprocess.Popen(["tensorbusd", "--quota", "8GiB"], stderr=subprocess.PIPE) as broker:
             try:
                 yield int(re.search(rb" as pid (\d+)", broker.stderr.readline())[1])

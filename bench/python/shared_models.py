@@ -1,10 +1,11 @@
-"""Real models: the memory of four workers, and the time from a name to its tensors."""
+"""Real models: the memory of four workers, and the time until a worker has its model."""
 
 import ctypes
 import functools
 import gc
 import multiprocessing
 import os
+import tempfile
 import time
 from collections.abc import Callable
 from multiprocessing.connection import Connection
@@ -38,10 +39,7 @@ def work(pipe: Connection, model: str, folder: str, dtype: torch.dtype, on_bus: 
     )
     inputs = torch.arange(64)[None] if model == GPT2 else torch.rand(1, 3, 224, 224, dtype=dtype)
     build = functools.partial(auto.from_pretrained, folder, dtype=dtype)
-    skeleton = functools.partial(auto.from_config, transformers.AutoConfig.from_pretrained(folder))
-    module = (
-        tensorbus.torch.shared_module(model, build, skeleton=skeleton, tag=str(dtype)) if on_bus else build()
-    )
+    module = tensorbus.torch.shared_module(model, build, tag=str(dtype)) if on_bus else build()
     with torch.inference_mode():
         logits = module(inputs).logits[0].float().numpy().tobytes()
     pipe.send((logits, sum(tensor.nbytes for tensor in (*module.parameters(), *module.buffers()))))
@@ -135,3 +133,46 @@ def print_attach() -> None:
             f"| {model} | {times['bus'] * 1e3:.1f} ms | {times['file'] * 1e3:.1f} ms | {verdict} |",
             flush=True,
         )
+
+
+def time_until_ready(get: Callable[[], torch.nn.Module], outputs: set[bytes]) -> list[float]:
+    """In a new process. The model must then give the same output, however it came."""
+
+    def timed() -> tuple[float, bytes]:
+        start = time.perf_counter()
+        module = get()
+        seconds = time.perf_counter() - start
+        with torch.inference_mode():
+            return seconds, module(torch.arange(2)[None]).logits.float().numpy().tobytes()
+
+    seconds, output = Child(timed).result()
+    outputs.add(output)
+    return [seconds]
+
+
+def print_ready() -> None:
+    transformers.logging.disable_progress_bar()
+    build = functools.partial(
+        transformers.GPT2LMHeadModel.from_pretrained, folder_of(GPT2), dtype=torch.bfloat16
+    )
+    outputs: set[bytes] = set()
+    with tempfile.TemporaryDirectory() as cache, tensorbus.connect() as bus:
+        shared = functools.partial(tensorbus.torch.shared_module, GPT2, build, tag="bfloat16", cache=cache)
+
+        def from_cache() -> list[float]:
+            bus.delete(GPT2)
+            return time_until_ready(shared, outputs)
+
+        # This also does the imports that the first model of a process needs.
+        shared()
+        turns = {
+            "from_pretrained": functools.partial(time_until_ready, build, outputs),
+            "The bus": functools.partial(time_until_ready, shared, outputs),
+            "The cache folder": from_cache,
+        }
+        times = medians_of(turns, 11)
+    assert len(outputs) == 1
+    print_head("GPT-2 in bfloat16, ready in a new worker", "Time", "Times sooner")
+    for source, target in ("from_pretrained", 1), ("The bus", 10), ("The cache folder", 2):
+        verdict = at_least(times["from_pretrained"] / times[source], target) if target > 1 else ""
+        print(f"| {source} | {times[source] * 1e3:.1f} ms | {verdict} |", flush=True)

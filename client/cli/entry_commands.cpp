@@ -37,12 +37,22 @@ std::string clients_of(const RouteInfo& route, const Predicate& is_meant) {
   return clients.empty() ? "nobody" : fmt::format("{}", fmt::join(clients, ", "));
 }
 
+std::string last_use_of(const NameInfo& name) {
+  using namespace std::chrono_literals;
+  if (name.in_use) return "in use";
+  if (name.idle < 2min) return fmt::format("{} s ago", name.idle / 1s);
+  if (name.idle < 2h) return fmt::format("{} min ago", name.idle / 1min);
+  return name.idle < 48h ? fmt::format("{} h ago", name.idle / 1h)
+                         : fmt::format("{} days ago", name.idle / 24h);
+}
+
 void print_names(const std::vector<NameInfo>& names) {
-  std::vector<Row> rows{{"NAME", "VERSION", "STORAGES", "SIZE", "ACCESS", "ON GPUS"}};
+  std::vector<Row> rows{
+      {"NAME", "VERSION", "STORAGES", "SIZE", "ACCESS", "EVICTABLE", "LAST USED", "ON GPUS"}};
   for (const NameInfo& info : names) {
     rows.push_back({printable(info.name), std::to_string(info.version), std::to_string(info.storages),
                     describe_bytes(info.bytes), info.readonly ? "readonly" : "writable",
-                    describe_bytes(info.device_bytes)});
+                    info.evictable ? "yes" : "no", last_use_of(info), describe_bytes(info.device_bytes)});
   }
   const bool uses_gpus =
       std::ranges::any_of(names, [](const NameInfo& info) { return info.device_bytes > 0; });

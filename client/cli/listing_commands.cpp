@@ -49,13 +49,6 @@ std::vector<std::string_view> flags_of(const Tensor& tensor) {
   return names;
 }
 
-std::string stands_for(const Tensor& tensor) {
-  const std::optional<Device> device = tensor.stands_for();
-  if (!device) return "";
-  if (device->kind() == StorageKind::cuda) return fmt::format("cuda:{}", device->index());
-  return device == Device::cpu() ? "cpu" : "meta";
-}
-
 // A value's storages. The three lists run in step.
 struct Contents {
   std::vector<Storage> storages;
@@ -93,7 +86,7 @@ Json storages_as_json(const Contents& contents) {
                        {"strides", view.strides()},
                        {"offset", view.offset()},
                        {"flags", flags_of(view)}});
-      if (view.stands_for()) views.back()["stands_for"] = stands_for(view);
+      if (view.stands_for()) views.back()["stands_for"] = view.device().name();
     }
     const Storage& storage = contents.storages[index];
     storages.push_back({{"id", storage.id().value_or("")},
@@ -123,7 +116,7 @@ void print_storages(const Contents& contents) {
                       fmt::format("shape {}", view.shape()), fmt::format("strides {}", view.strides()),
                       fmt::format("offset {}", view.offset()),
                       fmt::format("{}", fmt::join(flags_of(view), " ")),
-                      view.stands_for() ? "stands for " + stands_for(view) : ""});
+                      view.stands_for() ? "stands for " + view.device().name() : ""});
     }
     print_table(rows);
   }

@@ -27,7 +27,12 @@ Json as_json(const NameInfo& name) {
           {"storages", name.storages},
           {"bytes", name.bytes},
           {"readonly", name.readonly},
-          {"device_bytes", name.device_bytes}};
+          {"device_bytes", name.device_bytes},
+          {"tag", name.tag ? Json(*name.tag) : Json()},
+          {"cache", name.cache.empty() ? Json() : Json(name.cache)},
+          {"evictable", name.evictable},
+          {"in_use", name.in_use},
+          {"idle_seconds", name.in_use ? 0 : std::chrono::duration<double>(name.idle).count()}};
 }
 
 Json as_json(const Stats& stats) {

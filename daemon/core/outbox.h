@@ -91,6 +91,8 @@ class Outbox {
   virtual void caller_gone(PeerId worker, std::uint64_t inbox) = 0;
   // For the log: a leased value has had its last attempt.
   virtual void report_failed_job(std::string_view what) = 0;
+  // For the log.
+  virtual void report_eviction(std::string_view what) = 0;
 
   virtual void share_board(PeerId peer, SeatAtBoard its_seat, const base::SharedFd& file) = 0;
   virtual void share_lane(PeerId peer, SeatAtBoard senders_seat, const base::SharedFd& file) = 0;

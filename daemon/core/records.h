@@ -93,6 +93,9 @@ struct Name {
   std::optional<std::string> tag{};
   PeerId payer = 0;
   Call maker{};
+  bool evictable = false;
+  std::string cache{};
+  Time last_used{};
 };
 
 struct Route {

@@ -9,6 +9,7 @@
 
 #include "base/errors.h"
 #include "base/text.h"
+#include "daemon/core/evictor.h"
 #include "daemon/core/restorer.h"
 
 namespace tensorbus::core {
@@ -26,9 +27,12 @@ Registry::Registry(QuotaLimits quota, ClientLimits client_limits, Outbox& outbox
     : recorder_(recorder),
       peers_(recorder),
       accounts_(client_limits),
-      segments_(
-          quota, [this](DeviceId device) { return describe_largest_holders(device); }, accounts_, outbox,
-          recorder),
+      segments_(quota,
+                {[this, &outbox](DeviceId device, std::uint64_t bytes) {
+                   evict_to_free(names_, device, bytes, outbox);
+                 },
+                 [this](DeviceId device) { return describe_largest_holders(device); }},
+                accounts_, outbox, recorder),
       storages_(segments_, outbox, recorder),
       names_(storages_, accounts_, outbox, recorder),
       channels_({storages_, accounts_, outbox, recorder}, peers_,
@@ -72,6 +76,7 @@ void Registry::cancel(Call call) {
 }
 
 void Registry::advance(Time now) {
+  names_.advance(now);
   tickets_.advance(now);
   grace_holds_.advance(now);
   segments_.advance(now, grace_holds_.devices());

@@ -40,15 +40,19 @@ std::uint64_t Segment::bytes_in(Pieces pieces) const {
   return std::min(pieces.bytes(), state_.file.bytes - pieces.offset());
 }
 
+std::uint64_t Segment::bytes_to_reserve(Pieces pieces) const {
+  if (is_on_device()) return state_.file.bytes - state_.quota_charge.bytes();
+  return state_.pages.missing({pieces.offset(), pieces.offset() + bytes_in(pieces)});
+}
+
 bool Segment::try_reserve(Pieces pieces) {
   if (is_borrowed()) return true;
+  if (!state_.quota_charge.try_grow(bytes_to_reserve(pieces))) return false;
   if (is_on_device()) {
-    if (!state_.quota_charge.try_grow(state_.file.bytes - state_.quota_charge.bytes())) return false;
     record(recorder_);
     return true;
   }
   const Extent wanted{pieces.offset(), pieces.offset() + bytes_in(pieces)};
-  if (!state_.quota_charge.try_grow(state_.pages.missing(wanted))) return false;
   state_.pages.reserve(wanted);
   recorder_.add(records::Pages{id_, wanted, true});
   return true;

@@ -27,6 +27,8 @@ class Segment {
 
   // Throws ProtocolError if the pieces lie outside the file.
   [[nodiscard]] std::uint64_t bytes_in(proto::Pieces pieces) const;
+  // Those of them that are not reserved yet.
+  [[nodiscard]] std::uint64_t bytes_to_reserve(proto::Pieces pieces) const;
   // False if the quota is short.
   [[nodiscard]] bool try_reserve(proto::Pieces pieces);
   // Takes back pages that the owner has punched. Throws ProtocolError.
@@ -59,6 +61,8 @@ class Segment {
   [[nodiscard]] bool is_pinned_by(PeerId peer) const { return state_.pinners.contains(peer); }
   [[nodiscard]] bool is_borrowed() const { return !state_.file.ipc_handle.empty(); }
   [[nodiscard]] bool is_sealed() const { return state_.file.state == proto::SegmentState::sealed; }
+  [[nodiscard]] std::uint64_t reserved_bytes() const { return state_.quota_charge.bytes(); }
+  [[nodiscard]] std::uint64_t occupied_bytes() const { return state_.occupied_bytes; }
   // Reserved, but in no storage that the broker knows.
   [[nodiscard]] std::uint64_t unregistered_bytes() const;
 

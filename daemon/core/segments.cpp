@@ -16,10 +16,10 @@ constexpr std::chrono::milliseconds trim_patience{200};
 
 }  // namespace
 
-Segments::Segments(QuotaLimits limits, std::function<std::string(DeviceId)> describe_holders,
-                   Accounts& accounts, Outbox& outbox, Recorder& recorder)
+Segments::Segments(QuotaLimits limits, Shortage shortage, Accounts& accounts, Outbox& outbox,
+                   Recorder& recorder)
     : device_limit_(limits.device_bytes),
-      describe_holders_(std::move(describe_holders)),
+      shortage_(std::move(shortage)),
       accounts_(accounts),
       outbox_(outbox),
       recorder_(recorder) {
@@ -113,7 +113,11 @@ void Segments::advance(Time now, const std::set<DeviceId>& in_grace) {
       has_renewed = true;
       return false;
     }
-    outbox_.refuse(waiter.call, out_of_quota(target, waiter.pieces));
+    const Quota& quota = target.quota();
+    shortage_.make_room(target.file().device,
+                        quota.used + target.bytes_to_reserve(waiter.pieces) - quota.limit);
+    target.try_reserve(waiter.pieces) ? outbox_.answer(waiter.call, 0)
+                                      : outbox_.refuse(waiter.call, out_of_quota(target, waiter.pieces));
     return true;
   });
   if (has_renewed) ask_owners_to_trim();
@@ -159,7 +163,7 @@ std::uint64_t Segments::unregistered_bytes(PeerId owner, DeviceId device) const 
 
 Error Segments::out_of_quota(const Segment& segment, proto::Pieces pieces) const {
   const DeviceId device = segment.file().device;
-  const std::string holders = describe_holders_(device);
+  const std::string holders = shortage_.describe_holders(device);
   return base::error(ErrorCode::out_of_memory,
                      "cannot reserve {}{}: {} of the broker's {} are in use{}. Free some, or raise "
                      "tensorbusd {}.",

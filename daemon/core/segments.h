@@ -24,9 +24,15 @@ struct QuotaLimits {
 // All segments, and the quotas that they share.
 class Segments {
  public:
-  // `describe_holders` says who has a device's memory, for the message of a refusal.
-  Segments(QuotaLimits limits, std::function<std::string(DeviceId)> describe_holders, Accounts& accounts,
-           Outbox& outbox, Recorder& recorder);
+  // What to do about a reservation that trimming has made no room for.
+  struct Shortage {
+    // Frees so many bytes of the device's quota if it can, and otherwise nothing.
+    std::function<void(DeviceId, std::uint64_t bytes)> make_room;
+    // Says who has the device's memory, for the message of a refusal.
+    std::function<std::string(DeviceId)> describe_holders;
+  };
+
+  Segments(QuotaLimits limits, Shortage shortage, Accounts& accounts, Outbox& outbox, Recorder& recorder);
 
   // The broker has no CUDA, so a client tells it of a GPU, before it adds a segment there.
   const Quota& add_device(DeviceId device, std::uint64_t total_bytes);
@@ -45,8 +51,8 @@ class Segments {
   // Asks owners to trim too, unless it has just done so. Its caller waits for nothing, and so could flood
   // them.
   void report_full_device(Time now);
-  // Answers the reservations that fit by now, and refuses those that have waited too long. They wait longer
-  // for the devices on which grace_holds keep memory.
+  // Answers the reservations that fit by now. For those that have waited too long it makes room, or else
+  // refuses them. They wait longer for the devices on which grace_holds keep memory.
   void advance(Time now, const std::set<DeviceId>& in_grace);
   [[nodiscard]] std::optional<Time> next_deadline() const;
 
@@ -93,7 +99,7 @@ class Segments {
   };
 
   std::optional<std::uint64_t> device_limit_;
-  std::function<std::string(DeviceId)> describe_holders_;
+  Shortage shortage_;
   Accounts& accounts_;
   Outbox& outbox_;
   Recorder& recorder_;

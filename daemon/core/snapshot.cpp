@@ -47,7 +47,7 @@ struct Applier {
     put_or_erase(all.bundles, numbered(bundle.number), bundle, true);
   }
   void operator()(records::Name& name) const {
-    put_or_erase(all.names, name.name, name, name.bundle != 0 || name.maker.peer != 0);
+    put_or_erase(all.names, name.name, name, name.bundle != 0 || name.maker.peer != 0 || name.evictable);
   }
   void operator()(const records::Route& route) const { all.routes[numbered(route.number)] = route; }
   void operator()(const records::Board& board) const { all.boards[numbered(board.number)] = board; }

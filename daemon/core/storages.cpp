@@ -182,7 +182,19 @@ void Storages::release(PeerId peer, proto::StorageId id, std::uint64_t count) {
   if (held->second.count > 0) return;
   const proto::StorageSpec& spec = held->second.storage->spec();
   holder.bytes[spec.device] -= spec.real_bytes();
+  note_released(*held->second.storage);
   holder.holds.erase(held);
+}
+
+void Storages::forget(PeerId peer) {
+  const auto holder = state_.peers.extract(peer);
+  if (holder.empty()) return;
+  for (const auto& [id, hold] : holder.mapped().holds) note_released(*hold.storage);
+}
+
+void Storages::note_released(const Storage& storage) {
+  if (const Segment* segment = storage.segment(); segment != nullptr && segment->is_sealed())
+    state_.released_segments.insert(segment->id());
 }
 
 Hold Storages::find(proto::StorageId id) const {
@@ -237,8 +249,8 @@ void Storages::record(Recorder& recorder, PeerId peer, const CountedHold& hold) 
 }
 
 void Storages::save(Recorder& recorder) const {
-  // The storages give `usage` again, and the holds `bytes`.
-  const auto& [all, usage, peers] = state_;
+  // The storages give `usage` again, and the holds `bytes`. `released_segments` is taken in each turn.
+  const auto& [all, usage, peers, released_segments] = state_;
   for (const auto& [id, storage] : all) storage->save(recorder);
   for (const auto& [peer, holder] : peers) {
     const auto& [holds, bytes, seen, was_seated] = holder;

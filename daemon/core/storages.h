@@ -7,6 +7,7 @@
 #include <span>
 #include <string>
 #include <unordered_map>
+#include <utility>
 #include <vector>
 
 #include "daemon/core/segments.h"
@@ -121,7 +122,9 @@ class Storages {
   void deliver(Call call, const Delivery& delivery);
   void add_holds(PeerId peer, std::span<const Hold> storages);
   void release(PeerId peer, proto::StorageId id, std::uint64_t count);
-  void forget(PeerId peer) { state_.peers.erase(peer); }
+  void forget(PeerId peer);
+  // The sealed segments of which a peer has let go of a storage, since the last call.
+  std::set<SegmentId> take_released_segments() { return std::exchange(state_.released_segments, {}); }
 
   // Null if there is no such storage.
   [[nodiscard]] Hold find(proto::StorageId id) const;
@@ -150,6 +153,7 @@ class Storages {
   };
 
   void check_may_hold_more(PeerId peer);
+  void note_released(const Storage& storage);
   CountedHold& add_hold(PeerId peer, const Hold& storage);
   [[nodiscard]] std::vector<DeviceId> unseen(PeerId peer, const Bundle& bundle) const;
   // The total that a storage with bytes counts in.
@@ -160,6 +164,7 @@ class Storages {
     std::unordered_map<proto::StorageId, Storage*, proto::IdHash> all;
     std::map<DeviceId, Usage> usage;
     std::unordered_map<PeerId, PeerHolds> peers;
+    std::set<SegmentId> released_segments;
   };
 
   Segments& segments_;

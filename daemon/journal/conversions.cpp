@@ -145,7 +145,7 @@ records::Bundle read(const Bundle& saved) {
 }
 
 void write(Changes& changes, const records::Name& record) {
-  const auto& [name, version, bundle, readonly, tag, payer, maker] = record;
+  const auto& [name, version, bundle, readonly, tag, payer, maker, evictable, cache, last_used] = record;
   Name& saved = *changes.add_names();
   saved.set_name(name);
   saved.set_version(version);
@@ -155,6 +155,9 @@ void write(Changes& changes, const records::Name& record) {
   saved.set_payer(payer);
   saved.set_maker(maker.peer);
   saved.set_makers_call(maker.request);
+  saved.set_evictable(evictable);
+  saved.set_cache(cache);
+  saved.set_last_used_ns(nanoseconds_of(last_used));
 }
 
 records::Name read(const Name& saved) {
@@ -164,7 +167,10 @@ records::Name read(const Name& saved) {
           saved.readonly(),
           saved.has_tag() ? std::optional(saved.tag()) : std::nullopt,
           saved.payer(),
-          {saved.maker(), saved.makers_call()}};
+          {saved.maker(), saved.makers_call()},
+          saved.evictable(),
+          saved.cache(),
+          time_at(saved.last_used_ns())};
 }
 
 void write(Changes& changes, const records::Route& record) {

@@ -136,6 +136,8 @@ void handle_call(const RequestContext& context, Request& request) {
       return report_activity(context);
     case Request::kListNames:
       return list_names(context);
+    case Request::kDescribeName:
+      return describe_name(context, proto::checked_name(request.describe_name()));
     case Request::kListHolders:
       return list_holders(context, request.list_holders());
     default:
@@ -182,6 +184,7 @@ bool needs_all_clients_read(BrokerState& broker, core::PeerId peer, const Reques
     case Request::kDepth:
     case Request::kStats:
     case Request::kActivity:
+    case Request::kListNames:
     case Request::kListHolders:
     case Request::kSync:
       return true;

@@ -1,5 +1,7 @@
 #include "daemon/server/event_writer.h"
 
+#include <spdlog/spdlog.h>
+
 #include "base/errors.h"
 #include "proto/bundle.h"
 #include "proto/failure.h"
@@ -147,6 +149,8 @@ void EventWriter::caller_gone(PeerId worker, std::uint64_t inbox) {
   event.set_caller_gone(inbox);
   send(worker, event);
 }
+
+void EventWriter::report_eviction(std::string_view what) { spdlog::info("{}", what); }
 
 void EventWriter::share_board(PeerId peer, core::SeatAtBoard its_seat, const base::SharedFd& file) {
   wire::Event event;

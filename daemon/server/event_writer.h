@@ -49,6 +49,7 @@ class EventWriter final : public core::Outbox {
   void cancelled(core::PeerId worker, proto::CallKey call) override;
   void caller_gone(core::PeerId worker, std::uint64_t inbox) override;
   void report_failed_job(std::string_view what) override { warnings_.add(WarningKind::failed_job, what); }
+  void report_eviction(std::string_view what) override;
   void share_board(core::PeerId peer, core::SeatAtBoard its_seat, const base::SharedFd& file) override;
   void share_lane(core::PeerId peer, core::SeatAtBoard senders_seat, const base::SharedFd& file) override;
   void board_gone(core::PeerId peer, core::SeatAtBoard board) override;

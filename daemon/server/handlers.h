@@ -67,6 +67,7 @@ wire::Activity activity_of(BrokerState& broker);
 void report_stats(const RequestContext& context);
 void report_activity(const RequestContext& context);
 void list_names(const RequestContext& context);
+void describe_name(const RequestContext& context, const std::string& name);
 void list_routes(const RequestContext& context, const std::string& name);
 void list_holders(const RequestContext& context, const std::string& storages);
 

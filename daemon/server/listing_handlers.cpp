@@ -2,6 +2,7 @@
 
 #include "base/errors.h"
 #include "base/system_limits.h"
+#include "daemon/core/named_holds.h"
 #include "daemon/server/handlers.h"
 #include "proto/bundle.h"
 
@@ -37,6 +38,22 @@ void write_route(wire::RouteInfo& entry, const Summary& summary) {
   entry.set_handles(route.handle_count());
   entry.set_sent(summary.sent);
   entry.set_dropped(route.dropped);
+}
+
+void write_name(wire::NameInfo& entry, const core::Names::Info& info, core::Time now) {
+  const auto& [bundle, readonly, tag, evictable, cache] = *info.stored;
+  entry.set_name(info.name);
+  entry.set_version(info.version);
+  entry.set_readonly(readonly);
+  if (tag) entry.set_tag(*tag);
+  entry.set_cache(cache);
+  entry.set_evictable(evictable);
+  const auto idle = std::chrono::floor<std::chrono::milliseconds>(now - std::min(now, info.last_used));
+  entry.set_idle_ms(static_cast<std::uint64_t>(idle.count()));
+  if (!bundle) return;
+  entry.set_storages(bundle->holds.size());
+  entry.set_bytes(bundle->bytes_of(StorageKind::cpu));
+  entry.set_device_bytes(bundle->bytes_of(StorageKind::cuda));
 }
 
 void reply_if_it_fits(const RequestContext& context, wire::Event& event) {
@@ -111,17 +128,25 @@ void report_activity(const RequestContext& context) {
 }
 
 void list_names(const RequestContext& context) {
+  context.registry().channels().boards().audit_all();
+  context.registry().names().advance(context.now);
+  const std::vector<core::Names::Info> names = context.registry().names().list();
+  core::NamedHolds holds;
+  for (const core::Names::Info& info : names) holds.add(*info.stored->bundle);
   wire::Event event;
-  for (const core::Names::Info& info : context.registry().names().list()) {
+  for (const core::Names::Info& info : names) {
     wire::NameInfo& entry = *event.mutable_reply()->add_names();
-    entry.set_name(info.name);
-    entry.set_version(info.version);
-    entry.set_storages(info.stored->bundle->holds.size());
-    entry.set_bytes(info.stored->bundle->bytes_of(StorageKind::cpu));
-    entry.set_device_bytes(info.stored->bundle->bytes_of(StorageKind::cuda));
-    entry.set_readonly(info.stored->readonly);
+    write_name(entry, info, context.now);
+    entry.set_in_use(holds.is_in_use(*info.stored->bundle));
   }
   reply_if_it_fits(context, event);
+}
+
+void describe_name(const RequestContext& context, const std::string& name) {
+  wire::Event event;
+  if (const std::optional<core::Names::Info> info = context.registry().names().find(name))
+    write_name(*event.mutable_reply()->add_names(), *info, context.now);
+  context.broker.events.reply(context.call, event);
 }
 
 void list_routes(const RequestContext& context, const std::string& name) {

@@ -50,15 +50,17 @@ core::Channels::Opened open_handle(core::Channels& channels, core::HandleKey key
 void put(const RequestContext& context, wire::Put& put) {
   // Ahead of any refusal, as in bind().
   core::SharedBundle bundle = admit(context, *put.mutable_bundle());
-  context.registry().names().put(context.call, proto::checked_name(put.name()),
-                                 {std::move(bundle), put.readonly(), tag_of(put)}, put.claim());
+  context.registry().names().put(
+      context.call, proto::checked_name(put.name()),
+      {std::move(bundle), put.readonly(), tag_of(put), put.evictable(), proto::checked_cache(put.cache())},
+      {put.claim(), put.newer_than()}, context.now);
 }
 
 void get(const RequestContext& context, const wire::Get& get) {
   if (get.wait()) context.check_may_wait();
   context.registry().names().get(
       context.call, proto::checked_name(get.name()),
-      {get.newer_than(), tag_of(get), get.create(), get.wait(), get.on_any_device()});
+      {get.newer_than(), tag_of(get), get.create(), get.wait(), get.on_any_device()}, context.now);
 }
 
 void open(const RequestContext& context, const wire::Open& open) {

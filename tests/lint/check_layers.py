@@ -22,11 +22,11 @@ def inside(root, folders):
 # In each list, a folder may use itself and those after it.
 CPP_LAYERS = [
     [
-        *inside("client/src", "api session lanes routes memory link codec value cuda meta"),
+        *inside("client/src", "api session lanes routes memory link codec value cuda meta files"),
         "client/include",
         *BELOW_ALL,
     ],
-    ["client/cli", "client/src/files", "client/include", *BELOW_ALL],
+    ["client/cli", "client/include", *BELOW_ALL],
     [*inside(NATIVE, ". records torch codec value support"), *PUBLIC],
     [*inside("daemon", ". server journal store core"), *BELOW_ALL],
 ]

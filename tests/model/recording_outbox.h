@@ -69,6 +69,7 @@ struct RecordingOutbox final : core::Outbox {
   void cancelled(core::PeerId worker, proto::CallKey call) override { cancellations.emplace(worker, call); }
   void caller_gone(core::PeerId /*worker*/, std::uint64_t /*inbox*/) override {}
   void report_failed_job(std::string_view /*what*/) override { ++failed_jobs; }
+  void report_eviction(std::string_view /*what*/) override {}
   void report_damage(std::string_view /*what*/) override {}
   void owner_gone(core::PeerId /*peer*/, proto::SegmentId /*segment*/) override {}
   void punched(core::PeerId /*peer*/, proto::SegmentId /*segment*/, proto::Extent /*pages*/) override {}

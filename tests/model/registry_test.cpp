@@ -147,13 +147,13 @@ class Twins {
 
   void put(Client& client, std::size_t number) {
     auto [value, bundle] = make_value(client, number);
-    real_.names().put(call(client), name_for(number), {std::move(bundle), false, std::nullopt}, 0);
+    real_.names().put(call(client), name_for(number), {std::move(bundle), false, std::nullopt}, {}, {});
     naive_.names[name_for(number)] = value;
   }
 
   void get(Client& client, std::size_t number) {
     const bool wait = number % 2 == 0;
-    real_.names().get(call(client), name_for(number), {.tag = std::nullopt, .wait = wait});
+    real_.names().get(call(client), name_for(number), {.tag = std::nullopt, .wait = wait}, {});
     if (wait || naive_.names.contains(name_for(number)))
       naive_.getters.emplace(client.peer, name_for(number));
   }

@@ -235,11 +235,13 @@ TEST_F(Cli, ListsShowsAndRemoves) {
                         {"plan", bus.empty({9}, DType::int8, Device::meta())}});
   bus.channel("jobs").send(matrix);
   EXPECT_EQ(cli({"ls"}).out,
-            "NAME   VERSION  STORAGES  SIZE  ACCESS\nmodel  1        2         48 B  writable\n\n"
+            "NAME   VERSION  STORAGES  SIZE  ACCESS    EVICTABLE  LAST USED\n"
+            "model  1        2         48 B  writable  no         in use\n\n"
             "NAME  KIND     DEPTH  SIZE  OPEN IN  BLOCKED BY\njobs  channel  1/64   48 B  nobody   nobody\n");
   EXPECT_EQ(json::parse(cli({"ls", "--kind=value", "--json"}).out),
             json::parse(R"([{"name":"model","kind":"value","version":1,"storages":2,"bytes":48,
-                             "device_bytes":0,"readonly":false}])"));
+                             "device_bytes":0,"readonly":false,"tag":null,"cache":null,
+                             "evictable":false,"in_use":true,"idle_seconds":0}])"));
 
   const json storages = json::parse(cli({"show", "model", "--json"}).out).at("storages");
   const std::string this_process = "pid " + std::to_string(getpid()) + " \"process_tests\"";

@@ -10,6 +10,30 @@ constexpr Device far_gpu = Device::cuda(42);
 
 class Meta : public BusTest {};
 
+TEST_F(Meta, AViewMayStandForADeviceThatTheBusHasNoMemoryOn) {
+  for (const Device device :
+       {Device::other("vulkan"), Device::other("xpu", 0), Device::other("privateuseone", 3)}) {
+    bus.put("plan", bus.empty({4}, DType::int64, Device::meta()).to(device));
+    const Tensor plan = bus.get("plan").tensor();
+    EXPECT_EQ(plan.device(), device);
+    EXPECT_EQ(footprint(plan).at(device), 32);
+    EXPECT_FAILS(bus.materialize(plan), invalid_argument, "no memory on " + device.name());
+    EXPECT_FAILS(bus.empty({4}, DType::int64, device), invalid_argument, "no memory on");
+    EXPECT_EQ(bus.materialize(plan, Device::cpu()).tensor().device(), Device::cpu());
+  }
+  EXPECT_EQ(Device::other("xpu", 1).name() + Device::other("vulkan").name(), "xpu:1vulkan");
+  for (const char* type : {"", "cuda", "X\n", "a_very_long_type_indeed"})
+    EXPECT_FAILS(Device::other(type), invalid_argument, "no other type of device");
+}
+
+TEST_F(Meta, ATwinMayStandForItsOriginalsDevice) {
+  const Tensor real = counting(bus, 64);
+  MetaConverter converter;
+  const Tensor twin = converter.convert(real, true);
+  EXPECT_EQ(twin.stands_for(), Device::cpu());
+  EXPECT_EQ(twin.storage(), converter.convert(real).storage());
+}
+
 TEST_F(Meta, AViewKeepsTheDeviceThatItStandsForAndGivesNoPointer) {
   const Tensor plan = bus.empty({4, 6}, DType::int64, meta).to(far_gpu);
   bus.put("plan", List{plan.transpose(0, 1).slice(0, 1, 3).with_flags({.parameter = true}),

@@ -3,6 +3,7 @@
 #include <sys/mman.h>
 #include <csignal>
 #include <cstring>
+#include <set>
 #include <stdexcept>
 
 #include "tests/support/fixture.h"
@@ -146,6 +147,68 @@ TEST_F(Names, AnotherTagMakesTheValueAnew) {
   EXPECT_EQ(bus.get_or_create("model", never_called, {.tag = "v1"}).integer(), 1);
   EXPECT_EQ(bus.get_or_create("model", [] { return 2; }, {.tag = "v2"}).integer(), 2);
   EXPECT_EQ(bus.get_or_create("model", never_called).integer(), 2);
+}
+
+TEST_F(Names, AValueThatIsNotNewerThanAskedForIsMadeAnew) {
+  const std::uint64_t stale = bus.put("model", 1, {.tag = "v1"});
+  const Versioned made = bus.get_or_create_versioned("model", [](PutOptions& /*how*/) { return 2; },
+                                                     {.tag = "v1", .newer_than = stale});
+  EXPECT_EQ(made.value.integer(), 2);
+  EXPECT_GT(made.version, stale);
+  EXPECT_EQ(bus.get_or_create("model", never_called, {.tag = "v1", .newer_than = stale}).integer(), 2);
+}
+
+TEST_F(Names, WhatIsPutWhileAMakerWorksIsNotOverwritten) {
+  const auto make = [&] {
+    bus.put("model", "update", {.tag = "v1"});
+    return "built";
+  };
+  EXPECT_EQ(bus.get_or_create("model", make, {.tag = "v1"}).string(), "update");
+  EXPECT_EQ(bus.get("model").string(), "update");
+  EXPECT_EQ(bus.get_or_create("model", [] { return 2; }, {.tag = "v2", .timeout = no_wait}).integer(), 2);
+}
+
+TEST_F(Names, ASnapshotSharesWhatHasNotChangedWhileHalfOfItsSegmentStaysInUse) {
+  const auto weights = [&](std::int64_t large, std::int64_t small) {
+    return List{counting(bus, 4 * mib, large), counting(bus, mib, small), counting(bus, 64),
+                counting(bus, 64)};
+  };
+  const auto shared_with = [&](const Value& old, const Value& value) {
+    const Value sealed = bus.seal(value, {.previous = &old});
+    std::set<std::string> ids;
+    std::vector<bool> shared;
+    for (std::size_t at = 0; at < sealed.list().size(); ++at) {
+      const Tensor& tensor = sealed.at(at).tensor();
+      EXPECT_EQ(elements(tensor), elements(value.at(at).tensor()));
+      EXPECT_TRUE(ids.insert(tensor.storage().id().value()).second);
+      shared.push_back(std::ranges::any_of(
+          old.list(), [&](const Value& item) { return item.tensor().storage() == tensor.storage(); }));
+    }
+    return shared;
+  };
+  const Value first = bus.seal(weights(1, 2));
+  EXPECT_THAT(shared_with(first, weights(1, 3)), ElementsAre(true, false, true, true));
+  EXPECT_THAT(shared_with(first, weights(3, 2)), ElementsAre(false, false, false, false));
+  EXPECT_THAT(shared_with(first, List{first.at(1)}), ElementsAre(false));
+  EXPECT_THAT(shared_with(first, List{first.at(0), counting(bus, 4 * mib, 1)}), ElementsAre(true, false));
+  const List last_differs = weights(1, 2);
+  last_differs[1].tensor().data<std::int64_t>()[mib / 8 - 1] = 0;
+  EXPECT_THAT(shared_with(first, last_differs), ElementsAre(true, false, true, true));
+}
+
+TEST_F(Names, TheLibrarySavesAndLoadsAName) {
+  const TempFolder folder;
+  const Tensor tied = counting(bus, 4096);
+  bus.put("model", Dict{{"both", List{tied, tied}}, {"eps", 0.5}}, {.tag = "v1"});
+  EXPECT_EQ(bus.save("model", folder / "model.safetensors").bytes, 2 * 4096);
+  const FileReport report = bus.load("again", folder / "model.safetensors");
+  EXPECT_THAT(report.warnings, IsEmpty());
+  const Versioned loaded = bus.get_versioned("again");
+  EXPECT_EQ(loaded.version, report.version);
+  EXPECT_EQ(loaded.tag, "v1");
+  EXPECT_TRUE(counts_from(loaded.value.at("both").at(1).tensor()));
+  EXPECT_EQ(WeightsFile(folder / "model.safetensors").read_exactly(bus).value.at("eps").real(), 0.5);
+  EXPECT_FAILS(bus.save("other", folder / "other"), not_found, "other");
 }
 
 TEST_F(Names, AWriteThroughDLPackToAReadonlyTensorIsPrivateAndGoesWithTheLastExport) {

@@ -25,6 +25,7 @@ def broker(request, monkeypatch):
     with tempfile.TemporaryDirectory() as folder:
         broker = Broker(f"{folder}/bus.sock", marker.args[0] if marker else "4GiB")
         monkeypatch.setenv("TENSORBUS_SOCKET", broker.socket)
+        monkeypatch.setenv("TENSORBUS_KEY_FILE", f"{folder}/key")
         yield broker
         for child in multiprocessing.active_children():
             child.kill()

@@ -56,14 +56,14 @@ def assert_same_module(module, original):
     assert module.state_dict().keys() == original.state_dict().keys()
 
 
-def save_tiny_gpt2(folder, seed=0):
+def save_tiny_gpt2(folder, seed=0, positions=64):
     """With a tokenizer that has one token for each byte."""
     import tokenizers  # noqa: PLC0415
     import transformers  # noqa: PLC0415
 
     torch.manual_seed(seed)
     letters = [*sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet()), "<|endoftext|>"]
-    sizes = {"n_embd": 32, "n_layer": 2, "n_head": 2, "n_positions": 64}
+    sizes = {"n_embd": 32, "n_layer": 2, "n_head": 2, "n_positions": positions}
     config = transformers.GPT2Config(vocab_size=257, bos_token_id=256, eos_token_id=256, **sizes)
     transformers.GPT2LMHeadModel(config).save_pretrained(folder)
     vocabulary = {letter: number for number, letter in enumerate(letters)}

@@ -2,6 +2,7 @@
 
 import collections
 import json
+import random
 import struct
 
 import numpy as np
@@ -232,10 +233,12 @@ def fletcher4(data):
     return "".join(f"{part:016x}" for part in sums)
 
 
-def test_a_note_of_version_1_is_followed(bus, file):
+@pytest.mark.parametrize("size", [5, (4 << 20) + 1021])
+def test_a_note_of_version_1_is_followed(size, bus, file):
     text = note({"dict": [[7, {"tuple": [{"tensor": "w", "framework": "torch"}, {"bytes": "ff"}]}]]})
-    checksum = fletcher4(f"{text}\nw uint8 [1,5] {fletcher4(b'hello')}".encode())
-    tensor = torch.tensor([[*b"hello"]], dtype=torch.uint8)
+    data = random.Random(0).randbytes(size)
+    checksum = fletcher4(f"{text}\nw uint8 [1,{size}] {fletcher4(data)}".encode())
+    tensor = torch.frombuffer(bytearray(data), dtype=torch.uint8)[None]
     safetensors.torch.save_file({"w": tensor}, file, {NOTE: text, "tensorbus.checksum": checksum})
     assert command_line("load", "loaded", file) == ""
     assert described(bus.get("loaded")) == described({7: (tensor, b"\xff")})

@@ -1,8 +1,10 @@
 import pytest
+import safetensors.torch
 import torch
 import transformers
 from transformers import AutoConfig, AutoModel, AutoModelForCausalLM
 
+import tensorbus
 from models import save_tiny_gpt2, tensors_of
 from support import command_line, on_bus
 from tensorbus.torch import attach, put_module, shared_module
@@ -87,3 +89,64 @@ def test_from_pretrained_opens_what_tensorbus_save_wrote(tmp_path):
     command_line("save", "gpt2", tmp_path / "second/model.safetensors")
     reopened = AutoModelForCausalLM.from_pretrained(tmp_path / "second")
     assert torch.equal(reopened(**TOKENS).logits, original(**TOKENS).logits)
+
+
+def load_edited(bus, folder, edit):
+    file = folder / "model.safetensors"
+    safetensors.torch.save_file(edit(safetensors.torch.load_file(file)), file, {"format": "pt"})
+    bus.load("model", folder)
+
+
+def test_old_keys_are_converted_as_from_pretrained_does_with_no_copy_or_cast(bus, tmp_path, capfd):
+    def as_of_old(tensors):
+        old = {key.replace("LayerNorm.weight", "LayerNorm.gamma"): item for key, item in tensors.items()}
+        old["embeddings.word_embeddings.weight"] = old["embeddings.word_embeddings.weight"].half()
+        return old | {"embeddings.position_ids": torch.arange(512)[None]}
+
+    config = AutoConfig.for_model("bert", **SMALL)
+    AutoModel.from_config(config).save_pretrained(tmp_path)
+    load_edited(bus, tmp_path, as_of_old)
+    with torch.device("meta"):
+        module = AutoModel.from_config(config).eval()
+    capfd.readouterr()
+    attach(module, "model")
+    assert capfd.readouterr() == ("", "")
+    assert all(map(on_bus, module.parameters()))
+    assert module.embeddings.word_embeddings.weight.dtype == torch.half
+    assert torch.equal(module.float()(**TOKENS)[0], AutoModel.from_pretrained(tmp_path)(**TOKENS)[0])
+
+
+def test_experts_that_transformers_fuses_are_fused(bus, tmp_path):
+    config = AutoConfig.for_model("mixtral", **SMALL, vocab_size=32, num_key_value_heads=2)
+    AutoModelForCausalLM.from_config(config).save_pretrained(tmp_path)
+    bus.load("model", tmp_path)
+    with torch.device("meta"):
+        module = AutoModelForCausalLM.from_config(config).eval()
+    attach(module, "model")
+    assert torch.equal(module(**TOKENS)[0], AutoModelForCausalLM.from_pretrained(tmp_path)(**TOKENS)[0])
+
+
+@pytest.mark.parametrize(
+    ("edit", "fault"),
+    [
+        (lambda tensors: {k: v for k, v in tensors.items() if "ln_f.bias" not in k}, "missing: .*ln_f.bias"),
+        (lambda tensors: tensors | {"transformer.ln_f.bias": torch.ones(3)}, r"ln_f.bias' is \(3,\)"),
+        (lambda tensors: tensors | {"transformer.h.2.ln_1.bias": torch.ones(3)}, "unexpected: .*h.2.ln_1"),
+    ],
+)
+def test_a_weight_that_transformers_would_make_up_or_drop_is_a_mismatch(edit, fault, bus, tmp_path):
+    load_edited(bus, save_tiny_gpt2(tmp_path), edit)
+    with pytest.raises(tensorbus.InvalidArgument, match=fault):
+        attach(AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(tmp_path)), "model")
+
+
+def test_a_speech_checkpoint_may_lack_its_training_mask_and_no_random_number_is_used_up(bus, tmp_path):
+    sizes = {"conv_dim": [8], "conv_kernel": [3], "conv_stride": [2], "num_conv_pos_embeddings": 4}
+    original = AutoModel.from_config(AutoConfig.for_model("wav2vec2", **SMALL, **sizes)).eval()
+    original.save_pretrained(tmp_path)
+    load_edited(bus, tmp_path, lambda tensors: {k: v for k, v in tensors.items() if "masked" not in k})
+    module, sound = AutoModel.from_config(original.config).eval(), torch.linspace(0, 1, 64)[None]
+    before = torch.get_rng_state()
+    attach(module, "model")
+    assert torch.equal(torch.get_rng_state(), before)
+    assert torch.equal(module(sound)[0], original(sound)[0])

@@ -11,6 +11,7 @@
 #include <vector>
 
 #include <tensorbus/channel.h>
+#include <tensorbus/files.h>
 #include <tensorbus/listings.h>
 #include <tensorbus/options.h>
 #include <tensorbus/service.h>
@@ -81,7 +82,7 @@ class TENSORBUS_API Bus {
   /// The same structure with every tensor on this bus. Views of one storage stay views of one storage.
   Value share(const Value& value, Copy copy = Copy::if_needed, Stream stream = {});
   /// As share(), with the snapshot that a readonly put() takes. Putting the result then copies nothing.
-  Value seal(const Value& value, Stream stream = {});
+  Value seal(const Value& value, const SealOptions& options = {});
   /// The same structure, with each meta storage replaced by the real one that it is bound to. One that is not
   /// bound yet is bound to zeros on `device`, or else on the device that its views stand for, or else on the
   /// cpu. A binding lasts as long as its meta storage, and every process gets the same.
@@ -104,10 +105,23 @@ class TENSORBUS_API Bus {
   /// If `make` throws, or its process dies, the caller that has waited longest takes over.
   Value get_or_create(std::string_view name, const std::function<Value()>& make,
                       const CreateOptions& options = {});
+  /// The same, with the version. `make` may change how its result is put, but for the tag.
+  Versioned get_or_create_versioned(std::string_view name, const std::function<Value(PutOptions&)>& make,
+                                    const CreateOptions& options = {});
   /// Throws not_found.
   void delete_name(std::string_view name);
   /// In order of name.
   std::vector<NameInfo> names();
+  /// Takes no hold. An evicted name has the version 0, and still its tag and its cache.
+  std::optional<NameInfo> describe(std::string_view name);
+
+  /// Writes the name to a safetensors file, as write_file() does. Throws not_found.
+  FileReport save(std::string_view name, const std::filesystem::path& file,
+                  const OnProgress& on_progress = {});
+  /// Puts what a WeightsFile has under a readonly name.
+  FileReport load(std::string_view name, const std::filesystem::path& source,
+                  const LoadOptions& options = {});
+  FileReport load(std::string_view name, const WeightsFile& source, const LoadOptions& options = {});
 
   /// Opens the channel, and makes it if it is new, with a capacity of 64 unless one is given.
   /// Throws invalid_argument if it exists with another capacity than the one given.

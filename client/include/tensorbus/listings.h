@@ -1,6 +1,8 @@
 #pragma once
 
+#include <chrono>
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -88,6 +90,14 @@ struct NameInfo {
   std::uint64_t bytes = 0;  ///< Of its cpu storages, each counted once.
   bool readonly = false;
   std::uint64_t device_bytes = 0;  ///< Of its cuda storages.
+  /// These three are as in PutOptions.
+  std::optional<std::string> tag{};
+  std::string cache{};
+  bool evictable = false;
+  /// Whether anything but a name holds one of its storages. Only Bus::names() has this.
+  bool in_use = false;
+  /// Since it was last put or got or, if it is readonly, since a process let go of it.
+  std::chrono::milliseconds idle{};
 };
 
 }  // namespace tensorbus

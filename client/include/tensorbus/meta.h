@@ -24,10 +24,11 @@ class TENSORBUS_API MetaConverter {
   MetaConverter& operator=(const MetaConverter&) = delete;
   ~MetaConverter();
 
-  /// What is meta already comes back as it is. A twin has the layout and the flags, and stands for no device.
+  /// What is meta already comes back as it is. A twin has the layout and the flags. It stands for no device,
+  /// or with `keep_device` for its original's.
   Storage convert(const Storage& storage);
-  Tensor convert(const Tensor& tensor);
-  Value convert(const Value& value);
+  Tensor convert(const Tensor& tensor, bool keep_device = false);
+  Value convert(const Value& value, bool keep_device = false);
 
   /// How many real storages have a twin.
   [[nodiscard]] std::size_t size() const;

@@ -11,6 +11,11 @@
 
 namespace tensorbus {
 
+class Value;
+
+/// Is called from the calling thread, again and again, while bytes are copied. It may throw to end the call.
+using OnProgress = std::function<void(std::uint64_t copied_bytes, std::uint64_t total_bytes)>;
+
 /// How long to wait. Any std::chrono duration converts to one. A negative one does not wait.
 class Timeout {
  public:
@@ -78,13 +83,25 @@ struct PutOptions {
   Copy copy = Copy::if_needed;
   /// Any text, which get_versioned() returns beside the value.
   std::string metadata{};
-  /// Called from the calling thread, again and again, while bytes are copied.
-  std::function<void(std::uint64_t copied_bytes, std::uint64_t total_bytes)> on_progress{};
+  OnProgress on_progress{};
   Stream stream{};
   /// If it is a GPU, the value's cpu tensors are copied there.
   Device upload_to = Device::cpu();
   /// get_or_create() with this tag takes the value, and does not make it anew.
   std::optional<std::string> tag{};
+  /// For a readonly value that can be made again. When the quota is short, the broker deletes such names that
+  /// nothing else holds, least recently used first.
+  bool evictable = false;
+  /// A folder that has a copy of the name. The broker only keeps this text, for Bus::describe().
+  std::string cache{};
+};
+
+struct SealOptions {
+  Stream stream{};
+  /// An earlier version of the value. The snapshot shares those of its readonly storages that have not
+  /// changed, but only from a segment of which at least half then stays in use. It copies all else.
+  const Value* previous = nullptr;
+  Device upload_to = Device::cpu();  ///< As in PutOptions.
 };
 
 struct CreateOptions {
@@ -93,6 +110,7 @@ struct CreateOptions {
   bool readonly = false;
   Timeout timeout = forever;  ///< For another caller's make().
   Stream stream{};
+  std::uint64_t newer_than = 0;  ///< A value of this version or an older one is made anew.
 };
 
 /// What happens to a value that is published while a subscriber's queue is full.

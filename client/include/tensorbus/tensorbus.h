@@ -6,6 +6,7 @@
 #include <tensorbus/channel.h>
 #include <tensorbus/dtype.h>
 #include <tensorbus/error.h>
+#include <tensorbus/files.h>
 #include <tensorbus/gpu_work.h>
 #include <tensorbus/listings.h>
 #include <tensorbus/meta.h>

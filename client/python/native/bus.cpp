@@ -2,13 +2,13 @@
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
-#include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 #include <tensorbus/bus.h>
 #include <tensorbus/error.h>
 #include <tensorbus/meta.h>
 
 #include "client/python/native/codec/values.h"
+#include "client/python/native/names.h"
 #include "client/python/native/value/dtypes.h"
 #include "client/python/native/value/tensors.h"
 #include "client/python/native/waits.h"
@@ -19,7 +19,6 @@ namespace {
 using nb::literals::operator""_a;
 using Name = std::string_view;
 using CopyArgument = std::optional<bool>;
-using Tag = std::optional<std::string>;
 
 // For this thread. Returns whether it was in one.
 bool set_dry_run(bool is_on) {
@@ -90,41 +89,6 @@ PyValue materialize(Bus& self, const PyValue& value, std::optional<Device> devic
   return {self.materialize(value.value, device)};
 }
 
-PyValue seal(Bus& self, const PyValue& value) { return {self.seal(value.value, value.stream)}; }
-
-std::uint64_t put(Bus& self, Name name, const PyValue& value, bool readonly, CopyArgument copy,
-                  const Tag& tag, const nb::bytes& metadata) {
-  const PutOptions options{.readonly = readonly,
-                           .copy = copy_policy(copy),
-                           .metadata = {metadata.c_str(), metadata.size()},
-                           .stream = value.stream,
-                           .tag = tag};
-  const WithoutGil released;
-  return self.put(name, value.value, options);
-}
-
-// The version, the value, the tag and the metadata.
-std::tuple<std::uint64_t, PyValue, Tag, nb::bytes> get(Bus& self, Name name, std::uint64_t newer_than,
-                                                       Patience patience) {
-  Versioned found =
-      wait_for(patience, [&](Timeout timeout) { return self.get_versioned(name, newer_than, timeout); });
-  return {found.version, PyValue{std::move(found.value)}, found.tag,
-          nb::bytes(found.metadata.data(), found.metadata.size())};
-}
-
-PyValue get_or_create(Bus& self, Name name, const nb::callable& make, const Tag& tag, bool readonly,
-                      Patience patience) {
-  nb::object made;
-  const auto run_make = [&] {
-    const WithGil held;
-    made = call(make);
-    return nb::cast<const PyValue&>(made).value;
-  };
-  return {wait_for(patience, [&](Timeout timeout) {
-    return self.get_or_create(name, run_make, {tag, readonly, timeout});
-  })};
-}
-
 void publish(Bus& self, Name topic, const PyValue& value, Patience patience, CopyArgument copy) {
   // Any copy comes first, so that no attempt repeats it.
   if (value.has_private_memory || copy.value_or(false))
@@ -167,12 +131,6 @@ void issue(Bus& self, ReservedTicket& ticket, const PyValue& value, double linge
               .lasts_while_held = lasts_while_held});
 }
 
-std::vector<std::string> names(Bus& self) {
-  std::vector<std::string> names;
-  for (NameInfo& info : self.names()) names.push_back(std::move(info.name));
-  return names;
-}
-
 template <typename... Items>
 nb::object dict(Items&&... items) {
   return nb::handle(reinterpret_cast<PyObject*>(&PyDict_Type))(std::forward<Items>(items)...);
@@ -209,24 +167,16 @@ nb::dict stats(Bus& self) {
 void bind_bus(nb::module_& module) {
   module.def("set_dry_run", set_dry_run);
   nb::class_<ReservedTicket>(module, "ReservedTicket").def_prop_ro("text", &ReservedTicket::text);
-  nb::class_<Bus>(module, "Bus")
-      .def("socket", &Bus::socket_path)
+  nb::class_<Bus> bus(module, "Bus");
+  bind_names(module, bus);
+  bus.def("socket", &Bus::socket_path)
       .def("broker_id", &Bus::broker_id)
       .def("allocate", allocate, "shape"_a, "dtype"_a, "device"_a, "zeroed"_a, "may_plan"_a = false)
       .def("make_readonly", make_readonly)
       .def("copy_bytes", copy_bytes, ReleasesGil())
       .def("borrow", borrow, ReleasesGil())
       .def("share", share, "value"_a, "copy"_a.none())
-      .def("seal", seal, ReleasesGil())
       .def("materialize", materialize, "value"_a, "device"_a.none(), ReleasesGil())
-      .def("put", put, "name"_a, "value"_a, "readonly"_a, "copy"_a.none(), "tag"_a.none() = nb::none(),
-           "metadata"_a = nb::bytes(""))
-      .def("get", get)
-      .def(
-          "tag_of", [](Bus& self, Name name) { return self.inspect(name).tag; }, ReleasesGil())
-      .def("get_or_create", get_or_create, "name"_a, "make"_a, "tag"_a.none(), "readonly"_a, "patience"_a)
-      .def("delete", &Bus::delete_name, ReleasesGil())
-      .def("names", names, ReleasesGil())
       .def("channel", channel, "name"_a, "capacity"_a.none(), "owned"_a, ReleasesGil())
       .def("serve", &Bus::serve, "name"_a, "capacity"_a.none(), ReleasesGil())
       .def("service", &Bus::service, ReleasesGil())

@@ -3,9 +3,11 @@
 import math
 import numbers
 import operator
+import os
 import re
 import time
 from collections.abc import Iterable
+from pathlib import Path
 from typing import Any, Literal, SupportsIndex, get_args
 
 from tensorbus import _native
@@ -23,6 +25,11 @@ _FRAMEWORKS = dict(
     )
 )
 
+# torch's other types of device. The bus has no memory on them, but a plan can stand for one.
+_OTHER_DEVICES = (
+    "fpga|hip|hpu|ideep|ipu|lazy|maia|mkldnn|mps|mtia|opencl|opengl|privateuseone|ve|vulkan|xla|xpu"
+)
+
 
 def text(value: str, argument: str) -> str:
     if not isinstance(value, str):
@@ -32,6 +39,15 @@ def text(value: str, argument: str) -> str:
     except UnicodeEncodeError:
         raise InvalidArgument(f"{argument} is not valid Unicode: {value!r:.100}") from None
     return value
+
+
+def path(value: str | os.PathLike[str], argument: str) -> Path:
+    """Absolute, and with `~` expanded."""
+    if not isinstance(value, (str, os.PathLike)):
+        raise TypeError(f"{argument} must be a path, not {type(value).__name__}")
+    if not os.fspath(value) or "\0" in os.fsdecode(value):
+        raise InvalidArgument(f"{argument} is empty, or has a zero byte: {value!r:.100}")
+    return Path(os.path.expanduser(os.fsdecode(value))).absolute()
 
 
 def tag(value: str | None) -> str | None:
@@ -96,16 +112,22 @@ def dtype(value: Any) -> str:
         raise InvalidArgument(f"the bus has no dtype {value!r:.100}. It has {known}.") from None
 
 
+def named_device(name: str) -> _native.Device:
+    """For a name that torch or the bus has given. It may be of a type that a plugin has added."""
+    kind, _, index = name.partition(":")
+    if kind in ("cpu", "meta"):
+        return _native.CPU if kind == "cpu" else _native.META
+    return _native.Device.cuda(int(index)) if kind == "cuda" else _native.Device.other(kind, int(index or -1))
+
+
 def device(value: object) -> _native.Device:
     """From a name or a `torch.device`."""
     name = str(value)
-    if name in ("cpu", "meta"):
-        return _native.CPU if name == "cpu" else _native.META
     if name == "cuda":
         cuda = _frameworks.started_torch_cuda()
         return _native.Device.cuda(cuda.current_device() if cuda else 0)
-    if numbered := re.fullmatch("cuda:([0-9]{1,9})", name):
-        return _native.Device.cuda(int(numbered[1]))
+    if re.fullmatch(f"cpu|meta|(cuda|{_OTHER_DEVICES})(:[0-9]{{1,9}})?", name):
+        return named_device(name)
     raise InvalidArgument(f"device must be 'cpu' or 'meta', or a GPU such as 'cuda:0', not {name!r}")
 
 

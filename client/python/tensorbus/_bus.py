@@ -2,6 +2,7 @@
 
 import functools
 import os
+import warnings
 import weakref
 from collections.abc import Callable
 from pathlib import Path
@@ -50,7 +51,7 @@ class Bus:
         """A row-major tensor in a new storage, whose bytes may be anything.
 
         `dtype` is a name, or a dtype of NumPy or torch. `device` is "cpu", "meta" or a GPU such as
-        "cuda:0". Raises OutOfMemory, and Unavailable if there is no such GPU.
+        "cuda:0", or in a dry run any of torch's. Raises OutOfMemory, and Unavailable if there is no such GPU.
         """
         return self._allocate(shape, dtype, device, zeroed=False)
 
@@ -154,10 +155,10 @@ class Bus:
         chosen = _arguments.framework(framework)
         if not callable(make):
             raise TypeError(f"make must be a function that returns the value, not {type(make).__name__}")
-        value = _making.get_or_create(
+        _, value = _making.get_or_create(
             self._native,
             text(name, "name"),
-            lambda: encode(self._native, make()),
+            lambda: _making.Made(encode(self._native, make())),
             _arguments.tag(tag),
             bool(readonly),
             seconds(timeout),
@@ -171,6 +172,24 @@ class Bus:
     def names(self) -> list[str]:
         """All names, sorted."""
         return self._native.names()
+
+    def save(self, name: str, path: str | os.PathLike[str]) -> int:
+        """Writes the name to a safetensors file, as `tensorbus save` does, and returns the version written.
+
+        The file is replaced at one stroke. Raises NotFound.
+        """
+        return self._native.save(text(name, "name"), _arguments.path(path, "path"))
+
+    def load(
+        self, name: str, path: str | os.PathLike[str], *, device: object = "cpu", tag: str | None = None
+    ) -> int:
+        """As `tensorbus load`: puts a file or a model's folder under a readonly name. Returns the version."""
+        version, complaints = self._native.load(
+            text(name, "name"), _arguments.path(path, "path"), _arguments.device(device), _arguments.tag(tag)
+        )
+        for complaint in complaints:
+            warnings.warn(complaint, RuntimeWarning, stacklevel=2)
+        return version
 
     def channel(
         self,

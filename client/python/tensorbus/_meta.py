@@ -7,7 +7,7 @@ from typing import Any, cast
 
 import numpy as np
 
-from tensorbus import _native
+from tensorbus import _arguments, _native
 from tensorbus._codec import _numpy, _trees
 from tensorbus._codec._decode import decode
 from tensorbus._codec._encode import encode
@@ -83,6 +83,15 @@ def _twin(leaf: Any) -> Any:
     raise _unknown(leaf)
 
 
+def _twin_for_its_device(leaf: Any) -> Any:
+    twin = _twin(leaf)
+    if twin is leaf or isinstance(twin, Storage):
+        return twin
+    if _is_torchs(leaf):
+        return torch_adapter().standing_for(twin, leaf)
+    return _native.standing_for(twin, _arguments.named_device(getattr(leaf, "device", "cpu")))
+
+
 def _uses(leaf: Any) -> Iterator[Use]:
     if _is_torchs(leaf):
         yield from torch_adapter().uses_of(leaf)
@@ -104,14 +113,16 @@ def _is_meta(leaf: Any) -> bool:
     return isinstance(storage, Storage) and storage.device == "meta"
 
 
-def to_meta(value: Any) -> Any:
+def to_meta(value: Any, *, keep_device: bool = False) -> Any:
     """The same structure, with a meta twin for each real tensor and storage. It needs no broker.
 
     Twins alias each other as the real ones do, across calls and messages too. A twin never keeps its real
     storage alive. An array's twin is a `tensorbus.Tensor`. A module, or another object that has tensors, is
     copied, with twins for them.
+
+    With `keep_device`, each twin stands for its original's device, so a torch tensor's is a fake one.
     """
-    return _trees.with_leaves(value, _twin)
+    return _trees.with_leaves(value, _twin_for_its_device if keep_device else _twin)
 
 
 def footprint(value: Any) -> dict[str, int]:

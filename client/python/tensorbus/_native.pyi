@@ -67,6 +67,9 @@ class Tensor:
 class Device:
     @staticmethod
     def cuda(index: int, /) -> Device: ...
+    @staticmethod
+    def other(type: str, index: int, /) -> Device:
+        """For a meta view to stand for. The index is -1 if there is none."""
 
 CPU: Device
 META: Device
@@ -320,6 +323,17 @@ class Channel(Receiver):
 class Subscription(Receiver):
     def dropped(self) -> int: ...
 
+class NameInfo:
+    @property
+    def version(self) -> int:
+        """0 for a name that has been evicted."""
+    @property
+    def tag(self) -> str | None: ...
+    @property
+    def evictable(self) -> bool: ...
+    @property
+    def cache(self) -> bytes: ...
+
 class Bus:
     def socket(self) -> Path: ...
     def allocate(
@@ -332,11 +346,19 @@ class Bus:
     def borrow(self, address: int, nbytes: int, pipe: int, number: int, /) -> Tensor:
         """Writes `number` to the pipe, as 8 bytes, when the loan ends or fails."""
     def share(self, value: Value, copy: bool | None) -> Value: ...
-    def seal(self, value: Value, /) -> Value:
-        """The snapshot that a readonly put takes."""
+    def seal(self, value: Value, previous: Value | None = None, upload_to: Device = ...) -> Value:
+        """The snapshot that a readonly put takes. It shares what has not changed since `previous`."""
     def materialize(self, value: Value, device: Device | None) -> Value: ...
-    def tag_of(self, name: str, /) -> str | None:
-        """Raises NotFound."""
+    def describe(self, name: str, /) -> NameInfo | None: ...
+    def inspect(self, name: str, /) -> Value:
+        """As `get`, but it opens no GPU and counts as no use."""
+    def save(self, name: str, file: str | os.PathLike[str], /) -> int: ...
+    def load(
+        self, name: str, source: str | os.PathLike[str], device: Device, tag: str | None
+    ) -> tuple[int, list[str]]:
+        """The version, and warnings."""
+    def read_file(self, file: str | os.PathLike[str], /) -> tuple[Value, str | None]:
+        """The sealed value and the tag. Raises InvalidArgument if the file is damaged."""
     def put(
         self,
         name: str,
@@ -345,14 +367,21 @@ class Bus:
         copy: bool | None,
         tag: str | None = None,
         metadata: bytes = b"",
+        cache: bytes = b"",
     ) -> int: ...
     def get(
         self, name: str, newer_than: int, patience: float | Pending, /
     ) -> tuple[int, Value, str | None, bytes]:
         """The version, the value, the tag and the metadata."""
     def get_or_create(
-        self, name: str, make: Callable[[], Value], tag: str | None, readonly: bool, patience: float | Pending
-    ) -> Value: ...
+        self,
+        name: str,
+        make: Callable[[], tuple[Value, bool, bytes]],
+        tag: str | None,
+        readonly: bool,
+        newer_than: int,
+        patience: float | Pending,
+    ) -> tuple[int, Value]: ...
     def delete(self, name: str, /) -> None: ...
     def names(self) -> list[str]: ...
     def channel(self, name: str, capacity: int | None, owned: bool) -> Channel: ...
@@ -377,6 +406,7 @@ class Bus:
 
 def connect(socket: str | os.PathLike[str] | None) -> Bus: ...
 def connect_again(socket: str | os.PathLike[str], broker_id: int, /) -> Bus: ...
+def write_file(file: str | os.PathLike[str], value: Value, tag: str | None) -> None: ...
 def set_default_label(label: str, /) -> None: ...
 def bus_of(storage: Storage, /) -> Bus | None:
     """The broker at which the storage has its id."""

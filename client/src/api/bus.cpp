@@ -16,6 +16,8 @@ thread_local int dry_runs = 0;
 Tensor make_tensor(const detail::BusState& bus, Dims shape, DType dtype, Device device, detail::Fill fill) {
   if (dry_runs > 0 && device != Device::meta())
     return make_tensor(bus, std::move(shape), dtype, Device::meta(), fill).standing_for(device);
+  if (device.is_other())
+    throw base::invalid("the bus has no memory on {}. Only a plan can stand for it.", device.name());
   proto::Layout layout = proto::Layout::dense(dtype, std::move(shape));
   bus.check_open();
   const std::uint64_t bytes = layout.extent().end;
@@ -25,10 +27,11 @@ Tensor make_tensor(const detail::BusState& bus, Dims shape, DType dtype, Device 
   return Access::tensor(std::move(storage), std::move(layout));
 }
 
-Value on_the_bus(const detail::BusState& bus, const Value& value, const PutOptions& options) {
+Value on_the_bus(const detail::BusState& bus, const Value& value, const PutOptions& options,
+                 const Value* previous = nullptr) {
   bus.check_open();
   wire::Bundle bundle;
-  const auto storages = detail::pack(bus.memory, value, options, bundle);
+  const auto storages = detail::pack(bus.memory, value, options, bundle, previous);
   return detail::decode(bundle.nodes(), proto::read_storages(bundle.storages()), storages);
 }
 
@@ -90,8 +93,12 @@ Value Bus::share(const Value& value, Copy copy, Stream stream) {
   return on_the_bus(*state_, value, {.copy = copy, .stream = stream});
 }
 
-Value Bus::seal(const Value& value, Stream stream) {
-  return on_the_bus(*state_, value, {.readonly = true, .stream = stream});
+Value Bus::seal(const Value& value, const SealOptions& options) {
+  const Copy copy = options.previous != nullptr ? Copy::always : Copy::if_needed;
+  return on_the_bus(
+      *state_, value,
+      {.readonly = true, .copy = copy, .stream = options.stream, .upload_to = options.upload_to},
+      options.previous);
 }
 
 void Bus::set_label(std::string_view label) {

@@ -44,7 +44,8 @@ Device Tensor::device() const { return state_->stands_for ? *state_->stands_for 
 
 Tensor Tensor::standing_for(std::optional<Device> device) const {
   check_is_meta(*this, "stand for a device");
-  if (device && device->index() < 0) throw base::invalid("there is no cuda:{} to stand for", device->index());
+  if (device && !device->is_other() && device->index() < 0)
+    throw base::invalid("there is no cuda:{} to stand for", device->index());
   return Access::tensor(Access::state(storage()), state_->layout, flags(), device);
 }
 

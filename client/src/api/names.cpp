@@ -37,25 +37,42 @@ std::vector<detail::SharedStorage> write_put(const BusState& bus, wire::Put& put
   put.set_name(checked_name(name));
   put.set_readonly(options.readonly);
   if (options.tag) put.set_tag(proto::checked_tag(*options.tag));
+  put.set_evictable(options.evictable);
+  put.set_cache(proto::checked_cache(options.cache));
   bus.check_open();
   return detail::pack(bus.memory, value, options, *put.mutable_bundle());
 }
 
-Value put_claimed(const BusState& bus, const wire::Request& claim, const Value& value,
-                  const CreateOptions& options) {
+Versioned make_and_put(const BusState& bus, const wire::Request& claim,
+                       const std::function<Value(PutOptions&)>& make, const CreateOptions& options) {
+  PutOptions how{.readonly = options.readonly, .stream = options.stream};
+  const Value value = make(how);
+  how.tag = options.tag;
   wire::Request request;
   wire::Put& put = *request.mutable_put();
-  const auto storages =
-      write_put(bus, put, claim.get().name(), value,
-                {.readonly = options.readonly, .stream = options.stream, .tag = options.tag});
+  const auto storages = write_put(bus, put, claim.get().name(), value, how);
   put.set_claim(claim.id());
+  put.set_newer_than(options.newer_than);
   return fetch(bus,
                [&]() REQUIRES(connection_lock) {
                  bus.memory.note_sent(storages);
                  return bus.link.call(request);
                })
-      .value()
-      .value;
+      .value();
+}
+
+NameInfo name_info_of(const wire::NameInfo& info) {
+  return {info.name(),
+          info.version(),
+          info.storages(),
+          info.bytes(),
+          info.readonly(),
+          info.device_bytes(),
+          info.has_tag() ? std::optional(info.tag()) : std::nullopt,
+          info.cache(),
+          info.evictable(),
+          info.in_use(),
+          std::chrono::milliseconds(info.idle_ms())};
 }
 
 }  // namespace
@@ -89,6 +106,13 @@ Versioned Bus::inspect(std::string_view name) {
 
 Value Bus::get_or_create(std::string_view name, const std::function<Value()>& make,
                          const CreateOptions& options) {
+  return get_or_create_versioned(
+             name, [&](PutOptions& /*how*/) { return make(); }, options)
+      .value;
+}
+
+Versioned Bus::get_or_create_versioned(std::string_view name, const std::function<Value(PutOptions&)>& make,
+                                       const CreateOptions& options) {
   thread_local std::set<Making> in_the_making;
   const Making made(broker_id(), state_->link.forks(), name);
   if (in_the_making.contains(made) && options.timeout.duration() != detail::Clock::duration::zero())
@@ -99,19 +123,20 @@ Value Bus::get_or_create(std::string_view name, const std::function<Value()>& ma
   get.set_name(checked_name(name));
   get.set_wait(wait.blocks);
   get.set_create(true);
+  get.set_newer_than(options.newer_than);
   if (options.tag) get.set_tag(proto::checked_tag(*options.tag));
   if (auto found =
           fetch(*state_, [&]() REQUIRES(connection_lock) { return state_->link.call(request, wait); })) {
-    return std::move(found->value);
+    return std::move(*found);
   }
   // The broker granted the right to make the name just before it read this call's cancellation. That has
   // passed the right on to the next caller.
   if (wait.cancelled) throw base::error(ErrorCode::timeout, "nobody made {} in time", base::quote(name));
   in_the_making.insert(made);
   try {
-    Value value = put_claimed(*state_, request, make(), options);
+    Versioned stored = make_and_put(*state_, request, make, options);
     in_the_making.erase(made);
-    return value;
+    return stored;
   } catch (...) {
     in_the_making.erase(made);
     const detail::Lock lock(state_->link.mutex());
@@ -131,11 +156,15 @@ std::vector<NameInfo> Bus::names() {
   request.mutable_list_names();
   const wire::Reply reply = state_->call(request);
   std::vector<NameInfo> names;
-  for (const wire::NameInfo& info : reply.names()) {
-    names.push_back(
-        {info.name(), info.version(), info.storages(), info.bytes(), info.readonly(), info.device_bytes()});
-  }
+  for (const wire::NameInfo& info : reply.names()) names.push_back(name_info_of(info));
   return names;
+}
+
+std::optional<NameInfo> Bus::describe(std::string_view name) {
+  wire::Request request;
+  request.set_describe_name(checked_name(name));
+  const wire::Reply reply = state_->call(request);
+  return reply.names().empty() ? std::nullopt : std::optional(name_info_of(reply.names(0)));
 }
 
 }  // namespace tensorbus

@@ -45,6 +45,9 @@ class Binder {
   explicit Binder(const BusState& bus) : bus_(bus) {}
 
   void add(const Storage& meta, Device device) {
+    if (device.is_other())
+      throw base::invalid("the bus has no memory on {}. Name the cpu or a GPU to materialize on.",
+                          device.name());
     cuda::Gpu* const gpu = device.kind() == StorageKind::cuda ? &cuda::Gpu::at(device.index()) : nullptr;
     const proto::DeviceId uuid = gpu != nullptr ? gpu->uuid() : proto::host;
     gpus_.push_back(gpu);

@@ -14,6 +14,8 @@ using wire::Node;
 
 std::optional<Device> stands_for(const Node& node) {
   if (!node.has_stands_for_kind()) return std::nullopt;
+  if (!node.stands_for_type().empty())
+    return Device::other(node.stands_for_type(), static_cast<int>(node.stands_for_index()) - 1);
   const auto kind = static_cast<StorageKind>(node.stands_for_kind());
   if (kind == StorageKind::cuda) return Device::cuda(static_cast<int>(node.stands_for_index()));
   return kind == StorageKind::cpu ? Device::cpu() : Device::meta();

@@ -104,7 +104,8 @@ class TreeWriter {
     node_.set_private_pages(flags.private_pages);
     if (const std::optional<Device> device = tensor.stands_for()) {
       node_.set_stands_for_kind(static_cast<std::uint32_t>(device->kind()));
-      node_.set_stands_for_index(static_cast<std::uint32_t>(device->index()));
+      node_.set_stands_for_index(static_cast<std::uint32_t>(device->index() + (device->is_other() ? 1 : 0)));
+      if (device->is_other()) node_.set_stands_for_type(device->type());
     }
     if (const auto label = survey_.labels.find(tensor.identity()); label != survey_.labels.end()) {
       node_.set_label(label->second);

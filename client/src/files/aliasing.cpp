@@ -37,6 +37,9 @@ struct View {
   std::int64_t offset;
   Dims strides;
 
+  using Place = std::tuple<std::size_t, DType, std::int64_t, Dims, Dims>;
+  [[nodiscard]] Place place() const { return {storage, in_file.dtype(), offset, in_file.shape(), strides}; }
+
   [[nodiscard]] Tensor of(const Storage& bytes) const {
     return {bytes, in_file.dtype(), in_file.shape(), strides, offset};
   }
@@ -97,18 +100,31 @@ void for_each_run(const Tensor& view, const Tensor& in_file, const Visit& visit)
 }
 
 void write_views(const std::vector<View>& views, const std::vector<Tensor>& storages) {
+  // Each of these is the first of its equal views, as tied weights are. By storage.
+  std::vector<std::map<View::Place, const View*>> written(storages.size());
+  const auto check_equal = [](const View& view, const void* left, const void* right, std::size_t bytes) {
+    if (bytes > 0 && std::memcmp(left, right, bytes) != 0)
+      throw invalid("{} differs from a view that shares its elements", base::quote(view.key));
+  };
   for (const View& view : views) {
-    for_each_run(
-        view.of(storages[view.storage].storage()), view.in_file,
-        [](void* place, const void* source, std::size_t bytes) { std::memcpy(place, source, bytes); });
+    const auto [first, is_new] = written[view.storage].try_emplace(view.place(), &view);
+    if (is_new) {
+      for_each_run(
+          view.of(storages[view.storage].storage()), view.in_file,
+          [](void* place, const void* source, std::size_t bytes) { std::memcpy(place, source, bytes); });
+    } else {
+      check_equal(view, view.in_file.data<const void>(), first->second->in_file.data<const void>(),
+                  view.in_file.size_bytes());
+    }
   }
   // Where views overlap, the file has the elements twice.
-  for (const View& view : views) {
-    for_each_run(view.of(storages[view.storage].storage()), view.in_file,
-                 [&](const void* place, const void* source, std::size_t bytes) {
-                   if (std::memcmp(place, source, bytes) != 0)
-                     throw invalid("{} differs from a view that shares its elements", base::quote(view.key));
-                 });
+  for (const auto& of_storage : written) {
+    for (const auto& item : of_storage) {
+      const View& view = *item.second;
+      const Tensor tensor = view.of(storages[view.storage].storage());
+      if (of_storage.size() > 1 || !tensor.is_contiguous())
+        for_each_run(tensor, view.in_file, std::bind_front(check_equal, view));
+    }
   }
 }
 
@@ -147,11 +163,10 @@ Dict restore_views(const Dict& tensors, const std::string& note, const MakeStora
       make_storages(read.sizes, [&](const std::vector<Tensor>& bytes) { write_views(read.views, bytes); });
   Dict restored = tensors;
   // Equal views, as tied weights are, become one tensor.
-  std::map<std::tuple<std::size_t, DType, std::int64_t, Dims, Dims>, Tensor> made;
+  std::map<View::Place, Tensor> made;
   for (const View& view : read.views) {
     const Tensor tensor = view.of(storages[view.storage]);
-    const std::tuple place(view.storage, tensor.dtype(), view.offset, tensor.shape(), view.strides);
-    restored.set(view.key, made.try_emplace(place, tensor).first->second);
+    restored.set(view.key, made.try_emplace(view.place(), tensor).first->second);
   }
   return restored;
 }

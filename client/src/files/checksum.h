@@ -27,6 +27,8 @@ class Fletcher4 {
   using Word = std::uint32_t;
 
   void add_words(std::span<const std::byte> bytes);
+  // For whole groups of four words, and no more than fit its formulas. Returns how many bytes it has taken.
+  std::size_t add_in_lanes(std::span<const std::byte> bytes);
 
   std::array<std::uint64_t, 4> sums_{};
   std::array<std::byte, sizeof(Word)> partial_word_{};

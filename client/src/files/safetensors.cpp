@@ -251,7 +251,7 @@ Checkpoint read_safetensors(const std::filesystem::path& path) {
 }
 
 void write_safetensors(const std::filesystem::path& path, const Checkpoint& checkpoint,
-                       const std::function<void(std::uint64_t done, std::uint64_t total)>& on_progress) {
+                       const OnProgress& on_progress) {
   // The format allows no padding, so wider types go first to keep every tensor aligned.
   std::multimap<std::size_t, const Dict::Item*, std::greater<>> by_width;
   for (const Dict::Item& item : checkpoint.tensors)
@@ -278,7 +278,7 @@ void write_safetensors(const std::filesystem::path& path, const Checkpoint& chec
     write_elements(item->second.tensor(), [&](std::span<const std::byte> bytes) {
       if (has_checksum) sum.add(bytes);
       file.write(bytes);
-      on_progress(written += bytes.size(), total);
+      if (on_progress) on_progress(written += bytes.size(), total);
     });
   }
   if (has_checksum) {

@@ -1,10 +1,10 @@
 #pragma once
 
 #include <filesystem>
-#include <functional>
 #include <map>
 #include <string>
 
+#include <tensorbus/options.h>
 #include <tensorbus/value.h>
 
 // One safetensors file. Errors name the file, and the tensor where there is one.
@@ -21,6 +21,6 @@ Checkpoint read_safetensors(const std::filesystem::path& path);
 // Replaces the file at one stroke. If the metadata has checksum_key, the checksum of what is written goes
 // there.
 void write_safetensors(const std::filesystem::path& path, const Checkpoint& checkpoint,
-                       const std::function<void(std::uint64_t done, std::uint64_t total)>& on_progress);
+                       const OnProgress& on_progress);
 
 }  // namespace tensorbus::files

@@ -1,6 +1,7 @@
 #include "client/src/files/saved_name.h"
 
 #include <algorithm>
+#include <future>
 
 #include <nlohmann/json.hpp>
 
@@ -62,11 +63,15 @@ bool are_all_torchs(const Dict& tensors) {
   });
 }
 
-Dict follow_views_note(const Checkpoint& file, const MakeStorages& make_storages,
-                       std::vector<std::string>& warnings) try {
+Dict follow_views_note(const Checkpoint& file, const MakeStorages& make_storages) {
   const auto note = file.metadata.find(views_key);
   return note == file.metadata.end() ? file.tensors
                                      : restore_views(file.tensors, note->second, make_storages);
+}
+
+Dict try_views_note(const Checkpoint& file, const MakeStorages& make_storages,
+                    std::vector<std::string>& warnings) try {
+  return follow_views_note(file, make_storages);
 } catch (const Error& fault) {
   if (fault.code() != ErrorCode::invalid_argument && fault.code() != ErrorCode::out_of_memory) throw;
   warnings.push_back(fmt::format("loading each tensor on its own, without the file's note of their views: {}",
@@ -74,16 +79,23 @@ Dict follow_views_note(const Checkpoint& file, const MakeStorages& make_storages
   return file.tensors;
 }
 
+void check_is_unchanged(const Checkpoint& file, const std::string& checksum_now) {
+  const auto checksum = file.metadata.find(checksum_key);
+  if (checksum == file.metadata.end() || checksum->second != checksum_now)
+    throw base::invalid("the tensors or the note have changed since the file was saved");
+}
+
 NameContents follow_value_note(const Checkpoint& file, const Dict& tensors, Device device) {
   NameContents contents = unflatten(tensors, file.metadata.at(value_key), device);
-  const auto checksum = file.metadata.find(checksum_key);
-  if (checksum == file.metadata.end() || checksum->second != checksum_of(file))
-    throw base::invalid("the tensors or the note have changed since the file was saved");
   // Another program may have edited the metadata alone.
   const Metadata present = without_notes(file.metadata);
   if (with_format(present) != with_format(file_metadata(contents.metadata)))
     contents.metadata = name_metadata(present);
   return contents;
+}
+
+NameContents as_flat_dict(const Checkpoint& file, Dict tensors) {
+  return {std::move(tensors), name_metadata(without_notes(file.metadata)), std::nullopt};
 }
 
 }  // namespace
@@ -105,10 +117,11 @@ Checkpoint to_checkpoint(const NameContents& contents, const std::string& name) 
 
 Restored from_checkpoint(const Checkpoint& checkpoint, Device device, const MakeStorages& make_storages) {
   Restored restored;
-  Dict tensors = follow_views_note(checkpoint, make_storages, restored.warnings);
+  Dict tensors = try_views_note(checkpoint, make_storages, restored.warnings);
   if (checkpoint.metadata.contains(value_key)) {
     try {
       restored.contents = follow_value_note(checkpoint, tensors, device);
+      check_is_unchanged(checkpoint, checksum_of(checkpoint));
       return restored;
     } catch (const Error& fault) {
       restored.warnings.push_back(
@@ -117,8 +130,21 @@ Restored from_checkpoint(const Checkpoint& checkpoint, Device device, const Make
                       fault.what()));
     }
   }
-  restored.contents = {std::move(tensors), name_metadata(without_notes(checkpoint.metadata)), std::nullopt};
+  restored.contents = as_flat_dict(checkpoint, std::move(tensors));
   return restored;
+}
+
+NameContents exactly_from_checkpoint(const Checkpoint& checkpoint, Bus& bus) {
+  const bool has_note = checkpoint.metadata.contains(value_key);
+  // It takes half as long as the copy, so it runs beside that.
+  std::future<std::string> checksum;
+  if (has_note) checksum = std::async([&] { return checksum_of(checkpoint); });
+  Dict tensors = follow_views_note(checkpoint, std::bind_front(&Bus::make_readonly, bus));
+  NameContents contents = has_note ? follow_value_note(checkpoint, tensors, Device::cpu())
+                                   : as_flat_dict(checkpoint, std::move(tensors));
+  contents.value = bus.seal(contents.value);
+  if (has_note) check_is_unchanged(checkpoint, checksum.get());
+  return contents;
 }
 
 }  // namespace tensorbus::files

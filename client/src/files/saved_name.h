@@ -3,6 +3,8 @@
 #include <string>
 #include <vector>
 
+#include <tensorbus/bus.h>
+
 #include "client/src/files/aliasing.h"
 #include "client/src/files/safetensors.h"
 #include "client/src/files/value_note.h"
@@ -21,5 +23,8 @@ struct Restored {
 // The file has every tensor in full, so a note that cannot be followed loses no element. `device` is where
 // the tensors are to go.
 Restored from_checkpoint(const Checkpoint& checkpoint, Device device, const MakeStorages& make_storages);
+
+// The same in sealed memory of the bus, but it throws where that would warn.
+NameContents exactly_from_checkpoint(const Checkpoint& checkpoint, Bus& bus);
 
 }  // namespace tensorbus::files

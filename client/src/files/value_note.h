@@ -3,20 +3,13 @@
 #include <optional>
 #include <string>
 
-#include <tensorbus/value.h>
+#include <tensorbus/files.h>
 
 // safetensors has only tensors under text keys. A note in a file's metadata has the rest of a name.
 // docs/cli.md gives its format.
 namespace tensorbus::files {
 
 inline constexpr const char* value_key = "tensorbus.value";
-
-// All that a name keeps.
-struct NameContents {
-  Value value;
-  std::string metadata;
-  std::optional<std::string> tag;
-};
 
 struct Flattened {
   Dict tensors;  // Under their paths, joined by dots. A storage is a uint8 tensor.

@@ -4,6 +4,7 @@
 
 #include "client/src/memory/gpu_backend.h"
 #include "client/src/memory/host_backend.h"
+#include "client/src/memory/shared_work.h"
 
 namespace tensorbus::detail {
 namespace {
@@ -96,7 +97,9 @@ std::vector<SharedStorage> copy_sealed(Memory& memory, Backend& backend, std::sp
 void let_caller_fill(HostBackend& host, const Specs& specs,
                      const std::function<void(const std::vector<Tensor>&)>& fill) try {
   const std::shared_ptr<Mapping>& mapping = host.staged();
-  mapping->populate(proto::Pieces::covering(0, mapping->bytes()));
+  share_work(proto::Pieces::covering(0, mapping->bytes()).count, [&](std::size_t piece) {
+    mapping->populate({piece, 1});
+  });
   std::vector<Tensor> tensors;
   for (const proto::StorageSpec& spec : specs)
     tensors.push_back(

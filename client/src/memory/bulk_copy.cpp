@@ -5,12 +5,9 @@
 #endif
 
 #include <algorithm>
-#include <atomic>
 #include <cstring>
-#include <vector>
 
-#include "base/system_limits.h"
-#include "base/threads.h"
+#include "client/src/memory/shared_work.h"
 #include "proto/limits.h"
 
 namespace tensorbus::detail {
@@ -19,8 +16,6 @@ namespace {
 // A smaller copy stays in the cache, where its receiver finds it.
 constexpr std::size_t least_bulk_bytes = 16 << 20;
 constexpr std::size_t chunk_bytes = 2 << 20;
-// A few cores take all the bandwidth that memory has.
-constexpr std::size_t most_helpers = 3;
 
 #ifdef __x86_64__
 // An ordinary store first reads the line that it replaces. Returns how many bytes it has copied.
@@ -54,31 +49,10 @@ void bulk_copy(std::byte* target, std::span<const std::byte> source) {
     std::memcpy(target, source.data(), source.size());
     return;
   }
-  // Each thread takes the next chunk, so one that gets no core holds up no more than one.
-  std::atomic<std::size_t> next = 0;
-  const auto copy_chunk = [&] {
-    const std::size_t start = next.fetch_add(chunk_bytes);
-    if (start >= source.size()) return false;
+  share_work(proto::round_up(source.size(), chunk_bytes) / chunk_bytes, [&](std::size_t chunk) {
+    const std::size_t start = chunk * chunk_bytes;
     copy_past_cache(target + start, source.subspan(start, std::min(chunk_bytes, source.size() - start)));
-    return true;
-  };
-  const auto help = [&] {
-    while (copy_chunk()) {
-    }
-  };
-  std::vector<std::thread> helpers;
-  helpers.reserve(most_helpers);
-  // The receiver and the broker may still be running at the first look.
-  for (int looks = 0; looks < 3 && helpers.empty(); ++looks, copy_chunk()) {
-    try {
-      for (std::size_t wanted = std::min(base::free_cores(), most_helpers); wanted > 0; --wanted)
-        helpers.push_back(base::start_thread("tensorbus copy", help));
-    } catch (const Error&) {
-      break;
-    }
-  }
-  help();
-  for (std::thread& helper : helpers) helper.join();
+  });
 }
 
 }  // namespace tensorbus::detail

@@ -6,8 +6,7 @@
 namespace tensorbus::detail {
 
 // As memcpy, for bytes that another process is to read. Those that outgrow the cache go past it, and on
-// several threads while cores are free. The threads end with the call, so a fork never meets one at work for
-// it.
+// several threads while cores are free.
 void bulk_copy(std::byte* target, std::span<const std::byte> source);
 
 }  // namespace tensorbus::detail

@@ -7,6 +7,7 @@
 #include "base/system_limits.h"
 #include "base/text.h"
 #include "client/src/memory/bulk_copy.h"
+#include "client/src/memory/shared_work.h"
 
 namespace tensorbus::detail {
 namespace {
@@ -100,18 +101,31 @@ void HostBackend::stage(NewSegment& segment, std::uint64_t bytes) {
 // Each piece is filled right after the kernel has cleared it, while it is in the cache.
 SegmentMemory HostBackend::fill_and_seal(const NewSegment& segment, std::span<const proto::StorageSpec> specs,
                                          std::span<const Source> sources, const OnCopied& on_copied) {
-  std::uint64_t populated = 0;
-  for (std::size_t index = 0; index < specs.size(); ++index) {
-    std::uint64_t offset = specs[index].offset;
-    for (std::span<const std::byte> rest = sources[index].bytes; !rest.empty();) {
-      for (; populated * proto::piece_bytes <= offset; ++populated) staged_->populate({populated, 1});
-      const std::uint64_t run = std::min<std::uint64_t>(rest.size(), populated * proto::piece_bytes - offset);
-      std::memcpy(staged_->data() + offset, rest.data(), run);
-      on_copied(run);
-      rest = rest.subspan(run);
-      offset += run;
+  const auto fill_piece = [&](std::size_t piece) {
+    staged_->populate({piece, 1});
+    const std::uint64_t begin = piece * proto::piece_bytes;
+    const std::uint64_t end = begin + proto::piece_bytes;
+    const auto ends_before = [&](const proto::StorageSpec& spec) {
+      return spec.offset + spec.bytes <= begin;
+    };
+    auto index = static_cast<std::size_t>(std::ranges::partition_point(specs, ends_before) - specs.begin());
+    for (; index < specs.size() && specs[index].offset < end; ++index) {
+      const proto::StorageSpec& spec = specs[index];
+      const std::uint64_t from = std::max(begin, spec.offset);
+      std::memcpy(staged_->data() + from, sources[index].bytes.data() + (from - spec.offset),
+                  std::min(end, spec.offset + spec.bytes) - from);
     }
-  }
+  };
+  std::uint64_t total = 0;
+  for (const proto::StorageSpec& spec : specs) total += spec.bytes;
+  std::uint64_t reported = 0;
+  const std::uint64_t pieces = proto::Pieces::covering(0, staged_->bytes()).count;
+  const auto report = [&](std::size_t done) {
+    const std::uint64_t copied = std::min(total, done * proto::piece_bytes);
+    if (copied > reported) on_copied(copied - std::exchange(reported, copied));
+  };
+  share_work(pieces, fill_piece, report);
+  report(pieces);
   return seal(segment);
 }
 

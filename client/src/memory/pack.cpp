@@ -6,6 +6,7 @@
 #include "base/errors.h"
 #include "client/src/codec/encode.h"
 #include "client/src/memory/allocation.h"
+#include "client/src/memory/unchanged.h"
 #include "client/src/meta/twins.h"
 
 namespace tensorbus::detail {
@@ -58,13 +59,16 @@ struct Batch {
 
 // The storage on the bus that stands for each use.
 std::vector<SharedStorage> bring_to_bus(Memory& memory, const std::vector<StorageUse>& uses,
-                                        const PutOptions& options) {
-  if (options.upload_to.kind() == StorageKind::meta) throw base::invalid("cannot upload bytes to meta");
+                                        const PutOptions& options, const Value* previous) {
+  if (options.upload_to.kind() == StorageKind::meta)
+    throw base::invalid("cannot upload bytes to {}", options.upload_to.name());
   await_writes(uses, options.stream);
-  std::vector<SharedStorage> storages(uses.size());
+  std::vector<SharedStorage> storages = previous != nullptr ? find_unchanged(uses, *previous, memory.home)
+                                                            : std::vector<SharedStorage>(uses.size());
   std::map<cuda::Gpu*, Batch> batches;
   std::uint64_t total = 0;
   for (std::size_t index = 0; index < uses.size(); ++index) {
+    if (storages[index]) continue;
     StorageState& original = *uses[index].storage;
     const proto::Extent extent = uses[index].extent;
     if (original.spec.kind == StorageKind::meta) {
@@ -100,10 +104,10 @@ std::vector<SharedStorage> bring_to_bus(Memory& memory, const std::vector<Storag
 }  // namespace
 
 std::vector<SharedStorage> pack(Memory& memory, const Value& value, const PutOptions& options,
-                                wire::Bundle& bundle) {
+                                wire::Bundle& bundle, const Value* previous) {
   const Survey surveyed =
       survey(value, [&](const StorageState& storage) { check_may_send(storage, memory, options); });
-  std::vector<SharedStorage> storages = bring_to_bus(memory, surveyed.uses, options);
+  std::vector<SharedStorage> storages = bring_to_bus(memory, surveyed.uses, options, previous);
   encode(value, surveyed, storages, *bundle.mutable_storages(), *bundle.mutable_nodes());
   check_encoded_size(bundle.storages().size() + bundle.nodes().size() + options.metadata.size());
   if (!options.metadata.empty()) bundle.set_metadata(options.metadata);

@@ -17,10 +17,13 @@ Storage MetaConverter::convert(const Storage& storage) {
                                                  candidate->meta_part.get()));
 }
 
-Tensor MetaConverter::convert(const Tensor& tensor) { return convert(Value(tensor)).tensor(); }
+Tensor MetaConverter::convert(const Tensor& tensor, bool keep_device) {
+  return convert(Value(tensor), keep_device).tensor();
+}
 
-Value MetaConverter::convert(const Value& value) {
-  return detail::with_storages(value, [this](const Storage& storage) { return convert(storage); });
+Value MetaConverter::convert(const Value& value, bool keep_device) {
+  return detail::with_storages(
+      value, [this](const Storage& storage) { return convert(storage); }, keep_device);
 }
 
 std::size_t MetaConverter::size() const { return twins_->size(); }

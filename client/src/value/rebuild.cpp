@@ -7,7 +7,8 @@ namespace {
 
 class Rebuilder {
  public:
-  explicit Rebuilder(const StorageMap& replacement) : replacement_(replacement) {}
+  Rebuilder(const StorageMap& replacement, bool keep_device)
+      : replacement_(replacement), keep_device_(keep_device) {}
 
   Value rebuild(const Value& value) {
     switch (value.kind()) {
@@ -45,13 +46,14 @@ class Rebuilder {
   Tensor rebuild_tensor(const Tensor& view) {
     const Storage storage = replacement_(view.storage());
     if (storage == view.storage()) return view;
-    return moved_
-        .try_emplace(view.identity(), storage, view.dtype(), view.shape(), view.strides(), view.offset(),
-                     view.flags())
-        .first->second;
+    const auto [moved, is_new] = moved_.try_emplace(view.identity(), storage, view.dtype(), view.shape(),
+                                                    view.strides(), view.offset(), view.flags());
+    if (is_new && keep_device_) moved->second = moved->second.standing_for(view.device());
+    return moved->second;
   }
 
   const StorageMap& replacement_;
+  bool keep_device_;
   std::unordered_map<const void*, Tensor> moved_;
 };
 
@@ -84,8 +86,8 @@ void visit_storages(const Value& value, const StorageVisitor& visitor) {
   }
 }
 
-Value with_storages(const Value& value, const StorageMap& replacement) {
-  return Rebuilder(replacement).rebuild(value);
+Value with_storages(const Value& value, const StorageMap& replacement, bool keep_device) {
+  return Rebuilder(replacement, keep_device).rebuild(value);
 }
 
 }  // namespace tensorbus::detail

@@ -15,7 +15,8 @@ using StorageMap = std::function<Storage(const Storage&)>;
 void visit_storages(const Value& value, const StorageVisitor& visitor);
 
 // The same structure over other storages. A view that moves keeps its layout and flags, and stands for no
-// device. A tensor that is in the value twice stays one tensor.
-Value with_storages(const Value& value, const StorageMap& replacement);
+// device, unless it moves to meta and is to `keep_device`. A tensor that is in the value twice stays one
+// tensor.
+Value with_storages(const Value& value, const StorageMap& replacement, bool keep_device = false);
 
 }  // namespace tensorbus::detail

@@ -20,7 +20,7 @@ bool has_builtin_type(DType dtype) {
 SharedStorage private_storage(void* data, std::uint64_t bytes, bool readonly,
                               std::shared_ptr<const void> owner, Device device = Device::cpu()) {
   if (data == nullptr && bytes > 0) throw base::invalid("a null pointer cannot hold {} bytes", bytes);
-  if (device.kind() == StorageKind::meta) throw base::invalid("meta has no memory to wrap");
+  if (device.kind() == StorageKind::meta) throw base::invalid("{} has no memory to wrap", device.name());
   const proto::DeviceId uuid =
       device.kind() == StorageKind::cuda ? cuda::Gpu::at(device.index()).uuid() : proto::host;
   return std::make_shared<StorageState>(

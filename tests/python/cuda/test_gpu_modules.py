@@ -10,7 +10,7 @@ from torch import nn
 
 import tensorbus
 from gpu_support import Worker, download
-from support import Broker
+from support import Broker, report_of
 from tensorbus.distributed import broadcast
 from tensorbus.torch import shared_module
 
@@ -48,6 +48,32 @@ def test_four_workers_hold_one_copy_on_the_gpu_which_outlives_its_builder(bus):
     workers = [Worker(attach_and_check, never) for _ in range(4)]
     assert [next(worker) for worker in workers] == [identity] * 4
     assert [device["live_bytes"] for device in bus.stats()["devices"]] == [WEIGHT.nbytes]
+
+
+def use_cache(bus, build, folder):
+    module = shared_module("model", build, tag="1", cache=folder)
+    assert (module["again"] is module["weight"], module["weight"].is_cuda, module["host"].is_cuda) == (
+        True,
+        True,
+        False,
+    )
+    assert torch.equal(download(module["row"].detach()), WEIGHT[3])
+    yield tensorbus.storage_id(module["row"]) == tensorbus.storage_id(module["weight"])
+
+
+def build_on_both():
+    module = build_on_the_gpu()
+    module["host"] = nn.Parameter(torch.ones(4))
+    return module
+
+
+def test_a_model_comes_back_from_its_cache_on_the_devices_that_it_was_built_on(bus, tmp_path):
+    for build in build_on_both, never:
+        worker = Worker(use_cache, build, tmp_path)
+        assert next(worker)
+        worker.kill()
+        assert [(name["bytes"], name["device_bytes"]) for name in report_of("ls")] == [(16, WEIGHT.nbytes)]
+        bus.delete("model")
 
 
 def take_part(_, rank, socket, file):

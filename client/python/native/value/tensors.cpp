@@ -28,12 +28,7 @@ IntPair dlpack_device(const PyTensor& self) {
   return {device.kind() == StorageKind::cuda ? kDLCUDA : kDLCPU, device.index()};
 }
 
-std::string name_of(Device device) {
-  if (device.kind() == StorageKind::cuda) return "cuda:" + std::to_string(device.index());
-  return device.kind() == StorageKind::meta ? "meta" : "cpu";
-}
-
-std::string device_of(const Storage& storage) { return name_of(storage.device()); }
+std::string device_of(const Storage& storage) { return storage.device().name(); }
 
 nb::object export_dlpack(PyTensor& self, nb::handle stream, std::optional<IntPair> max_version,
                          std::optional<IntPair> device, std::optional<bool> copy) try {
@@ -104,7 +99,7 @@ void bind_tensor(nb::module_& module) {
           "offset", [](const PyTensor& self) { return self.tensor.offset(); }, "In elements.")
       .def_prop_ro("dtype", [](const PyTensor& self) { return to_string(self.tensor.dtype()); })
       .def_prop_ro(
-          "device", [](const PyTensor& self) { return name_of(self.tensor.device()); },
+          "device", [](const PyTensor& self) { return self.tensor.device().name(); },
           "Its storage's, or the one that a meta view stands for.")
       .def_prop_ro("nbytes", [](const PyTensor& self) { return self.tensor.size_bytes(); })
       .def_prop_ro("storage", [](const PyTensor& self) { return self.tensor.storage(); })
@@ -163,7 +158,7 @@ nb::object as_tuple(const Dims& numbers) {
 void bind_tensors(nb::module_& module) {
   bind_storage(module);
   bind_flags(module);
-  nb::class_<Device>(module, "Device").def_static("cuda", &Device::cuda);
+  nb::class_<Device>(module, "Device").def_static("cuda", &Device::cuda).def_static("other", &Device::other);
   module.attr("CPU") = Device::cpu();
   module.attr("META") = Device::meta();
   bind_tensor(module);

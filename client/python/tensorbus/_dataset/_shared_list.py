@@ -7,8 +7,10 @@ import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, SupportsIndex
 
-from tensorbus import _arguments, _native
+from tensorbus import _arguments, _making, _native
 from tensorbus._bus import Bus, another_handle, connect
+from tensorbus._codec._decode import decode
+from tensorbus._codec._encode import encode
 from tensorbus._dataset import _packing, _records
 from tensorbus._dataset._pickled_classes import PickledClasses
 from tensorbus._errors import Error, NotFound
@@ -23,6 +25,8 @@ class SharedList(Sequence[Any]):
     be the iterable itself. It needs a `tag`, which must change whenever the records would: a list that was
     made under another is made anew, and whoever has the old one keeps it. With no `build`, this opens the
     list that is there. `timeout` bounds the wait for another process's build, and None waits for ever.
+
+    When the quota is short, a list that no process has open may be evicted, and is then built again.
 
     Each read gives new objects, arrays too, which the caller may change. Pickling it copies no record, and
     carries the classes that are registered.
@@ -46,14 +50,16 @@ class SharedList(Sequence[Any]):
         # A handle of its own outlasts the caller's close().
         own = connect() if bus is None else Bus(another_handle(bus._native))
 
-        def make() -> object:
+        def make() -> _making.Made:
             if build is None:
                 under = "" if tag is None else f" with the tag {tag!r}"
                 raise NotFound(f"there is no list named {name!r}{under}, and no function to build it")
-            return _packing.pack(own._native, name, build() if callable(build) else build)
+            packed = _packing.pack(own._native, name, build() if callable(build) else build)
+            return _making.Made(encode(own._native, packed), evictable=True)
 
-        value = own.get_or_create(name, make, tag, True, timeout, framework="tensorbus")
-        self._open(own, name, value, PickledClasses())
+        wanted = _arguments.text(name, "name"), make, _arguments.tag(tag), True, _arguments.seconds(timeout)
+        _, value = _making.get_or_create(own._native, *wanted)
+        self._open(own, name, decode(value, _native.Framework.NONE), PickledClasses())
 
     def _open(self, bus: Bus, name: str, value: object, classes: PickledClasses) -> None:
         self._bus, self._name, self._pickled_classes = bus, name, classes

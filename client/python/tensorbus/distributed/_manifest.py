@@ -68,7 +68,7 @@ def rebuild(bus: _native.Bus, tree: bytes, storages: Sequence[Storage]) -> _nati
         )
         tensor = _native.tensor_of(storage, dtype, shape, strides, offset, flags)
         if fields["stands_for"] is not None:
-            tensor = _native.standing_for(tensor, _arguments.device(fields["stands_for"]))
+            tensor = _native.standing_for(tensor, _arguments.named_device(fields["stands_for"]))
         return tensors.setdefault(fields["label"], tensor)
 
     return encode(

@@ -2,7 +2,7 @@
 
 from tensorbus.torch._plans import check_is_not_split
 from tensorbus.torch._private import failed_batch, leads_to_a_loader
-from tensorbus.torch._twins import is_meta, twin_in_bus, twin_of, uses_of
+from tensorbus.torch._twins import is_meta, standing_for, twin_in_bus, twin_of, uses_of
 from tensorbus.torch._values import (
     assemble,
     from_fields,
@@ -23,6 +23,7 @@ __all__ = [
     "from_name",
     "is_meta",
     "leads_to_a_loader",
+    "standing_for",
     "storage_node",
     "storage_of",
     "to_fields",

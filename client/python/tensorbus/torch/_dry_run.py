@@ -13,7 +13,9 @@ from tensorbus import _native
 from tensorbus._codec import _trees
 from tensorbus.torch import _fake, _plans, _private
 
+_BARRIERS = "barrier", "monitored_barrier"
 _COLLECTIVES = [
+    *_BARRIERS,
     "all_to_all",
     "broadcast",
     "gather",
@@ -41,7 +43,10 @@ class _DryRunMode(TorchFunctionMode):
             results = function(*arguments, **keywords)
             _plans.note_results(results)
             return results
-        if not any(isinstance(leaf, _private.FakeTensor) for leaf in _trees.leaves_of([arguments, keywords])):
+        leaves = _trees.leaves_of([arguments, keywords])
+        if function.__name__ not in _BARRIERS and not any(
+            isinstance(leaf, _private.FakeTensor) for leaf in leaves
+        ):
             with _private.without_fake_mode():
                 return function(*arguments, **keywords)
         if keywords.get("async_op") or function in (torch.distributed.isend, torch.distributed.irecv):
@@ -63,7 +68,7 @@ def _shown_to_modes(collective: Callable[..., Any]) -> Callable[..., Any]:
 
 @functools.cache
 def _show_all_collectives() -> None:
-    """Up to 2.11, torch shows a mode only some of them."""
+    """torch shows a mode no barrier, and up to 2.11 only some of the others."""
     for name in _COLLECTIVES:
         collective = getattr(torch.distributed, name, None)
         if collective and "handle_torch_function" not in inspect.unwrap(collective).__code__.co_names:
@@ -75,8 +80,9 @@ def dry_run() -> Iterator[None]:
     """In this thread, torch's factories make fake tensors, and `Bus.empty` and `zeros` make meta ones.
 
     Each stands for the device that was asked for, which need not exist. Collectives of `torch.distributed`
-    on fake tensors do nothing. It uses the active `FakeTensorMode`, or else the one that fake tensors
-    arrive in. Workers that are forked afterwards have the same plan, and materialize the same memory.
+    on fake tensors do nothing, nor does `barrier`. It uses the active `FakeTensorMode`, or else the one that
+    fake tensors arrive in. Workers that are forked afterwards have the same plan, and materialize the same
+    memory.
     """
     _private.prepare_for_meta_operators()
     _show_all_collectives()

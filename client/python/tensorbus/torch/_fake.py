@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from tensorbus import _native
+from tensorbus import _arguments, _native
 from tensorbus._errors import InvalidArgument
 from tensorbus.torch import _plans, _private
 from tensorbus.torch._private import FakeTensor
@@ -50,12 +50,7 @@ def check_is_concrete(tensor: torch.Tensor) -> None:
 
 def device_of(fake: Any) -> _native.Device:
     # Not `device`, which says "meta" while any thread runs an operator in the tensor's mode.
-    device = fake.fake_device
-    if device.type == "cuda":
-        return _native.Device.cuda(device.index)
-    if device.type not in ("cpu", "meta"):
-        raise InvalidArgument(f"it stands for {device}, and the bus knows cpu, cuda and meta")
-    return _native.CPU if device.type == "cpu" else _native.META
+    return _arguments.named_device(str(fake.fake_device))
 
 
 @outside_the_mode

@@ -11,6 +11,7 @@ import torch
 from torch._subclasses import fake_tensor
 from torch._utils import ExceptionWrapper
 from torch.nested._internal.nested_tensor import NestedTensor, nested_view_from_values_offsets_lengths
+from torch.nn.utils import parametrize
 from torch.utils.data._utils import collate
 
 from tensorbus import _native
@@ -22,6 +23,7 @@ OLDEST_RELEASE = 2, 8
 
 JaggedTensor = NestedTensor
 FakeTensor = fake_tensor.FakeTensor
+COMPILED_KEY = "_orig_mod"
 COLLECTIVES_MODULE = "torch.distributed.distributed_c10d"
 
 # What the stock collate allocates a batch with, in a worker.
@@ -266,3 +268,34 @@ def forward_hooks_of(module: torch.nn.Module) -> list[Any]:
 
 def version_of(module: torch.nn.Module) -> int:
     return module._version
+
+
+def compiled_module_in(module: torch.nn.Module) -> torch.nn.Module | None:
+    """None unless it is the wrapper that `torch.compile` gives."""
+    wrapper = getattr(sys.modules.get("torch._dynamo.eval_frame"), "OptimizedModule", ())
+    return module._modules[COMPILED_KEY] if isinstance(module, wrapper) else None
+
+
+def parametrize_class(module: torch.nn.Module, keys: list[str]) -> None:
+    """For a module of the plain class that has its `parametrizations` already."""
+    parametrize._inject_new_class(module)
+    for key in keys:
+        parametrize._inject_property(module, key)
+
+
+def gradient_hooks_of(tensor: torch.Tensor) -> tuple[list[Any], list[Any]]:
+    """Those of `register_hook`, and of `register_post_accumulate_grad_hook`."""
+    return [*(tensor._backward_hooks or {}).values()], [*(tensor._post_accumulate_grad_hooks or {}).values()]
+
+
+def only_wraps_others(tensor: torch.Tensor) -> bool:
+    """For a tensor of a subclass. Such a one has no bytes of its own."""
+    with torch._C.DisableTorchFunctionSubclass():
+        dispatches = type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+        return dispatches and torch.Tensor.data_ptr(tensor) == 0
+
+
+def as_class(cls: type, tensor: torch.Tensor) -> torch.Tensor:
+    """A leaf over the same bytes. It runs no code of either class."""
+    with torch._C.DisableTorchFunctionSubclass():
+        return torch.Tensor._make_subclass(cls, tensor, tensor.requires_grad)

@@ -62,6 +62,23 @@ def twin_of(leaf: Any) -> Any:
     return _layouts.with_autograd(twin, leaf.requires_grad, isinstance(leaf, Parameter))
 
 
+@_fake.outside_the_mode
+def _fake_over(twin: torch.Tensor, device: str, mode: Any) -> torch.Tensor:
+    if not _layouts.is_strided(twin):
+        tag, fields = _layouts.take_apart(twin)
+        parts = {key: _fake_over(part, device, mode) for key, part in _layouts.on_device(fields).items()}
+        return _layouts.assemble(tag, fields | parts)
+    fake = _fake.over(twin.detach(), device, mode)
+    return _layouts.with_autograd(fake, twin.requires_grad, isinstance(twin, Parameter))
+
+
+def standing_for(twin: Any, original: Any) -> Any:
+    """Only a view can stand for a device, so a bare storage stays as it is."""
+    if not isinstance(twin, torch.Tensor):
+        return twin
+    return _fake_over(twin, str(original.device), _fake.current_mode())
+
+
 def uses_of(leaf: Any) -> Iterator[Use]:
     if isinstance(leaf, torch.Tensor):
         _values.check_class(leaf)

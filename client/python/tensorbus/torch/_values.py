@@ -33,7 +33,7 @@ _NEW_META = {
         "float64",
     )
 }
-_CLASSES = (torch.Tensor, Parameter, FakeTensor, _private.JaggedTensor)
+CLASSES = (torch.Tensor, Parameter, FakeTensor, _private.JaggedTensor)
 
 
 @functools.cache
@@ -74,7 +74,7 @@ def to_leaf(tensor: torch.Tensor, bus: _native.Bus) -> Tensor | PrivateView:
 
 
 def check_class(tensor: torch.Tensor) -> None:
-    if type(tensor) not in _CLASSES:
+    if type(tensor) not in CLASSES:
         raise TypeError(f"{type(tensor).__qualname__} is a subclass of Tensor, which the bus does not take")
 
 

@@ -1,63 +1,90 @@
-"""One copy of a module's weights for every process."""
+"""Puts a module under a name, and attaches a module to one."""
 
 import contextlib
-from collections.abc import Callable
-from typing import Any, TypeVar
+import os
+import warnings
+from pathlib import Path
+from typing import TypeVar
 
-import torch
 from torch.nn import Module
-from torch.overrides import TorchFunctionMode
 
-from tensorbus import _arguments, _link, _making, _native
+from tensorbus import _arguments, _link, _native
 from tensorbus._arguments import seconds, text
 from tensorbus._bus import Bus
-from tensorbus._codec import _trees
 from tensorbus._codec._decode import decode
-from tensorbus._codec._encode import encode
-from tensorbus._errors import InvalidArgument, NotFound
-from tensorbus.torch import _private
-from tensorbus.torch._models import _likeness, _weights
-from tensorbus.torch._models._slots import check_nothing_hides_on_meta
+from tensorbus._errors import InvalidArgument, NotFound, OutOfMemory, PermissionDenied
+from tensorbus.torch._models import _giving, _snapshots, _structures, _weights, _wrappers
+from tensorbus.torch._models._cache import CacheFile
+from tensorbus.torch._models._slots import Slots
 
 AnyModule = TypeVar("AnyModule", bound=Module)
 
 
-class _WithoutRandomFills(TorchFunctionMode):
-    """On meta they do nothing, but the first has torch import sympy, which takes 35 MB."""
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if getattr(func, "__name__", "") in ("uniform_", "normal_", "kaiming_uniform_"):
-            tensor = args[0] if args else kwargs["tensor"]
-            if tensor.is_meta:
-                return tensor
-        return func(*args, **kwargs)
-
-
-def _checked(module: AnyModule, what: str) -> AnyModule:
+def checked(module: AnyModule, what: str) -> AnyModule:
     if not isinstance(module, Module):
         raise TypeError(f"{what} must be a torch.nn.Module, not {type(module).__name__}")
     return module
 
 
-def _snapshot(bus: _native.Bus, module: Module) -> _native.Value:
-    """It copies unwritten weights too, which would otherwise keep all of their old version's memory."""
-    return bus.seal(encode(bus, _weights.take(module), copy=True))
+def _has_structure(value: _native.Value) -> bool:
+    try:
+        return _structures.is_in(decode(value, _native.Framework.NONE))
+    except InvalidArgument as error:
+        return _structures.is_in(error.value)
 
 
-def put_module(name: str, module: Module, *, tag: str | None = None, bus: Bus | None = None) -> int:
-    """Puts a readonly snapshot of the module's tensors, modes and plain attributes under `name`.
+def _next_version(bus: _native.Bus, name: str, tag: str | None, module: Module) -> _native.Value:
+    slots = Slots(_wrappers.unwrapped(module))
+    state, previous = _weights.take(slots), None
+    with contextlib.suppress(NotFound):
+        previous = bus.inspect(name)
+    # Only `shared_module` has use for a structure, and it asks for a tag.
+    if tag is not None and (previous is None or _has_structure(previous)):
+        try:
+            _structures.add(state, slots, name, tag)
+        except (InvalidArgument, PermissionDenied) as error:
+            if previous is not None:
+                message = f"each worker that has no skeleton will now run build() to get one, since {error}"
+                warnings.warn(message, RuntimeWarning, stacklevel=3)
+    with contextlib.suppress(OutOfMemory):
+        return _snapshots.seal(bus, state, previous)
+    # Now the old version can be evicted.
+    del previous
+    return _snapshots.with_room(lambda: _snapshots.seal(bus, state))
 
-    It returns the version, and leaves the module as it is. The name keeps its tag unless one is given, so a
-    worker that then calls `shared_module` gets these weights.
+
+def put_module(
+    name: str,
+    module: Module,
+    *,
+    tag: str | None = None,
+    cache: str | os.PathLike[str] | None = None,
+    bus: Bus | None = None,
+) -> int:
+    """Puts a readonly snapshot of the module under `name`, and returns its version.
+
+    The snapshot shares the weights that the last version has too. The name keeps its tag and its cache unless
+    others are given, so a worker that then calls `shared_module` gets these weights, after a reboot too. If
+    the cache's file cannot be written, nothing is put.
     """
     name, tag = text(name, "name"), _arguments.tag(tag)
+    checked(module, "module")
     handle = _link.chosen_bus(bus)
-    snapshot = _snapshot(handle, _checked(module, "module"))
-    if tag is None:
-        with contextlib.suppress(NotFound):
-            tag = handle.tag_of(name)
-    return handle.put(name, snapshot, True, None, tag)
+    known = handle.describe(name)
+    if tag is None and known:
+        tag = known.tag
+    if cache is not None:
+        _arguments.required_tag(tag, "put_module with a cache")
+        folder = _arguments.path(cache, "cache")
+        folder.mkdir(parents=True, exist_ok=True)
+    elif known and known.cache:
+        folder = Path(os.fsdecode(known.cache))
+    else:
+        return handle.put(name, _next_version(handle, name, tag, module), True, None, tag)
+    file, snapshot = CacheFile(folder, name), _next_version(handle, name, tag, module)
+    with file.locked():
+        file.write(snapshot, tag)
+        return handle.put(name, snapshot, True, None, tag, cache=os.fsencode(folder))
 
 
 def attach(
@@ -67,79 +94,14 @@ def attach(
 
     The name is from `put_module` or `tensorbus load`, or is a state dict. The module may be on meta, and
     takes the name's dtypes, devices and plain attributes. What it writes to readonly weights stays in pages
-    of its own. No other thread may use it meanwhile.
+    of its own. It may be wrapped by `torch.compile` or `DistributedDataParallel`. No other thread
+    may use it meanwhile.
 
     It waits, and raises NotFound or Timeout, as `Bus.get_versioned` does. A mismatch raises InvalidArgument
     with the keys, and changes nothing.
     """
-    _checked(module, "module")
+    checked(module, "module")
     wanted = text(name, "name"), _arguments.count(newer_than, "newer_than", 0), seconds(timeout)
     version, value, _, _ = _link.chosen_bus(bus).get(*wanted)
-    _weights.give(module, name, decode(value, _native.Framework.TORCH))
+    _giving.give(module, name, decode(value, _native.Framework.TORCH))
     return version
-
-
-def _on_meta(skeleton: Callable[[], AnyModule]) -> AnyModule:
-    _private.prepare_for_meta_operators()
-    with torch.device("meta"), _WithoutRandomFills():
-        return _checked(skeleton(), "the result of skeleton()")
-
-
-def _fill(module: AnyModule, name: str, value: object) -> AnyModule:
-    _weights.give(module, name, value)
-    # A closure may still have a tensor that was replaced.
-    check_nothing_hides_on_meta(module)
-    return module
-
-
-def _storages_of(value: _native.Value) -> list[_native.Storage]:
-    leaves = _trees.leaves_of(decode(value, _native.Framework.NONE))
-    return [leaf.storage for leaf in leaves if isinstance(leaf, _native.Tensor)]
-
-
-def shared_module(
-    name: str,
-    build: Callable[[], AnyModule],
-    *,
-    skeleton: Callable[[], AnyModule],
-    tag: str | None = None,
-    timeout: float | None = None,
-    bus: Bus | None = None,
-) -> AnyModule:
-    """A module whose weights all processes share, readonly, under `name`.
-
-    The first process to ask runs `build()` and puts the result. Every caller, that one too, runs `skeleton()`
-    on the meta device and attaches, so all get the same model. If it would differ from the built one in a
-    class or in plain data, that raises InvalidArgument, and nothing is put.
-
-    `tag` must be given, and must change whenever `build` would give another model: weights that were made
-    under another tag are built anew. If the builder fails or dies, a waiter takes over, and `timeout` bounds
-    the wait.
-    """
-    for what, function in ("build", build), ("skeleton", skeleton):
-        if isinstance(function, Module) or not callable(function):
-            raise TypeError(f"{what} must be a function that returns a module, not {type(function).__name__}")
-    name, tag = text(name, "name"), _arguments.required_tag(tag, "shared_module")
-    handle = _link.chosen_bus(bus)
-    made: list[tuple[AnyModule, _native.Value]] = []
-
-    def make() -> _native.Value:
-        built, module = _checked(build(), "the result of build()"), _on_meta(skeleton)
-        _likeness.check_classes(name, built, module)
-        snapshot = _snapshot(handle, built)
-        _likeness.check_plain_data(
-            name, built, _fill(module, name, decode(snapshot, _native.Framework.TORCH))
-        )
-        made.append((module, snapshot))
-        return snapshot
-
-    stored = _making.get_or_create(handle, name, make, tag, True, seconds(timeout))
-    if made and _storages_of(made[0][1]) == _storages_of(stored):
-        return made[0][0]
-    value = decode(stored, _native.Framework.TORCH)
-    if not _weights.has_modes(value):
-        raise InvalidArgument(
-            f"the value named {name!r} is not from put_module, so it has no train or eval mode. "
-            "Use attach() for it, or give a new tag to build anew."
-        )
-    return _fill(_on_meta(skeleton), name, value)

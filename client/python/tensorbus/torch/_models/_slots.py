@@ -8,10 +8,12 @@ from typing import Any
 
 import torch
 from torch.nn import Module
+from torch.nn.parallel import DistributedDataParallel
 
 from tensorbus._codec import _trees
 from tensorbus._errors import InvalidArgument
 from tensorbus.torch import _private
+from tensorbus.torch._models import _subclasses, _wrappers
 
 Store = Callable[[Any], object]
 
@@ -59,12 +61,18 @@ def check_nothing_hides_on_meta(module: Module, replaceable: Container[int] = ()
 class Slots:
     """Keys are a state dict's, and go on in the same way into attributes, lists, tuples and dicts.
 
-    A tensor or a module that is reached by several paths is here under each.
+    A tensor or a module that is reached by several paths is here under each. A wrapper, such as that of
+    `torch.compile`, adds no step to a path.
     """
 
     def __init__(self, module: Module) -> None:
+        self.outermost = module
         self.tensors: dict[str, Slot] = {}
         self.modules: dict[str, Module] = {}
+        # Tensors of subclasses. The tensors inside them, and any bytes of their own, are in `tensors`.
+        self.subclasses: dict[str, torch.Tensor] = {}
+        # The ids of the parameters whose gradients DistributedDataParallel waits for.
+        self.synchronized: set[int] = set()
         self._registered = {id(part) for part in module.modules()}
         self._ancestors: set[int] = set()
         # The containers that have no tensor and no module. One may be reached by very many paths.
@@ -72,6 +80,9 @@ class Slots:
         self._add_module("", module, is_saved=True)
 
     def _add_module(self, path: str, module: Module, *, is_saved: bool) -> None:
+        *wrappers, module = _wrappers.layers_of(module)
+        if any(isinstance(wrapper, DistributedDataParallel) for wrapper in wrappers):
+            self.synchronized.update(id(tensor) for tensor in module.parameters() if tensor.requires_grad)
         self.modules[path] = module
         self._ancestors.add(id(module))
         parameters, buffers, unsaved, children, attributes = _private.contents_of(module)
@@ -79,12 +90,24 @@ class Slots:
             for key, tensor in table.items():
                 if tensor is not None:
                     store = functools.partial(table.__setitem__, key)
-                    self.tensors[join(path, key)] = Slot(tensor, store, is_saved and key not in unsaved)
+                    self._add_tensor(join(path, key), Slot(tensor, store, is_saved and key not in unsaved))
         for key, child in children.items():
-            if child is not None and id(child) not in self._ancestors:
+            if child is not None and id(_wrappers.unwrapped(child)) not in self._ancestors:
                 self._add_module(join(path, key), child, is_saved=is_saved)
         self._add_items(path, attributes.items(), vars(module).__setitem__)
         self._ancestors.remove(id(module))
+
+    def _add_tensor(self, path: str, slot: Slot) -> None:
+        tensor = slot.tensor
+        if not _subclasses.is_subclass(tensor):
+            self.tensors[path] = slot
+        elif id(tensor) not in self._ancestors:
+            self.subclasses[path] = tensor
+            if not _private.only_wraps_others(tensor):
+                self.tensors[path] = slot
+            self._ancestors.add(id(tensor))
+            self._add_items(path, vars(tensor).items(), vars(tensor).__setitem__)
+            self._ancestors.remove(id(tensor))
 
     def _add_items(
         self, path: str, items: Iterable[tuple[Any, Any]], store: Callable[[Any, Any], object]
@@ -95,9 +118,9 @@ class Slots:
 
     def _add(self, path: str, node: Any, store: Store) -> None:
         if isinstance(node, torch.Tensor):
-            self.tensors[path] = Slot(node, store, is_saved=False)
+            self._add_tensor(path, Slot(node, store, is_saved=False))
         elif isinstance(node, Module):
-            if id(node) not in self._registered and id(node) not in self._ancestors:
+            if id(node) not in self._registered and id(_wrappers.unwrapped(node)) not in self._ancestors:
                 self._add_module(path, node, is_saved=False)
         elif id(node) not in self._ancestors and id(node) not in self._bare:
             found = len(self.tensors) + len(self.modules)

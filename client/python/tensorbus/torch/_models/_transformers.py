@@ -1,7 +1,8 @@
 """The habits of Hugging Face's models, which are known by their attributes. Other modules have none."""
 
+import copy
 import json
-import re
+import sys
 from collections.abc import Container, Mapping
 from typing import Any, TypeVar
 
@@ -20,17 +21,30 @@ def spellings(key: str, module: Module) -> tuple[str, ...]:
     return key, f"{prefix}.{key}".rstrip("."), "" if key == prefix else key.removeprefix(f"{prefix}.")
 
 
-def renamed(items: Mapping[str, Item], module: Module, wanted: Container[str]) -> dict[str, Item]:
-    """Under the keys that the module wants, and without those that it calls obsolete."""
-    obsolete = getattr(module, "_keys_to_ignore_on_load_unexpected", None) or ()
-    result = {}
-    for key, item in items.items():
-        known = next(
-            (s for s in spellings(key, module) if s in wanted and (s == key or s not in items)), None
-        )
-        if known or not any(re.search(pattern, key) for pattern in obsolete):
-            result[known or key] = item
-    return result
+def with_or_without_head(
+    items: Mapping[str, Item], module: Module, wanted: Container[str]
+) -> dict[str, Item]:
+    """Another module's items, under the keys that this one wants."""
+    return {
+        next((s for s in spellings(key, module) if s in wanted and (s == key or s not in items)), key): item
+        for key, item in items.items()
+    }
+
+
+def base_class() -> Any:
+    """That of all of transformers' models, or () if the program has not imported any."""
+    return getattr(sys.modules.get("transformers.modeling_utils"), "PreTrainedModel", ())
+
+
+def register_classes(module: Module) -> None:
+    """For a module that was unpickled.
+
+    A model's constructor tells transformers which outputs its class can record. Without that,
+    `output_hidden_states=True` would give nothing, and no error.
+    """
+    base = base_class()
+    for cls, part in {type(part): part for part in module.modules() if isinstance(part, base)}.items():
+        base.__init__(object.__new__(cls), copy.copy(part.config))
 
 
 def stands_for_hooks(key: str) -> bool:
