@@ -11,9 +11,9 @@
 #include "base/fd.h"
 #include "proto/ids.h"
 
-// The shared memory through which a busy channel's values pass without waking the broker. docs/protocol.md
-// has the rules, and tests/spin/board.pml checks them. Any process with a seat can write anything to a board,
-// so no reader trusts what it finds there.
+// The shared memory through which a busy channel's values pass without waking the broker.
+// docs/internals/protocol.md has the rules, and tests/spin/board.pml checks them. Any process with a seat can
+// write anything to a board, so no reader trusts what it finds there.
 namespace tensorbus::proto {
 
 inline constexpr std::uint64_t board_slots = 2048;

@@ -5,7 +5,7 @@
 
 #include <tensorbus/limits.h>
 
-// docs/guarantees.md states these for users.
+// docs/reference/guarantees.md states these for users.
 namespace tensorbus::proto {
 
 inline constexpr std::uint32_t protocol_version = 1;

@@ -68,7 +68,7 @@ target_compile_definitions(process_tests PRIVATE EXAMPLES_FOLDER="$<TARGET_FILE_
 target_link_libraries(process_tests PRIVATE nlohmann_json::nlohmann_json)
 add_dependencies(process_tests tensorbus_cli example_consumer example_demo example_model_worker example_producer)
 
-# docs/development.md has these ways.
+# docs/internals/development.md has these ways.
 foreach(way never always recalled)
   gtest_discover_tests(process_tests DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60 NO_PRETTY_VALUES
     TEST_PREFIX Lanes.${way}.

@@ -9,7 +9,7 @@
 
 #include "daemon/journal/contents.h"
 
-// The bytes of a journal. docs/protocol.md describes them.
+// The bytes of a journal. docs/internals/protocol.md describes them.
 namespace tensorbus::journal {
 
 inline constexpr std::uint32_t journal_version = 2;

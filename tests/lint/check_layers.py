@@ -1,6 +1,6 @@
 """Fails if a folder uses one above it, or if Python's modules import each other in a circle.
 
-docs/architecture.md has the layers.
+docs/internals/architecture.md has the layers.
 """
 
 import ast

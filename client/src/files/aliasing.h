@@ -8,7 +8,7 @@
 #include <tensorbus/value.h>
 
 // safetensors has only row-major tensors, each with bytes of its own. A note in a file's metadata says which
-// views they were. docs/cli.md gives its format.
+// views they were. docs/reference/files.md gives its format.
 namespace tensorbus::files {
 
 inline constexpr const char* views_key = "tensorbus.views";

@@ -10,7 +10,7 @@
 #include "client/src/files/safetensors.h"
 
 // Tells whether another program has changed a file's tensors and kept its note. It does not resist forgery.
-// docs/cli.md gives the format.
+// docs/reference/files.md gives the format.
 namespace tensorbus::files {
 
 inline constexpr const char* checksum_key = "tensorbus.checksum";

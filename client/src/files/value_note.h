@@ -6,7 +6,7 @@
 #include <tensorbus/files.h>
 
 // safetensors has only tensors under text keys. A note in a file's metadata has the rest of a name.
-// docs/cli.md gives its format.
+// docs/reference/files.md gives its format.
 namespace tensorbus::files {
 
 inline constexpr const char* value_key = "tensorbus.value";

@@ -4,7 +4,7 @@
 #include <filesystem>
 #include <vector>
 
-// Tells a model's weights from what else lies in one folder. docs/cli.md gives the rules.
+// Tells a model's weights from what else lies in one folder. docs/reference/files.md gives the rules.
 namespace tensorbus::files {
 
 // What a file is to its folder. Each role hides those after it, so that no side file stands in for the model.

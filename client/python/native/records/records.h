@@ -1,4 +1,4 @@
-// Records: values that hold all their own bytes. docs/datasets.md gives the format.
+// Records: values that hold all their own bytes. docs/reference/files.md gives the format.
 #pragma once
 
 #include <cstddef>

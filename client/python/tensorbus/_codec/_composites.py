@@ -1,4 +1,7 @@
-"""Takes Python's objects apart, into a tag and fields, and assembles them. docs/python.md lists the tags."""
+"""Takes Python's objects apart, into a tag and fields, and assembles them.
+
+docs/reference/python.md lists the tags.
+"""
 
 import dataclasses
 import enum

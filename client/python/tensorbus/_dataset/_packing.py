@@ -1,4 +1,4 @@
-"""Streams records into a few readonly storages. docs/datasets.md gives the format."""
+"""Streams records into a few readonly storages. docs/reference/files.md gives the format."""
 
 import array
 import sys
