@@ -89,7 +89,7 @@ void produce(Bus bus) {
                             {"view", matrix.transpose(0, 1).select(0, 0)},
                             {"plan", plan},
                             {"part", plan.slice(1, 0, std::nullopt, 2)}});
-  say("producer", "sent views of a 64 MiB cpu matrix and of a 1 TiB meta tensor");
+  say("producer", "sent views of a 64 MiB cpu matrix and of a 1 TiB meta tensor, which takes no memory");
   bus.put("sent", true);
   pause();
 }

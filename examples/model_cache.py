@@ -4,17 +4,19 @@
     TENSORBUS_SOCKET=/tmp/models.sock python examples/model_cache.py ~/.cache/tensorbus-example
 
 A worker keeps no model between requests, so the broker evicts the one that has been unused the longest. An
-evicted model comes back from the cache folder, as all do after a reboot.
+evicted model comes back from the cache folder, as all do after a reboot. The default models are a download of
+about 3 GB, and take 1.3 GiB in that folder.
 """
 
 import argparse
+import gc
 import multiprocessing
 import time
 from pathlib import Path
 
 import torch
 from huggingface_hub import snapshot_download
-from transformers import AutoModel, AutoTokenizer
+from transformers import AutoModel, AutoTokenizer, logging
 
 import tensorbus
 from tensorbus.torch import shared_module
@@ -39,16 +41,20 @@ class Embedder(torch.nn.Module):
         return self.model(**self.tokenizer(text, return_tensors="pt")).last_hidden_state[0].mean(0)
 
 
-def embed(folder: Path, text: str, cache: Path) -> torch.Tensor:
+def embed(model: str, folder: Path, text: str, cache: Path) -> torch.Tensor:
     weights = (folder / "model.safetensors").stat()
     tag = f"{weights.st_size} {weights.st_mtime_ns}"
-    return shared_module(str(folder), lambda: Embedder(folder), tag=tag, cache=cache)(text)
+    return shared_module(model, lambda: Embedder(folder), tag=tag, cache=cache)(text)
 
 
 def work(cache: Path) -> None:
+    logging.set_verbosity_error()
+    logging.disable_progress_bar()
     with tensorbus.connect().serve("embed") as server, torch.no_grad():
         for request in server:
             request.reply(embed(*request.value, cache))
+            # Many models are reference cycles, which keep their weights until Python collects them.
+            gc.collect()
 
 
 def folder_of(model: str) -> Path:
@@ -69,7 +75,7 @@ def main() -> None:
     service = bus.service("embed")
     for model in [*folders, *reversed(folders)]:
         start = time.perf_counter()
-        embedding = service.call((folders[model], "One copy for all."), timeout=120)
+        embedding = service.call((model, folders[model], "One copy for all."), timeout=120)
         seconds = time.perf_counter() - start
         print(f"{model}: {embedding[0]:.3f} in {seconds:.2f} s, with {len(bus.names())} models on the bus")
 

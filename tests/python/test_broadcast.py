@@ -114,6 +114,7 @@ def test_a_module_and_a_list_need_no_build_on_the_other_hosts():
         for name in "model", "list":
             broadcast(name, 0)
         module = tensorbus.torch.shared_module("model", pytest.fail, skeleton=knotty_skeleton, tag="a")
+        assert_same_module(tensorbus.torch.shared_module("model", pytest.fail, tag="a"), module)
         assert_same_module(module, Knotty().eval())
         return list(tensorbus.SharedList("list", tag="b"))
 

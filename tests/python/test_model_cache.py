@@ -152,11 +152,11 @@ def test_a_damaged_file_is_built_anew_with_one_warning(damage, reboot, tmp_path)
 
 def test_a_file_with_another_tag_or_signature_is_built_anew(reboot, monkeypatch, tmp_path):
     shared_module("model", layers, tag="0", cache=tmp_path / "cache")
-    with pytest.warns(RuntimeWarning, match="its tag is '0', not '1'"):
+    with pytest.warns(RuntimeWarning, match="a build with the tag '0', not '1'"):
         use("model", 1, cache=tmp_path / "cache")
     reboot()
     monkeypatch.setenv("TENSORBUS_KEY_FILE", str(tmp_path / "key"))
-    with pytest.warns(RuntimeWarning, match="could run any code"):
+    with pytest.warns(RuntimeWarning, match="not signed with this user's key"):
         use("model", 2, cache=tmp_path / "cache")
 
 
@@ -199,6 +199,43 @@ def test_an_update_is_refused_if_it_cannot_reach_the_cache(tmp_path):
     with pytest.raises(tensorbus.Unavailable, match="pass cache="):
         put_module("model", layers(1))
     put_module("model", layers(1), cache=tmp_path / "moved")
+    with pytest.raises(tensorbus.InvalidArgument, match="a reboot would bring back"):
+        put_module("model", layers(2), cache=tmp_path / "another")
+    with pytest.warns(RuntimeWarning, match=r"is cached in .*moved"):
+        use("model", 1, cache=tmp_path / "another")
+
+
+@pytest.mark.quota("6MiB")
+def test_a_caller_with_no_cache_keeps_no_update_from_the_others(reboot, tmp_path):
+    use("a", cache=tmp_path)
+    use("b")
+    use("a")
+    put_module("a", layers(1))
+    reboot()
+    use("a")
+    assert is_like(shared_module("a", pytest.fail, tag="1", cache=tmp_path), 1)
+
+
+def test_a_missing_file_is_saved_by_the_next_caller(reboot, tmp_path):
+    use("model", cache=tmp_path)
+    next(tmp_path.iterdir()).unlink()
+    for _ in range(2):
+        assert is_like(shared_module("model", pytest.fail, tag="1", cache=tmp_path), 0)
+        reboot()
+
+
+@pytest.mark.quota("6MiB")
+def test_a_file_with_another_tag_takes_no_quota(tmp_path):
+    held = shared_module("model", layers, tag="1", cache=tmp_path)
+    with pytest.warns(RuntimeWarning, match="is built anew"):
+        assert shared_module("model", lambda: nn.Linear(2, 2), tag="2", cache=tmp_path).in_features == 2
+    assert is_like(held, 0)
+
+
+def test_building_over_an_untagged_put_is_not_silent():
+    put_module("model", layers(1))
+    with pytest.warns(RuntimeWarning, match="was put with no tag"):
+        use("model")
 
 
 def test_processes_that_race_load_the_file_once(reboot, tmp_path):

@@ -13,7 +13,7 @@ from torch import nn
 
 import tensorbus
 from models import Knotty, assert_same_module, tensors_of
-from support import PATIENCE, Child, on_bus
+from support import PATIENCE, Child, eventually, on_bus
 from tensorbus.torch import attach, put_module, shared_module
 from tensorbus.torch._models import _key, _structures
 
@@ -193,7 +193,9 @@ def test_only_a_tensor_can_stand_in_a_tensors_place(bus):
     state["weight"] = "text"
     bus.put("model", state, readonly=True, tag="1")
     with pytest.raises(tensorbus.InvalidArgument, match="a str in place of the tensor"):
-        shared_module("model", pytest.fail, tag="1")
+        _structures.load(_structures.usable_pickle(state, "model", "1"), state, "model")
+    with pytest.raises(tensorbus.InvalidArgument, match="not a dict from keys to tensors"):
+        shared_module("model", linear, tag="1")
 
 
 def test_racing_processes_get_one_key_that_only_its_user_can_read(monkeypatch, tmp_path):
@@ -251,3 +253,57 @@ def test_a_name_that_was_built_with_a_skeleton_needs_no_key_and_gets_a_structure
     assert not Path(os.environ["TENSORBUS_KEY_FILE"]).exists()
     for build in linear, pytest.fail:
         assert torch.equal(shared_module("model", build, tag="1").weight, linear().weight)
+
+
+def with_hidden_tensors(seed):
+    module = linear(seed)
+    weight, shift = module.weight, torch.rand(8)
+    module.bias.scale = torch.rand(8)
+    module.register_forward_hook(lambda part, _, output: output * part.bias.scale + weight[0] + shift)
+    return module
+
+
+def test_attach_reaches_the_tensors_in_closures_and_lets_the_old_version_go(bus, upgrade_torch):
+    module = shared_module("model", lambda: with_hidden_tensors(0), tag="1")
+    before = bus.stats()["live_bytes"]
+    put_module("model", with_hidden_tensors(1))
+    attach(module, "model")
+    assert torch.equal(module(INPUT), with_hidden_tensors(1)(INPUT))
+    assert eventually(lambda: bus.stats()["live_bytes"] == before)
+    upgrade_torch()
+    assert torch.equal(shared_module("model", lambda: with_hidden_tensors(0), tag="1")(INPUT), module(INPUT))
+    put_module("model", linear())
+    with pytest.raises(tensorbus.InvalidArgument, match="keep different tensors"):
+        attach(module, "model")
+
+
+def test_attach_unties_what_the_update_has_untied():
+    def pair(is_tied):
+        module = nn.Sequential(linear(0), linear(1))
+        module[1].weight = module[0 if is_tied else 1].weight
+        return module
+
+    module = shared_module("model", lambda: pair(True), tag="1")
+    put_module("model", pair(False))
+    attach(module, "model")
+    assert torch.equal(module(INPUT), pair(False)(INPUT))
+
+
+def test_a_value_that_somebody_edited_and_put_is_never_built_over(bus):
+    shared_module("model", linear, skeleton=linear, tag="1")
+    state = bus.get("model")
+    state["weight"] = linear(1).weight
+    bus.put("model", state, readonly=True, tag="1")
+    assert torch.equal(shared_module("model", linear, tag="1").weight, linear(1).weight)
+
+
+def test_an_update_from_a_trainer_with_another_key_or_other_code_stops_no_worker(bus, monkeypatch, tmp_path):
+    shared_module("model", linear, tag="1")
+    put_module("model", with_tripwire(tmp_path / "absent/folder"))
+    with pytest.warns(RuntimeWarning, match="in place of the update's structure"):
+        assert torch.equal(shared_module("model", lambda: linear(5), tag="1").weight, linear().weight)
+    with monkeypatch.context() as trainer:
+        no_key(bus, trainer, tmp_path)
+        with pytest.warns(RuntimeWarning, match="will now run build"):
+            put_module("model", linear(1))
+    assert torch.equal(shared_module("model", linear, tag="1").weight, linear(1).weight)

@@ -99,3 +99,13 @@ def test_a_skeleton_may_read_small_tensors_and_still_allocates_no_weights(read):
         assert module.was_on_meta()
         assert module.first.bias is module.second.bias
         assert all(map(on_bus, module.parameters()))
+
+
+def test_such_a_skeleton_may_not_hide_a_tensor_that_each_worker_would_make_for_itself():
+    def build():
+        module, noise = Vision(torch.Tensor.tolist), torch.rand(4)
+        module.add_noise = lambda tensor: tensor + noise
+        return module
+
+    with pytest.raises(tensorbus.InvalidArgument, match="would not be shared"):
+        shared_module("vision", build, skeleton=build, tag="1")

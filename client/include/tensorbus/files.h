@@ -50,6 +50,10 @@ class TENSORBUS_API WeightsFile {
   /// if a folder has several checkpoints.
   explicit WeightsFile(const std::filesystem::path& source);
 
+  /// One entry of the header's metadata. write_file() puts there those of a name's that is a JSON object of
+  /// strings.
+  [[nodiscard]] std::optional<std::string> metadata(const std::string& key) const;
+
   /// What was saved, in readonly storages of the bus. Unlike Bus::load(), it throws invalid_argument unless
   /// it can follow all of the file's notes, so a damaged file never passes for the name.
   [[nodiscard]] NameContents read_exactly(Bus& bus) const;

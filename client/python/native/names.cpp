@@ -94,13 +94,13 @@ std::pair<std::uint64_t, std::vector<std::string>> load(Bus& self, std::string_v
   return {report.version, std::move(report.warnings)};
 }
 
-std::pair<PyValue, Tag> read_file(Bus& self, const FilePath& file) {
-  NameContents contents = WeightsFile(file).read_exactly(self);
+std::pair<PyValue, Tag> read_file(const WeightsFile& self, Bus& bus) {
+  NameContents contents = self.read_exactly(bus);
   return {PyValue{std::move(contents.value)}, contents.tag};
 }
 
-void write_value(const FilePath& file, const PyValue& value, const Tag& tag) {
-  write_file(file, {.value = value.value, .tag = tag}, "value", signal_checker());
+void write_value(const FilePath& file, const PyValue& value, const Tag& tag, const std::string& metadata) {
+  write_file(file, {value.value, metadata, tag}, "value", signal_checker());
 }
 
 }  // namespace
@@ -125,9 +125,12 @@ void bind_names(nb::module_& module, nb::class_<Bus>& bus) {
       .def("delete", &Bus::delete_name, ReleasesGil())
       .def("names", names, ReleasesGil())
       .def("save", save, ReleasesGil())
-      .def("load", load, "name"_a, "source"_a, "device"_a, "tag"_a.none(), ReleasesGil())
-      .def("read_file", read_file, ReleasesGil());
-  module.def("write_file", write_value, "file"_a, "value"_a, "tag"_a.none(), ReleasesGil());
+      .def("load", load, "name"_a, "source"_a, "device"_a, "tag"_a.none(), ReleasesGil());
+  nb::class_<WeightsFile>(module, "WeightsFile")
+      .def(nb::init<const FilePath&>(), ReleasesGil())
+      .def("metadata", &WeightsFile::metadata)
+      .def("read", read_file, ReleasesGil());
+  module.def("write_file", write_value, "file"_a, "value"_a, "tag"_a.none(), "metadata"_a, ReleasesGil());
 }
 
 }  // namespace tensorbus::python

@@ -323,6 +323,14 @@ class Channel(Receiver):
 class Subscription(Receiver):
     def dropped(self) -> int: ...
 
+class WeightsFile:
+    """It raises InvalidArgument if the file is damaged."""
+
+    def __init__(self, source: str | os.PathLike[str], /) -> None: ...
+    def metadata(self, key: str, /) -> str | None: ...
+    def read(self, bus: Bus, /) -> tuple[Value, str | None]:
+        """The sealed value, and the tag."""
+
 class NameInfo:
     @property
     def version(self) -> int:
@@ -357,8 +365,6 @@ class Bus:
         self, name: str, source: str | os.PathLike[str], device: Device, tag: str | None
     ) -> tuple[int, list[str]]:
         """The version, and warnings."""
-    def read_file(self, file: str | os.PathLike[str], /) -> tuple[Value, str | None]:
-        """The sealed value and the tag. Raises InvalidArgument if the file is damaged."""
     def put(
         self,
         name: str,
@@ -406,7 +412,7 @@ class Bus:
 
 def connect(socket: str | os.PathLike[str] | None) -> Bus: ...
 def connect_again(socket: str | os.PathLike[str], broker_id: int, /) -> Bus: ...
-def write_file(file: str | os.PathLike[str], value: Value, tag: str | None) -> None: ...
+def write_file(file: str | os.PathLike[str], value: Value, tag: str | None, metadata: str) -> None: ...
 def set_default_label(label: str, /) -> None: ...
 def bus_of(storage: Storage, /) -> Bus | None:
     """The broker at which the storage has its id."""

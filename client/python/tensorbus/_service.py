@@ -198,7 +198,7 @@ class Service:
     def _in_time(self, answer: Answer | None) -> Answer:
         if answer is None:
             raise Timeout(
-                f"service {self._name!r} gave no answer in time. `tensorbus ls` shows if it has a worker."
+                f"service {self._name!r} gave no answer in time. `tensorbus show` lists any workers."
             )
         return answer
 

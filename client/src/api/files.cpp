@@ -29,6 +29,11 @@ WeightsFile::WeightsFile(const std::filesystem::path& source) {
   for (const auto& [shard, tensors] : index.tensors_by_shard) files_.push_back(index.folder / shard);
 }
 
+std::optional<std::string> WeightsFile::metadata(const std::string& key) const {
+  const auto found = checkpoint_->metadata.find(key);
+  return found == checkpoint_->metadata.end() ? std::nullopt : std::optional(found->second);
+}
+
 NameContents WeightsFile::read_exactly(Bus& bus) const {
   return files::exactly_from_checkpoint(*checkpoint_, bus);
 }

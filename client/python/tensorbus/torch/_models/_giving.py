@@ -8,7 +8,7 @@ import torch
 from torch.nn import Module, Parameter
 
 from tensorbus.torch import _layouts
-from tensorbus.torch._models import _properties, _subclasses, _transformers
+from tensorbus.torch._models import _properties, _subclasses, _transformers, _whole_modules
 from tensorbus.torch._models._attributes import PlainData
 from tensorbus.torch._models._fit import fit_of
 from tensorbus.torch._models._slots import Slot, Slots, Store, check_nothing_hides_on_meta
@@ -28,6 +28,13 @@ def _for_slot(tensor: torch.Tensor, slot: Slot, parameters: dict[object, Paramet
     return tensor
 
 
+def _set_data(own: torch.Tensor, new: torch.Tensor) -> None:
+    """A gradient of the old weights goes, as it does with a new Parameter."""
+    own.grad = None
+    own.requires_grad_(own.requires_grad and (new.is_floating_point() or new.is_complex()))
+    own.data = new.detach()
+
+
 def give(module: Module, name: str, value: object) -> None:
     """Checks all before it changes anything."""
     slots = Slots(module)
@@ -36,19 +43,33 @@ def give(module: Module, name: str, value: object) -> None:
 
     parameters: dict[object, Parameter] = {}
     of_subclasses: dict[int, torch.Tensor] = {}
+    places: dict[int, object] = {}
+    is_whole = _whole_modules.is_whole(module)
+
+    def can_change_in_place(own: torch.Tensor, new: torch.Tensor) -> bool:
+        """Not if the name has two tensors where the module has one."""
+        is_plain = _layouts.is_strided(own) and _layouts.is_strided(new) and not own.is_meta and own.is_leaf
+        return is_plain and places.setdefault(id(own), _layouts.place_of(new)) == _layouts.place_of(new)
 
     def change_for(key: str, slot: Slot) -> tuple[Store, torch.Tensor]:
         tensor = fit.tensors[key]
         # DistributedDataParallel would not average the gradients of a new Parameter, and would not say so.
-        if id(slot.tensor) in slots.synchronized:
-            return functools.partial(setattr, slot.tensor, "data"), tensor.detach()
+        keeps_object = id(slot.tensor) in slots.synchronized or (
+            is_whole and (key in fit.subclasses) == (key in slots.subclasses)
+        )
+        if keeps_object and can_change_in_place(slot.tensor, tensor):
+            return functools.partial(_set_data, slot.tensor), tensor
         if key in fit.subclasses:
             return slot.store, of_subclasses.setdefault(
                 id(tensor), _subclasses.with_bytes(slot.tensor, tensor)
             )
         return slot.store, _for_slot(tensor, slot, parameters)
 
+    others = _whole_modules.other_changes(module, name, value)
     changes = [change_for(key, slot) for key, slot in slots.tensors.items() if key in fit.tensors]
+    changes += [
+        (functools.partial(_set_data, own), new) for own, new in others if can_change_in_place(own, new)
+    ]
     changes += [(store, fit.tensors[key]) for key, store in fit.late_attributes.items() if key in fit.tensors]
     for store, tensor in changes:
         store(tensor)

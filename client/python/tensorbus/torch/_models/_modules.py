@@ -26,26 +26,32 @@ def checked(module: AnyModule, what: str) -> AnyModule:
     return module
 
 
-def _has_structure(value: _native.Value) -> bool:
+def _plainly(value: _native.Value) -> object:
     try:
-        return _structures.is_in(decode(value, _native.Framework.NONE))
+        return decode(value, _native.Framework.NONE)
     except InvalidArgument as error:
-        return _structures.is_in(error.value)
+        return error.value
 
 
-def _next_version(bus: _native.Bus, name: str, tag: str | None, module: Module) -> _native.Value:
+def _next_version(
+    bus: _native.Bus, name: str, old_tag: str | None, tag: str | None, module: Module
+) -> _native.Value:
     slots = Slots(_wrappers.unwrapped(module))
     state, previous = _weights.take(slots), None
     with contextlib.suppress(NotFound):
         previous = bus.inspect(name)
     # Only `shared_module` has use for a structure, and it asks for a tag.
-    if tag is not None and (previous is None or _has_structure(previous)):
+    if tag is not None and previous is None:
+        with contextlib.suppress(InvalidArgument, PermissionDenied):
+            _structures.add(state, slots, name, tag)
+    elif tag is not None and previous is not None and _structures.is_in(_plainly(previous)):
         try:
+            # Workers would refuse a structure that another key than theirs has signed.
+            _structures.check_signature(_plainly(previous), name, old_tag)
             _structures.add(state, slots, name, tag)
         except (InvalidArgument, PermissionDenied) as error:
-            if previous is not None:
-                message = f"each worker that has no skeleton will now run build() to get one, since {error}"
-                warnings.warn(message, RuntimeWarning, stacklevel=3)
+            message = f"each new worker with no skeleton will now run build() to get one, since {error}"
+            warnings.warn(message, RuntimeWarning, stacklevel=3)
     with contextlib.suppress(OutOfMemory):
         return _snapshots.seal(bus, state, previous)
     # Now the old version can be evicted.
@@ -71,20 +77,25 @@ def put_module(
     checked(module, "module")
     handle = _link.chosen_bus(bus)
     known = handle.describe(name)
-    if tag is None and known:
-        tag = known.tag
+    old_tag, old_folder = (known.tag, known.cache) if known else (None, b"")
+    tag = old_tag if tag is None else tag
+    if cache is None and not old_folder:
+        return handle.put(name, _next_version(handle, name, old_tag, tag, module), True, None, tag)
+    file = CacheFile(
+        Path(os.fsdecode(old_folder)) if cache is None else _arguments.path(cache, "cache"), name
+    )
     if cache is not None:
         _arguments.required_tag(tag, "put_module with a cache")
-        folder = _arguments.path(cache, "cache")
-        folder.mkdir(parents=True, exist_ok=True)
-    elif known and known.cache:
-        folder = Path(os.fsdecode(known.cache))
-    else:
-        return handle.put(name, _next_version(handle, name, tag, module), True, None, tag)
-    file, snapshot = CacheFile(folder, name), _next_version(handle, name, tag, module)
+        if file.is_apart_from(old_folder):
+            raise InvalidArgument(
+                f"{name!r} is cached in {os.fsdecode(old_folder)!r}, and a reboot would bring back "
+                "that version. Leave out cache=, or delete the name first."
+            )
+        file.make_folder()
+    snapshot = _next_version(handle, name, old_tag, tag, module)
     with file.locked():
-        file.write(snapshot, tag)
-        return handle.put(name, snapshot, True, None, tag, cache=os.fsencode(folder))
+        file.write(snapshot, tag, is_built=False)
+        return handle.put(name, snapshot, True, None, tag, cache=os.fsencode(file.folder))
 
 
 def attach(

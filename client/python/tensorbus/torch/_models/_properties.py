@@ -19,7 +19,7 @@ _SKIPPED_PACKAGES = "torch", "transformers"
 def _settable(cls: type) -> list[str]:
     bases = [base for base in cls.__mro__ if base.__module__.partition(".")[0] not in _SKIPPED_PACKAGES]
     found = {key: item for base in reversed(bases) for key, item in vars(base).items()}
-    return [key for key, item in found.items() if isinstance(item, property) and item.fset]
+    return [key for key, item in found.items() if isinstance(item, property) and item.fset and key[0] != "_"]
 
 
 def _read(module: Module, key: str) -> object:

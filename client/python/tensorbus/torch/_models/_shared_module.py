@@ -1,5 +1,6 @@
 """One copy of a module's weights for every process."""
 
+import contextlib
 import os
 import time
 import warnings
@@ -22,22 +23,16 @@ from tensorbus.torch._models import (
     _snapshots,
     _structures,
     _weights,
+    _whole_modules,
     _wrappers,
 )
 from tensorbus.torch._models._cache import CacheFile
 from tensorbus.torch._models._modules import AnyModule, checked
 from tensorbus.torch._models._slots import Slots, check_nothing_hides_on_meta
 
-# In the main note: it is what `build` gave, so building it anew undoes no update.
-_IS_BUILT = "is_built"
-
 
 def _state_of(value: _native.Value) -> Any:
     return decode(value, _native.Framework.TORCH)
-
-
-def _is_built(state: object) -> bool:
-    return _IS_BUILT in _weights.main_note(state)
 
 
 def _storages_of(value: _native.Value) -> list[_native.Storage]:
@@ -61,14 +56,13 @@ class _Call:
         self._bus, self._name, self._tag, self._file = bus, name, tag, file
         self._build, self._skeleton = build, skeleton
         self._deadline = time.monotonic() + seconds
-        self._folder = os.fsencode(file.folder) if file else b""
-        self._must_save = False
         # The snapshot that this call has built, and the module that it has made of that.
         self._built: tuple[_native.Value, Module] | None = None
+        self.warnings: list[str] = []
 
     def run(self) -> Module:
         version, stored = self._get_or_create(self._make)
-        while not self._built and self._is_outdated(state := _state_of(stored)):
+        while not self._built and self._lacks_structure(state := _state_of(stored)) and self._is_a_build():
             # The quota may have room for only one of the two.
             del stored, state
             version, stored = self._get_or_create(self._make, version)
@@ -81,38 +75,51 @@ class _Call:
         seconds = self._deadline - time.monotonic()
         return _making.get_or_create(self._bus, self._name, make, self._tag, True, seconds, newer_than)
 
-    def _is_outdated(self, state: object) -> bool:
-        """Whether it is a build that lacks the structure which this call needs."""
-        if self._skeleton or not _is_built(state):
-            return False
-        return _structures.usable_pickle(state, self._name, self._tag) is None
+    def _lacks_structure(self, state: object) -> bool:
+        return not self._skeleton and _structures.usable_pickle(state, self._name, self._tag) is None
+
+    def _is_a_build(self) -> bool:
+        """Only then does building the name anew undo no update."""
+        known = self._bus.describe(self._name)
+        return known is None or known.evictable
 
     def _make(self) -> Made:
-        return self._from_cache() or self._from_build()
+        if made := self._from_cache():
+            return made
+        known = self._bus.describe(self._name)
+        if known and known.version and known.tag is None:
+            self.warnings.append(
+                f"{self._name!r} was put with no tag, so it is replaced by a build for {self._tag!r}"
+            )
+        # A name that was cached stays so, or its next update would not reach the file.
+        folder = known.cache if known and known.tag == self._tag else b""
+        return Made(self._from_build(), True, os.fsencode(self._file.folder) if self._file else folder)
 
     def _from_cache(self) -> Made | None:
         if not self._file or not self._file.path.exists():
             return None
         try:
-            value = self._file.read(self._bus, self._tag)
-        except InvalidArgument as error:
-            return self._pass_over(self._file, error)
-        state = _state_of(value)
-        try:
+            value, is_built = self._file.read(self._bus, self._tag)
+            state = _state_of(value)
             if not _weights.main_note(state):
-                return self._pass_over(self._file, "it has no module")
-            if self._is_outdated(state):
+                raise InvalidArgument("it has no module")
+        except InvalidArgument as error:
+            self._pass_over(self._file, error)
+            return None
+        try:
+            if is_built and self._lacks_structure(state):
                 return None
-        except PermissionDenied as error:
-            return self._pass_over(self._file, error)
-        return Made(_snapshots.on_their_devices(self._bus, value, state), _is_built(state), self._folder)
+        except PermissionDenied:
+            self._pass_over(self._file, "its structure was not signed with this user's key")
+            return None
+        return Made(
+            _snapshots.on_their_devices(self._bus, value, state), is_built, os.fsencode(self._file.folder)
+        )
 
-    def _pass_over(self, file: CacheFile, reason: object) -> Made | None:
-        message = f"building {self._name!r} anew, in place of {str(file.path)!r}: {reason}"
-        warnings.warn(message, RuntimeWarning, stacklevel=1)
-        return None
+    def _pass_over(self, file: CacheFile, reason: object) -> None:
+        self.warnings.append(f"{self._name!r} is built anew, in place of {str(file.path)!r}: {reason}")
 
-    def _from_build(self) -> Made:
+    def _from_build(self) -> _native.Value:
         built = checked(self._build(), "the result of build()")
         if any(isinstance(layer, DistributedDataParallel) for layer in _wrappers.layers_of(built)):
             raise InvalidArgument("build() runs in one process, so wrap the result of shared_module for DDP")
@@ -121,7 +128,6 @@ class _Call:
             _likeness.check_classes(self._name, built, module)
         slots = Slots(built)
         state = _weights.take(slots)
-        _weights.main_note(state)[_IS_BUILT] = True
         if not self._skeleton:
             _structures.add(state, slots, self._name, self._tag)
         snapshot = _snapshots.with_room(lambda: _snapshots.seal(self._bus, state))
@@ -129,30 +135,47 @@ class _Call:
         if self._skeleton:
             _likeness.check_plain_data(self._name, built, self._fill(module, _state_of(snapshot)))
         else:
-            module = self._module_of(_state_of(snapshot))
-        self._built, self._must_save = (snapshot, module), True
-        return Made(snapshot, True, self._folder)
+            own = _state_of(snapshot)
+            module = _structures.load(
+                _structures.usable_pickle(own, self._name, self._tag) or b"", own, self._name
+            )
+        self._built = snapshot, module
+        return snapshot
 
     def _keep_in(self, file: CacheFile, version: int, stored: _native.Value) -> _native.Value:
         """The file is written once the name is put, so that no other worker waits for the disk."""
         known = self._bus.describe(self._name)
-        # Whoever put it knew of no cache. A build does not replace a file, which may have an update.
-        if known and not known.cache and not (known.evictable and file.path.exists()):
-            adopted = Made(stored, known.evictable, self._folder)
-            version, stored = self._get_or_create(lambda: adopted, version)
-            self._must_save = True
-        if self._must_save:
+        if not known or known.version != version:
+            return stored
+        if file.is_apart_from(known.cache):
+            self.warnings.append(
+                f"{self._name!r} is cached in {os.fsdecode(known.cache)!r}, and not in {str(file.folder)!r}"
+            )
+            return stored
+        # A caller that knew of no cache has built it, and the file may have an update.
+        if not known.cache and known.evictable and (made := self._from_cache()):
+            return self._get_or_create(lambda: made, version)[1]
+        is_due = bool(self._built) or not known.cache
+        if is_due or not file.path.exists():
             try:
-                file.folder.mkdir(parents=True, exist_ok=True)
-                with file.locked():
-                    known = self._bus.describe(self._name)
-                    if known and known.version == version:
-                        file.write(stored, self._tag)
+                file.make_folder()
+                with contextlib.suppress(BlockingIOError), file.locked(waits=is_due):
+                    return self._save(file, version, stored)
             except (Error, OSError) as error:
-                warnings.warn(
-                    f"{self._name!r} is shared, but not cached: {error}", RuntimeWarning, stacklevel=1
-                )
+                self.warnings.append(f"{self._name!r} is shared, but not cached: {error}")
         return stored
+
+    def _save(self, file: CacheFile, version: int, stored: _native.Value) -> _native.Value:
+        """Under the lock. An update may have come before that."""
+        known = self._bus.describe(self._name)
+        if not known or known.version != version:
+            return stored
+        file.write(stored, self._tag, is_built=known.evictable)
+        if known.cache:
+            return stored
+        return self._get_or_create(lambda: Made(stored, known.evictable, os.fsencode(file.folder)), version)[
+            1
+        ]
 
     def _module_of(self, state: object) -> Module:
         if not _weights.main_note(state):
@@ -163,9 +186,16 @@ class _Call:
         if self._skeleton:
             return self._fill(self._on_meta(self._skeleton), state)
         if pickled := _structures.usable_pickle(state, self._name, self._tag):
-            return _structures.load(pickled, state, self._name)
+            try:
+                return _structures.load(pickled, state, self._name)
+            except InvalidArgument as error:
+                if self._is_a_build():
+                    raise
+                self.warnings.append(f"build() is run in place of the update's structure, since {error}")
         # It is an update, whose weights must stay. What `build` gives serves as the skeleton.
-        return self._fill(checked(self._build(), "the result of build()"), state)
+        module = checked(self._build(), "the result of build()")
+        _whole_modules.note(module, _structures.other_tensors_in(module))
+        return self._fill(module, state)
 
     @staticmethod
     def _on_meta(skeleton: Callable[[], Module]) -> Module:
@@ -210,4 +240,7 @@ def shared_module(
     name, tag = _arguments.text(name, "name"), _arguments.required_tag(tag, "shared_module")
     file = None if cache is None else CacheFile(_arguments.path(cache, "cache"), name)
     call = _Call(_link.chosen_bus(bus), name, tag, build, skeleton, file, _arguments.seconds(timeout))
-    return cast(AnyModule, call.run())
+    module = call.run()
+    for warning in call.warnings:
+        warnings.warn(warning, RuntimeWarning, stacklevel=2)
+    return cast(AnyModule, module)

@@ -10,7 +10,10 @@ from torch.nn.modules.module import register_module_parameter_registration_hook
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
+from tensorbus._codec import _trees
+from tensorbus._errors import InvalidArgument
 from tensorbus.torch import _private
+from tensorbus.torch._models._slots import Slots
 
 Result = TypeVar("Result")
 
@@ -43,6 +46,17 @@ def _with_parameters_on_meta(skeleton: Callable[[], Result]) -> Result:
         return skeleton()
 
 
+def _check_all_can_be_replaced(module: Module) -> None:
+    """A real tensor that `attach` cannot reach would keep what each worker's own constructor gave it."""
+    replaceable = {id(slot.tensor) for slot in Slots(module).tensors.values()}
+    for leaf, owner, _ in _trees.reachable_leaves(module):
+        if isinstance(leaf, torch.Tensor) and id(leaf) not in replaceable:
+            raise InvalidArgument(
+                f"a tensor of shape {tuple(leaf.shape)} would not be shared, deep inside a "
+                f"{type(owner).__qualname__}. Make it a buffer, or leave out skeleton=."
+            )
+
+
 def run(skeleton: Callable[[], Result]) -> Result:
     """A meta tensor has no values. So a constructor that reads one, as for dropout rates, is run again."""
     _private.prepare_for_meta_operators()
@@ -52,4 +66,7 @@ def run(skeleton: Callable[[], Result]) -> Result:
     except (RuntimeError, TypeError) as error:
         if "meta" not in str(error).lower():
             raise
-    return _with_parameters_on_meta(skeleton)
+    module = _with_parameters_on_meta(skeleton)
+    if isinstance(module, Module):
+        _check_all_can_be_replaced(module)
+    return module

@@ -2,6 +2,7 @@
 
 import gc
 from collections.abc import Callable
+from typing import TypeVar
 
 from tensorbus import _native
 from tensorbus._codec import _trees
@@ -10,11 +11,13 @@ from tensorbus._codec._encode import encode
 from tensorbus._errors import OutOfMemory
 from tensorbus.torch._models import _weights
 
+Result = TypeVar("Result")
+
 # In the main note, if any tensor is on a GPU: the device of each. A file does not keep those.
 _DEVICES = "devices"
 
 
-def with_room(allocate: Callable[[], _native.Value]) -> _native.Value:
+def with_room(allocate: Callable[[], Result]) -> Result:
     """A model that the program has dropped may be in a cycle, which keeps its name from being evicted."""
     try:
         return allocate()

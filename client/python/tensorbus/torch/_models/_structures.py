@@ -18,12 +18,10 @@ import torch
 from torch.nn import Module
 
 from tensorbus._errors import InvalidArgument, PermissionDenied
-from tensorbus.torch._models import _key, _module_pickles, _weights
+from tensorbus.torch._models import _key, _module_pickles, _weights, _whole_modules
 from tensorbus.torch._models._slots import Slots
 
 _STRUCTURE = "structure"
-# Those that are not among the weights, such as one in a closure.
-_OTHER_TENSORS = "other_tensors"
 _SIGNATURE_BYTES = hashlib.sha256().digest_size
 _ADVICE = "Pass skeleton=, a function that makes the module without its weights"
 
@@ -45,8 +43,7 @@ def _version_of(package: str) -> str | None:
     return None
 
 
-def add(state: _weights.State, slots: Slots, name: str, tag: str | None) -> None:
-    """To what `_weights.take` gave. Raises InvalidArgument if the module cannot be pickled or signed."""
+def _dump(slots: Slots) -> tuple[bytes, set[str], list[torch.Tensor]]:
     places: dict[int, str | int] = {id(slot.tensor): key for key, slot in slots.tensors.items()}
     others: list[torch.Tensor] = []
 
@@ -56,8 +53,20 @@ def add(state: _weights.State, slots: Slots, name: str, tag: str | None) -> None
             others.append(tensor)
         return places[id(tensor)]
 
+    return *_module_pickles.dump(slots.outermost, place_of), others
+
+
+def other_tensors_in(module: Module) -> list[torch.Tensor]:
+    """Those that its structure would have. Empty if it cannot have one."""
+    with contextlib.suppress(Exception):
+        return _dump(Slots(module))[2]
+    return []
+
+
+def add(state: _weights.State, slots: Slots, name: str, tag: str | None) -> None:
+    """To what `_weights.take` gave. Raises InvalidArgument if the module cannot be pickled."""
     try:
-        pickled, packages = _module_pickles.dump(slots.outermost, place_of)
+        pickled, packages, others = _dump(slots)
     except Exception as error:
         raise InvalidArgument(f"the module for {name!r} cannot be pickled: {error}. {_ADVICE}.") from error
     packages = packages - sys.stdlib_module_names - {""} | {"python", "cloudpickle", "tensorbus"}
@@ -70,7 +79,7 @@ def add(state: _weights.State, slots: Slots, name: str, tag: str | None) -> None
             f"cannot sign the structure of {name!r}: {error}. {_ADVICE}, or set TENSORBUS_KEY_FILE."
         ) from None
     _weights.main_note(state).update(
-        {_STRUCTURE: signature + signed, _OTHER_TENSORS: [*map(_weights.as_sent, others)]}
+        {_STRUCTURE: signature + signed, _weights.OTHER_TENSORS: [*map(_weights.as_sent, others)]}
     )
 
 
@@ -78,10 +87,8 @@ def is_in(value: object) -> bool:
     return _STRUCTURE in _weights.main_note(value)
 
 
-def usable_pickle(value: object, name: str, tag: str) -> bytes | None:
-    """None unless there is a structure from these versions. Raises PermissionDenied if it may be forged."""
-    if not is_in(value):
-        return None
+def check_signature(value: object, name: str, tag: str | None) -> bytes:
+    """Gives the signed part, or raises PermissionDenied."""
     # `bytes` are this process's own, so nobody can change them between this check and their use.
     structure = _weights.main_note(value)[_STRUCTURE]
     structure = structure if type(structure) is bytes else b""
@@ -96,9 +103,16 @@ def usable_pickle(value: object, name: str, tag: str) -> bytes | None:
     if fault:
         raise PermissionDenied(
             f"the structure of {name!r} was not loaded, since it could run any code, and {fault}. {_ADVICE}, "
-            "or give this process the builder's key."
+            "give this process the builder's key, or delete the name."
         )
-    versions, _, compressed = signed.partition(b"\n")
+    return signed
+
+
+def usable_pickle(value: object, name: str, tag: str) -> bytes | None:
+    """None unless there is a structure from these versions. Raises PermissionDenied if it may be forged."""
+    if not is_in(value):
+        return None
+    versions, _, compressed = check_signature(value, name, tag).partition(b"\n")
     is_current = all(_version_of(package) == version for package, version in json.loads(versions).items())
     return zlib.decompress(compressed) if is_current else None
 
@@ -107,15 +121,21 @@ def load(pickled: bytes, value: Any, name: str) -> Module:
     """For what `usable_pickle` gave."""
 
     def tensor_at(place: str | int) -> torch.Tensor:
-        tensor = value[place] if isinstance(place, str) else _weights.main_note(value)[_OTHER_TENSORS][place]
+        tensor = (
+            value[place]
+            if isinstance(place, str)
+            else _weights.main_note(value)[_weights.OTHER_TENSORS][place]
+        )
         if not isinstance(tensor, torch.Tensor):
             raise TypeError(f"it has a {type(tensor).__name__} in place of the tensor {place!r}")
         return tensor
 
     try:
-        return _module_pickles.load(pickled, tensor_at)
+        module = _module_pickles.load(pickled, tensor_at)
     except Exception as error:
         raise InvalidArgument(
             f"the structure of {name!r} cannot be loaded here: {error!r}. Its classes must be where "
             f"the builder had them. {_ADVICE}, or give a new tag."
         ) from error
+    _whole_modules.note(module, _weights.main_note(value)[_weights.OTHER_TENSORS])
+    return module

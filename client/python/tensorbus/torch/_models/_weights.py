@@ -20,6 +20,8 @@ from tensorbus.torch._models._slots import Slots, join, listed
 State = Mapping[str, torch.Tensor]
 
 EXTRA_STATE = "_extra_state"
+# Those of a structure that are not among the weights, such as one in a closure.
+OTHER_TENSORS = "other_tensors"
 PLAIN_DATA = "plain_data"
 PROPERTIES = "properties"
 SUBCLASSES = "subclasses"
