@@ -21,8 +21,8 @@ std::uint64_t NamedHolds::take_out(const Bundle& bundle, DeviceId device) {
     Count& count = counts_.at(storage.get());
     const Segment* const segment = storage->segment();
     if (++count.taken_out < count.added || segment == nullptr || storage->spec().device != device) continue;
-    if ((vacated_bytes_[segment] += storage->spec().bytes) == segment->occupied_bytes())
-      freed += segment->reserved_bytes();
+    vacated_bytes_[segment] += storage->spec().bytes;
+    if (vacated_bytes_[segment] == segment->occupied_bytes()) freed += segment->reserved_bytes();
   }
   return freed;
 }

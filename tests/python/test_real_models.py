@@ -1,5 +1,6 @@
 """Small models of the libraries that users bring, built in one process and run in a fresh one."""
 
+import importlib.util
 import sys
 import warnings
 
@@ -86,6 +87,8 @@ def check_all(file):
 def test_a_second_process_gives_bit_equal_outputs_with_no_skeleton(tmp_path, monkeypatch):
     outputs = {}
     for build, run in RUNS.items():
+        if build is int8 and not importlib.util.find_spec("torchao"):
+            continue
         built = build(save_tiny_gpt2(tmp_path))
         shared_module(build.__name__, lambda built=built: built, tag="1")
         outputs[build.__name__] = run(built).detach()

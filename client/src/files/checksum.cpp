@@ -13,12 +13,12 @@ namespace tensorbus::files {
 // Lane i sums the words i, i + 4, i + 8 and so on, which the compiler does for all lanes at once. The sums of
 // the whole run are fixed combinations of the lanes', and are then carried over what came before.
 std::size_t Fletcher4::add_in_lanes(std::span<const std::byte> bytes) {
-  using Sums [[gnu::vector_size(16)]] = std::uint64_t;
+  using Sums = std::uint64_t __attribute__((vector_size(16)));
   constexpr std::size_t most_bytes = 4 << 20;
   const std::size_t taken = proto::round_down(std::min(bytes.size(), most_bytes), sizeof(Sums));
   // Lanes 0 and 2 are even, and 1 and 3 odd.
-  Sums a_even{}, b_even{}, c_even{}, d_even{}, a_odd{}, b_odd{}, c_odd{},
-      d_odd{};  // NOLINT(readability-isolate-declaration)
+  std::array<Sums, 8> lanes{};
+  auto& [a_even, b_even, c_even, d_even, a_odd, b_odd, c_odd, d_odd] = lanes;
   for (std::size_t at = 0; at < taken; at += sizeof(Sums)) {
     constexpr std::size_t ahead = 2048;
     __builtin_prefetch(bytes.data() + std::min(at + ahead, taken));
