@@ -78,7 +78,7 @@ def test_under_ddp_a_frozen_base_stays_one_copy_and_an_attached_head_is_still_av
 class Vision(nn.Module):
     def __init__(self, read):
         super().__init__()
-        self.blocks = nn.Sequential(*(nn.Dropout(rate) for rate in read(torch.linspace(0, 0.5, 3))))
+        self.blocks = nn.Sequential(*(nn.Dropout(rate) for rate in read(torch.arange(3) / 4)))
         self.first, self.second = nn.Linear(4, 4), nn.Linear(4, 4)
         self.first.bias = self.second.bias = nn.Parameter(torch.rand(4))
         self.was_on_meta = lambda on_meta=self.second.weight.is_meta: on_meta

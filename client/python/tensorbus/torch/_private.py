@@ -33,6 +33,7 @@ MOVES_TO_TORCHS_MEMORY = "_share_fd_cpu_", "_share_filename_cpu_"
 
 from_capsule: Any = torch._C._from_dlpack
 count_dispatch_modes = torch._C._len_torch_dispatch_stack
+without_function_modes = torch._C.DisableTorchFunction
 without_fake_mode = fake_tensor.unset_fake_temporarily
 
 
@@ -142,6 +143,11 @@ def prepare_for_meta_operators() -> None:
     """They import Dynamo, whose import in torch 2.8 fails while new tensors are meta ones."""
     if _release() < (2, 9):
         importlib.import_module("torch._dynamo")
+
+
+def is_importing_dynamo() -> bool:
+    """In torch 2.8 that fails if new tensors are meta ones."""
+    return getattr(getattr(sys.modules.get("torch._dynamo"), "__spec__", None), "_initializing", False)
 
 
 def swap_bytes(first: torch.UntypedStorage, second: torch.UntypedStorage) -> None:

@@ -23,6 +23,9 @@ class _WithoutRandomFills(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if _private.is_importing_dynamo():
+            with _private.without_function_modes():
+                return func(*args, **kwargs)
         if getattr(func, "__name__", "") in ("uniform_", "normal_", "kaiming_uniform_"):
             tensor = args[0] if args else kwargs["tensor"]
             if tensor.is_meta:
@@ -59,7 +62,6 @@ def _check_all_can_be_replaced(module: Module) -> None:
 
 def run(skeleton: Callable[[], Result]) -> Result:
     """A meta tensor has no values. So a constructor that reads one, as for dropout rates, is run again."""
-    _private.prepare_for_meta_operators()
     try:
         with torch.device("meta"), _WithoutRandomFills():
             return skeleton()
