@@ -350,6 +350,11 @@ class Play {
     if (choice < 2) {
       request.mutable_put()->set_name(name());
       request.mutable_put()->set_claim(toss() ? last_call_ - pick(4) : 0);
+      if (pick(4) == 0) {
+        request.mutable_put()->set_readonly(true);
+        request.mutable_put()->set_evictable(true);
+        request.mutable_put()->set_cache("/cache");
+      }
       fill(*request.mutable_put()->mutable_bundle(), client);
     } else if (choice < 4) {
       request.mutable_get()->set_name(name());
