@@ -106,7 +106,7 @@ void Channels::watch(HandleKey key) {
   if (!std::exchange(handle.watched, true)) handle.save(recorder_);
   handle.queue->arm(key);
   boards_.serve(*handle.queue);
-  if (!handle.route->may_have_more_for(key)) handle.queue->wake_watchers();
+  if (!handle.route->may_have_more_for(key)) handle.queue->wake(key);
 }
 
 void Channels::cancel(Call call) {
@@ -187,7 +187,7 @@ void Channels::tell_of_end(Route& route) {
   for (Queue& queue : route.queues) {
     const bool is_seen = queue.refuse_receivers(gets_no_more, route.drained()) > 0;
     if (is_seen && route.state == ChannelState::finished) routes_.set_state(route, ChannelState::end_seen);
-    if (route.leases.all().empty()) queue.wake_watchers();
+    queue.wake_watchers(gets_no_more);
   }
 }
 

@@ -142,9 +142,16 @@ void Queue::arm(HandleKey watcher) {
   if (!state_.values.empty()) wake_watchers();
 }
 
-void Queue::wake_watchers() {
-  for (const auto& [peer, handle] : state_.armed) outbox_.readable(peer, handle);
-  state_.armed.clear();
+void Queue::wake(HandleKey watcher) {
+  if (state_.armed.erase(watcher) > 0) outbox_.readable(watcher.first, watcher.second);
+}
+
+void Queue::wake_watchers(const std::function<bool(HandleKey)>& which) {
+  std::erase_if(state_.armed, [&](HandleKey watcher) {
+    if (which && !which(watcher)) return false;
+    outbox_.readable(watcher.first, watcher.second);
+    return true;
+  });
 }
 
 const ClientLimit* Queue::brake(const SharedLimit& sender) const {

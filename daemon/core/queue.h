@@ -67,7 +67,9 @@ class Queue {
   // Reports the handle as readable once, as soon as there is a value.
   void arm(HandleKey watcher);
   void disarm(HandleKey watcher) { state_.armed.erase(watcher); }
-  void wake_watchers();
+  // If it is armed.
+  void wake(HandleKey watcher);
+  void wake_watchers(const std::function<bool(HandleKey)>& which = nullptr);
 
   [[nodiscard]] std::uint64_t number() const { return number_; }
   [[nodiscard]] const std::deque<Entry>& values() const { return state_.values; }
