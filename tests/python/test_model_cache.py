@@ -260,9 +260,10 @@ def test_the_library_saves_and_loads_as_the_commands_do(bus, tmp_path):
         bus.load("model", tmp_path / "absent")
 
 
-@pytest.mark.quota("23MiB")
+# A model takes 9.8 MiB. Four never fit, and three do beside the 2 MiB that each process keeps for messages.
+@pytest.mark.quota("37MiB")
 def test_the_example_serves_six_models_from_a_quota_that_holds_three(tmp_path):
-    folders = [save_tiny_gpt2(tmp_path / str(seed), seed, positions=80_000) for seed in range(6)]
+    folders = [save_tiny_gpt2(tmp_path / str(seed), seed, positions=160_000) for seed in range(6)]
     command = [sys.executable, EXAMPLES / "model_cache.py", tmp_path / "cache", *folders]
     lines = subprocess.run(command, capture_output=True, text=True, check=True, timeout=4 * PATIENCE).stdout
     answers = [line.partition(" in ")[0] for line in lines.splitlines()]
