@@ -26,11 +26,23 @@ def checked(module: AnyModule, what: str) -> AnyModule:
     return module
 
 
-def _plainly(value: _native.Value) -> object:
+def _renew_structure(
+    state: _weights.State, slots: Slots, name: str, tag: str, previous: _native.Value, old_tag: str | None
+) -> None:
+    """Gives an update a structure if the last version has one."""
     try:
-        return decode(value, _native.Framework.NONE)
+        old_state = decode(previous, _native.Framework.NONE)
     except InvalidArgument as error:
-        return error.value
+        old_state = error.value
+    if not _structures.is_in(old_state):
+        return
+    try:
+        # Workers would refuse a structure that another key than theirs has signed.
+        _structures.check_signature(old_state, name, old_tag)
+        _structures.add(state, slots, name, tag)
+    except (InvalidArgument, PermissionDenied) as error:
+        message = f"each new worker with no skeleton will now run build() to get one, since {error}"
+        warnings.warn(message, RuntimeWarning, stacklevel=4)
 
 
 def _next_version(
@@ -41,17 +53,11 @@ def _next_version(
     with contextlib.suppress(NotFound):
         previous = bus.inspect(name)
     # Only `shared_module` has use for a structure, and it asks for a tag.
-    if tag is not None and previous is None:
+    if tag is not None and previous is not None:
+        _renew_structure(state, slots, name, tag, previous, old_tag)
+    elif tag is not None:
         with contextlib.suppress(InvalidArgument, PermissionDenied):
             _structures.add(state, slots, name, tag)
-    elif tag is not None and previous is not None and _structures.is_in(_plainly(previous)):
-        try:
-            # Workers would refuse a structure that another key than theirs has signed.
-            _structures.check_signature(_plainly(previous), name, old_tag)
-            _structures.add(state, slots, name, tag)
-        except (InvalidArgument, PermissionDenied) as error:
-            message = f"each new worker with no skeleton will now run build() to get one, since {error}"
-            warnings.warn(message, RuntimeWarning, stacklevel=3)
     with contextlib.suppress(OutOfMemory):
         return _snapshots.seal(bus, state, previous)
     # Now the old version can be evicted.

@@ -173,9 +173,8 @@ class _Call:
         file.write(stored, self._tag, is_built=known.evictable)
         if known.cache:
             return stored
-        return self._get_or_create(lambda: Made(stored, known.evictable, os.fsencode(file.folder)), version)[
-            1
-        ]
+        cached = Made(stored, known.evictable, os.fsencode(file.folder))
+        return self._get_or_create(lambda: cached, version)[1]
 
     def _module_of(self, state: object) -> Module:
         if not _weights.main_note(state):

@@ -4,7 +4,7 @@ import gc
 from collections.abc import Callable
 from typing import TypeVar
 
-from tensorbus import _native
+from tensorbus import _arguments, _native
 from tensorbus._codec import _trees
 from tensorbus._codec._decode import decode
 from tensorbus._codec._encode import encode
@@ -43,7 +43,7 @@ def on_their_devices(bus: _native.Bus, sealed: _native.Value, state: object) -> 
     moved: dict[int, object] = {}
     for device in set(devices) - {"cpu"}:
         chosen = [leaf for leaf, its in zip(leaves, devices, strict=True) if its == device]
-        uploaded = bus.seal(encode(bus, chosen), None, _native.Device.cuda(int(device.partition(":")[2])))
+        uploaded = bus.seal(encode(bus, chosen), None, _arguments.named_device(device))
         moved |= dict(zip(map(id, chosen), decode(uploaded, None), strict=True))
     # What stays on the cpu is copied, or it would keep the host's copy of all.
     whole = _trees.with_leaves(state, lambda leaf: moved.get(id(leaf), leaf))

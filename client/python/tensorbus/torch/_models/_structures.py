@@ -109,12 +109,12 @@ def check_signature(value: object, name: str, tag: str | None) -> bytes:
 
 
 def usable_pickle(value: object, name: str, tag: str) -> bytes | None:
-    """None unless there is a structure from these versions. Raises PermissionDenied if it may be forged."""
+    """Still compressed, or None unless it is from these versions. Raises PermissionDenied if forged."""
     if not is_in(value):
         return None
     versions, _, compressed = check_signature(value, name, tag).partition(b"\n")
     is_current = all(_version_of(package) == version for package, version in json.loads(versions).items())
-    return zlib.decompress(compressed) if is_current else None
+    return compressed if is_current else None
 
 
 def load(pickled: bytes, value: Any, name: str) -> Module:
@@ -131,7 +131,7 @@ def load(pickled: bytes, value: Any, name: str) -> Module:
         return tensor
 
     try:
-        module = _module_pickles.load(pickled, tensor_at)
+        module = _module_pickles.load(zlib.decompress(pickled), tensor_at)
     except Exception as error:
         raise InvalidArgument(
             f"the structure of {name!r} cannot be loaded here: {error!r}. Its classes must be where "
